@@ -1,0 +1,249 @@
+"""The Schur form, by shifted QR steps on the Hessenberg form.
+
+Shifts are chosen as LAPACK chooses them for small matrices, so the eigenvalues mostly come in the
+same order. Real matrices take double steps and stay real, with 2x2 blocks for conjugate pairs.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax2tf.decompose.linalg import balancing, householder
+from jax2tf.decompose.linalg import matrices as mx
+from jax2tf.registry import decomposition
+
+# A block that has not split after this many steps gets an unusual shift, to break a cycle.
+PATIENCE = 10
+MOST_STEPS_WITHOUT_SPLIT = 300
+
+
+class Progress(NamedTuple):
+    """Each matrix works on its last unfinished block `low..high`; `high` is 0 when it is done."""
+
+    h: Array
+    z: Array
+    low: Array
+    high: Array
+    steps: Array
+
+
+class Bands(NamedTuple):
+    """Per row i, the entries `[i, i - 1]`, `[i, i]` and `[i, i + 1]`."""
+
+    below: Array
+    on: Array
+    above: Array
+
+    @classmethod
+    def of(cls, h: Array) -> "Bands":
+        return cls(*(mx.diagonal(h, offset) for offset in (-1, 0, 1)))
+
+    def block(self, top: Array) -> tuple[Array, Array, Array, Array]:
+        """The 2x2 block that starts at `[top, top]`, row by row."""
+        entries = ((self.on, top), (self.above, top), (self.below, top + 1), (self.on, top + 1))
+        a, b, c, d = (_at(band, row) for band, row in entries)
+        return a, b, c, d
+
+
+def _at(band: Array, row: Array) -> Array:
+    return mx.pick(band, mx.positions(band.shape[-1]) == row, -1)
+
+
+def _split(h: Array, z: Array, previous_high: Array, steps: Array) -> Progress:
+    """Zero the negligible subdiagonal entries, and find the block to work on next."""
+    limits = jnp.finfo(h.dtype)
+    rows, columns = mx.grid(h)
+    bands = Bands.of(h)
+    below, on = abs(bands.below), abs(bands.on)
+    nearby = on + mx.shifted(on, 1)
+    nearby = jnp.where(nearby == 0, mx.shifted(below, 1) + mx.shifted(below, -1), nearby)
+    # Ahues and Tisseur's test protects small eigenvalues. A block that stalls settles for less.
+    gap = abs(bands.on - mx.shifted(bands.on, 1))
+    harmless = below * mx.shifted(abs(bands.above), 1) <= limits.eps * on * gap
+    negligible = (below <= limits.eps * nearby) & (harmless | (steps > PATIENCE))
+    negligible |= below <= jnp.where(steps > 4 * PATIENCE, limits.eps, limits.tiny / limits.eps)
+    h = jnp.where((rows == columns + 1) & negligible[..., None], 0, h)
+
+    place = mx.positions(h.shape[-1])
+    unfinished = ~negligible
+    if not mx.is_complex(h):
+        unfinished &= mx.shifted(unfinished, 1)
+    high = jnp.max(jnp.where(unfinished, place, 0), -1, keepdims=True)
+    low = jnp.max(jnp.where(negligible & (place <= high), place, 0), -1, keepdims=True)
+    return Progress(h, z, low, high, jnp.where((high == previous_high) & (high > 0), steps + 1, 1))
+
+
+def _shift(bands: Bands, high: Array, steps: Array) -> tuple[Array, Array]:
+    """The eigenvalue of the block's last 2x2 that lies nearer to its last entry.
+
+    For a real matrix the second result is the imaginary part, and otherwise zero.
+    """
+    a, b, c, d = bands.block(high - 1)
+    size = mx.nonzero(abs(a) + abs(b) + abs(c) + abs(d))
+    half_gap = mx.divide(a - d, 2 * size)
+    product = mx.divide(b, size) * mx.divide(c, size)
+    discriminant = half_gap * half_gap + product
+    if mx.is_complex(a):
+        root, imaginary = jnp.sqrt(discriminant), jnp.zeros_like(size)
+    else:
+        root = jnp.sqrt(jnp.maximum(discriminant, 0))
+        imaginary = size * jnp.sqrt(jnp.maximum(-discriminant, 0))
+    root = jnp.where((jnp.conj(half_gap) * root).real < 0, -root, root)
+    nearer = d - size * mx.divide(product, mx.nonzero(half_gap + root))
+    shift = jnp.where(imaginary > 0, (a + d) / 2, nearer)
+
+    stuck = lax.rem(steps, jnp.int32(PATIENCE)) == 0
+    kick = abs(c) + abs(_at(bands.below, high - 1))
+    return jnp.where(stuck, d + 0.75 * kick, shift), jnp.where(stuck, 0.66 * kick, imaginary)
+
+
+def _first_column(progress: Progress) -> Array:
+    """The top of the first column of `H - s`, or for a real matrix of `(H - s)(H - conj(s))`."""
+    bands = Bands.of(progress.h)
+    shift, imaginary = _shift(bands, progress.high, progress.steps)
+    a, b, c, d = bands.block(progress.low)
+    a, d = a - shift, d - shift
+    if mx.is_complex(a):
+        return jnp.stack([a, c], -2)
+    size = mx.nonzero(abs(a) + imaginary + abs(c))
+    c /= size
+    top = c * b + a * (a / size) + imaginary * (imaginary / size)
+    return jnp.stack([top, c * (a + d), c * _at(bands.below, progress.low + 2)], -2)
+
+
+def _qr_step(progress: Progress) -> Progress:
+    """Make a bulge at the top of each block and chase it off the bottom."""
+    first = _first_column(progress)
+    width = first.shape[-2]
+    low, high = progress.low[..., None], progress.high[..., None]
+    _, columns = mx.grid(progress.h)
+    is_top = mx.positions(width)[:, None] == 0
+
+    def chase(k: Array, state: list[Array]) -> list[Array]:
+        h, z = state
+        strip = mx.window(h, k, -2, width)
+        active = (low <= k) & (k < high)
+        bulge = jnp.where(k == low, first, mx.pick(strip, columns == k - 1, -1))
+        v, tau, beta = householder.reflector(jnp.where(active, bulge, 0), 0)
+        strip = householder.reflect_rows(strip, v, jnp.conj(tau))
+        cleared = active & (k > low) & (columns == k - 1)
+        h = mx.with_window(h, jnp.where(cleared, jnp.where(is_top, beta, 0), strip), k, -2)
+        return [
+            mx.with_window(
+                x, householder.reflect_columns(mx.window(x, k, -1, width), v, tau), k, -1
+            )
+            for x in (h, z)
+        ]
+
+    stop = jnp.max(high)
+    start = jnp.min(jnp.where(high > 0, low, stop))
+    h, z = mx.loop(start, stop, chase, [progress.h, progress.z])
+    return _split(h, z, progress.high, progress.steps)
+
+
+def block_rotation(first: Array, cos: Array, upper: Array, lower: Array) -> Array:
+    """The identity, with `[[cos, upper], [lower, cos]]` at each row that `first` marks."""
+    place = mx.positions(first.shape[-1])
+    rows, columns = place[:, None], place[None, :]
+    on = jnp.where(first, cos, jnp.where(mx.shifted(first, 1), mx.shifted(cos, 1), 1))
+    g = jnp.where(rows == columns, on[..., None], 0)
+    g = jnp.where((columns == rows + 1) & first[..., None], upper[..., None], g)
+    return jnp.where((rows == columns + 1) & first[..., None, :], lower[..., None, :], g)
+
+
+def blocks(t: Array) -> tuple[Array, Array, Array, Array]:
+    """For each i, the 2x2 block that starts at `[i, i]`, row by row."""
+    below, on, above = Bands.of(t)
+    return on, above, mx.shifted(below, -1), mx.shifted(on, -1)
+
+
+def _rotate_blocks(
+    t: Array, z: Array, first: Array, cos: Array, sin: Array, exact: dict[tuple[int, int], Array]
+) -> tuple[Array, Array]:
+    """Rotate the marked blocks, then overwrite the entries whose values are known exactly."""
+    rows, columns = mx.grid(t)
+    g = block_rotation(first, cos, -sin, sin)
+    t = mx.matmul(g.mT, mx.matmul(t, g))
+    for (down, right), value in exact.items():
+        marked = mx.shifted(first, down)[..., None]
+        here = marked & (columns == rows + (right - down))
+        t = jnp.where(here, mx.shifted(value, down)[..., None], t)
+    return t, mx.matmul(z, g)
+
+
+def _discriminant(a: Array, b: Array, c: Array, d: Array) -> tuple[Array, Array]:
+    """`((a - d) / 2)**2 + b c` in units of the square of the second result."""
+    half_gap = (a - d) / 2
+    coupling = jnp.sqrt(abs(b)) * jnp.sqrt(abs(c))
+    size = mx.nonzero(jnp.maximum(abs(half_gap), coupling))
+    return (half_gap / size) ** 2 + jnp.sign(b) * jnp.sign(c) * (coupling / size) ** 2, size
+
+
+def _standardise_blocks(t: Array, z: Array) -> tuple[Array, Array]:
+    """Give 2x2 blocks with complex eigenvalues equal diagonal entries, and split the others."""
+    a, b, c, d = blocks(t)
+    discriminant, _ = _discriminant(a, b, c, d)
+    paired = (c != 0) & (b != 0) & (a != d) & (discriminant < 4 * jnp.finfo(t.dtype).eps)
+    length = mx.nonzero(jnp.hypot(b + c, a - d))
+    cos = jnp.sqrt((1 + abs(b + c) / length) / 2)
+    sin = jnp.where(b + c < 0, a - d, d - a) / (2 * length * cos)
+    mean = (a + d) / 2
+    t, z = _rotate_blocks(t, z, paired, cos, sin, {(0, 0): mean, (1, 1): mean})
+
+    a, b, c, d = blocks(t)
+    discriminant, size = _discriminant(a, b, c, d)
+    root = size * jnp.sqrt(abs(discriminant))
+    rise = jnp.where(b == 0, 0, (a - d) / 2 + jnp.where(a < d, -root, root))
+    length = mx.nonzero(jnp.hypot(rise, c))
+    exact = {
+        (0, 0): d + rise,
+        (1, 0): jnp.zeros_like(c),
+        (1, 1): jnp.where(rise == 0, a, d - b / mx.nonzero(rise) * c),
+    }
+    return _rotate_blocks(t, z, (c != 0) & (discriminant >= 0), rise / length, c / length, exact)
+
+
+def triangularise(a: Array, *, with_vectors: bool) -> tuple[Array, Array, Array]:
+    """`t`, `z` and whether they converged, with `a = z t z*`, for finite `a` of size about 1.
+
+    Without vectors `z` has a single row, of no meaning.
+    """
+    n = a.shape[-1]
+    rows, columns = mx.grid(a)
+    packed, taus = householder.hessenberg_reflectors(a)
+    h = jnp.where(rows <= columns + 1, packed, 0)
+    z = householder.expand_reflectors(packed, taus, n, 1) if with_vectors else h[..., :1, :]
+
+    # A border of zeros lets the three-row window of a step overhang the last row.
+    def bordered(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, 2), (0, 2)])
+
+    def unfinished(progress: Progress) -> Array:
+        return jnp.any((progress.high > 0) & (progress.steps < MOST_STEPS_WITHOUT_SPLIT))
+
+    zero = jnp.zeros((*a.shape[:-2], 1), jnp.int32)
+    done = lax.while_loop(unfinished, _qr_step, _split(bordered(h), bordered(z), zero, zero))
+    t = mx.leading(mx.leading(done.h, n, -2), n, -1)
+    z = mx.leading(mx.leading(done.z, z.shape[-2], -2), n, -1)
+    if not mx.is_complex(a):
+        t, z = _standardise_blocks(t, z)
+    return t, z, done.high[..., 0] == 0
+
+
+@decomposition("schur")
+def schur(
+    x: Array, *, compute_schur_vectors: bool, sort_eig_vals: bool, select_callable: Any
+) -> list[Array]:
+    if sort_eig_vals:
+        raise NotImplementedError(
+            "schur cannot sort eigenvalues, here or in JAX itself; pass sort_eig_vals=False"
+        )
+    if mx.is_empty(x):
+        return [x, x] if compute_schur_vectors else [x]
+    a, finite = mx.finite_part(x)
+    scale = mx.magnitude(a)
+    permuted = balancing.isolate_eigenvalues(mx.divide(a, scale))
+    t, z, converged = triangularise(permuted.matrix, with_vectors=compute_schur_vectors)
+    results = [t * scale, permuted.restore_rows(z)] if compute_schur_vectors else [t * scale]
+    return [mx.nan_unless(finite & converged, result) for result in results]

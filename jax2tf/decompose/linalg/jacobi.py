@@ -59,8 +59,10 @@ def _rotations(partner: Array, own: Array, coupling: Array) -> tuple[Rotations, 
 def _negligible(coupling: Array, own: Array, other: Array, ulps: float) -> Array:
     """Compares with the pair's own diagonal, so that small eigenvalues stay accurate."""
     limits = jnp.finfo(own.dtype)
-    scale = jnp.sqrt(abs(own)) * jnp.sqrt(abs(other))
-    return abs(coupling) <= jnp.maximum(ulps * limits.eps * scale, limits.tiny / limits.eps)
+    # Below this a diagonal entry may have lost its digits to underflow.
+    least = limits.tiny / limits.eps**2
+    scale = jnp.sqrt(jnp.maximum(abs(own), least)) * jnp.sqrt(jnp.maximum(abs(other), least))
+    return abs(coupling) <= ulps * limits.eps * scale
 
 
 def _is_diagonal(a: Array, ulps: float) -> Array:
@@ -142,11 +144,13 @@ def eigh(
         jnp.where(rows == columns, 0, a),
         mx.identity(x.shape[:-2], n, n, x.dtype),
     ]
-    own, _, basis = state = _sweep_until(converged, rotate, n, start)
+    own, rest, basis = _sweep_until(converged, rotate, n, start)
     values, order = _ascending((own * scale)[..., 0])
     vectors = mx.adjoint(mx.reorder(basis, order[..., None], -2))
     vectors *= _leading_phases(vectors)
-    ok = finite & converged(state)
+    ok = finite & jnp.all(
+        abs(rest) <= 4 * jnp.finfo(x.dtype).eps * jnp.max(abs(own), -2, keepdims=True), (-2, -1)
+    )
     return [mx.nan_unless(ok, _subset(y, subset_by_index)) for y in (vectors, values)]
 
 

@@ -28,22 +28,10 @@ class Progress(NamedTuple):
     steps: Array
 
 
-class Bands(NamedTuple):
-    """Per row i, the entries `[i, i - 1]`, `[i, i]` and `[i, i + 1]`."""
-
-    below: Array
-    on: Array
-    above: Array
-
-    @classmethod
-    def of(cls, h: Array) -> "Bands":
-        return cls(*(mx.diagonal(h, offset) for offset in (-1, 0, 1)))
-
-    def block(self, top: Array) -> tuple[Array, Array, Array, Array]:
-        """The 2x2 block that starts at `[top, top]`, row by row."""
-        entries = ((self.on, top), (self.above, top), (self.below, top + 1), (self.on, top + 1))
-        a, b, c, d = (_at(band, row) for band, row in entries)
-        return a, b, c, d
+def blocks(t: Array) -> tuple[Array, Array, Array, Array]:
+    """For each i, the entries of the 2x2 block that starts at `[i, i]`, row by row."""
+    on = mx.diagonal(t)
+    return on, mx.diagonal(t, 1), mx.shifted(mx.diagonal(t, -1), -1), mx.shifted(on, -1)
 
 
 def _at(band: Array, row: Array) -> Array:
@@ -54,13 +42,12 @@ def _split(h: Array, z: Array, previous_high: Array, steps: Array) -> Progress:
     """Zero the negligible subdiagonal entries, and find the block to work on next."""
     limits = jnp.finfo(h.dtype)
     rows, columns = mx.grid(h)
-    bands = Bands.of(h)
-    below, on = abs(bands.below), abs(bands.on)
-    nearby = on + mx.shifted(on, 1)
+    # Entry i belongs to the block that ends in row i.
+    a, b, c, d = (mx.shifted(entries, 1) for entries in blocks(h))
+    below, nearby = abs(c), abs(a) + abs(d)
     nearby = jnp.where(nearby == 0, mx.shifted(below, 1) + mx.shifted(below, -1), nearby)
     # Ahues and Tisseur's test protects small eigenvalues. A block that stalls settles for less.
-    gap = abs(bands.on - mx.shifted(bands.on, 1))
-    harmless = below * mx.shifted(abs(bands.above), 1) <= limits.eps * on * gap
+    harmless = below * abs(b) <= limits.eps * abs(d) * abs(a - d)
     negligible = (below <= limits.eps * nearby) & (harmless | (steps > PATIENCE))
     negligible |= below <= jnp.where(steps > 4 * PATIENCE, limits.eps, limits.tiny / limits.eps)
     h = jnp.where((rows == columns + 1) & negligible[..., None], 0, h)
@@ -74,12 +61,12 @@ def _split(h: Array, z: Array, previous_high: Array, steps: Array) -> Progress:
     return Progress(h, z, low, high, jnp.where((high == previous_high) & (high > 0), steps + 1, 1))
 
 
-def _shift(bands: Bands, high: Array, steps: Array) -> tuple[Array, Array]:
+def _shift(entries: tuple[Array, ...], high: Array, steps: Array) -> tuple[Array, Array]:
     """The eigenvalue of the block's last 2x2 that lies nearer to its last entry.
 
     For a real matrix the second result is the imaginary part, and otherwise zero.
     """
-    a, b, c, d = bands.block(high - 1)
+    a, b, c, d = (_at(entry, high - 1) for entry in entries)
     size = mx.nonzero(abs(a) + abs(b) + abs(c) + abs(d))
     half_gap = mx.divide(a - d, 2 * size)
     product = mx.divide(b, size) * mx.divide(c, size)
@@ -94,29 +81,39 @@ def _shift(bands: Bands, high: Array, steps: Array) -> tuple[Array, Array]:
     shift = jnp.where(imaginary > 0, (a + d) / 2, nearer)
 
     stuck = lax.rem(steps, jnp.int32(PATIENCE)) == 0
-    kick = abs(c) + abs(_at(bands.below, high - 1))
+    kick = abs(c) + abs(_at(entries[2], high - 2))
     return jnp.where(stuck, d + 0.75 * kick, shift), jnp.where(stuck, 0.66 * kick, imaginary)
 
 
-def _first_column(progress: Progress) -> Array:
-    """The top of the first column of `H - s`, or for a real matrix of `(H - s)(H - conj(s))`."""
-    bands = Bands.of(progress.h)
-    shift, imaginary = _shift(bands, progress.high, progress.steps)
-    a, b, c, d = bands.block(progress.low)
-    a, d = a - shift, d - shift
+def _bulge(progress: Progress) -> tuple[Array, Array]:
+    """The row where a step starts, and from there down the first column of the shifted block.
+
+    That is `H - s`, or for a real matrix `(H - s)(H - conj(s))`. Two small subdiagonal entries in
+    a row would swallow the bulge, so the step starts below the last such pair.
+    """
+    a, b, c, d = entries = blocks(progress.h)
+    shift, imaginary = _shift(entries, progress.high, progress.steps)
     if mx.is_complex(a):
-        return jnp.stack([a, c], -2)
-    size = mx.nonzero(abs(a) + imaginary + abs(c))
-    c /= size
-    top = c * b + a * (a / size) + imaginary * (imaginary / size)
-    return jnp.stack([top, c * (a + d), c * _at(bands.below, progress.low + 2)], -2)
+        column = [a - shift, c]
+    else:
+        size = mx.nonzero(abs(a - shift) + imaginary + abs(c))
+        top = c / size * b + (a - shift) * ((a - shift) / size) + imaginary * (imaginary / size)
+        column = [top, c / size * ((a - shift) + (d - shift)), c / size * mx.shifted(c, -1)]
+
+    spilled = mx.shifted(abs(c), 1) * sum(abs(entry) for entry in column[1:])
+    nearby = mx.shifted(abs(a), 1) + abs(a) + abs(d)
+    place = mx.positions(a.shape[-1])
+    may_start = spilled < jnp.finfo(a.dtype).eps * abs(column[0]) * nearby
+    may_start &= (place > progress.low) & (place + (len(column) - 1) <= progress.high)
+    start = jnp.max(jnp.where(may_start, place, progress.low), -1, keepdims=True)
+    return start, jnp.stack([_at(entry, start) for entry in column], -2)
 
 
 def _qr_step(progress: Progress) -> Progress:
-    """Make a bulge at the top of each block and chase it off the bottom."""
-    first = _first_column(progress)
+    """Make a bulge near the top of each block and chase it off the bottom."""
+    low, first = _bulge(progress)
     width = first.shape[-2]
-    low, high = progress.low[..., None], progress.high[..., None]
+    low, high = low[..., None], progress.high[..., None]
     _, columns = mx.grid(progress.h)
     is_top = mx.positions(width)[:, None] == 0
 
@@ -127,8 +124,8 @@ def _qr_step(progress: Progress) -> Progress:
         bulge = jnp.where(k == low, first, mx.pick(strip, columns == k - 1, -1))
         v, tau, beta = householder.reflector(jnp.where(active, bulge, 0), 0)
         strip = householder.reflect_rows(strip, v, jnp.conj(tau))
-        cleared = active & (k > low) & (columns == k - 1)
-        h = mx.with_window(h, jnp.where(cleared, jnp.where(is_top, beta, 0), strip), k, -2)
+        cleared = jnp.where(is_top, jnp.where(k == low, strip, beta), 0)
+        h = mx.with_window(h, jnp.where(active & (columns == k - 1), cleared, strip), k, -2)
         return [
             mx.with_window(
                 x, householder.reflect_columns(mx.window(x, k, -1, width), v, tau), k, -1
@@ -150,12 +147,6 @@ def block_rotation(first: Array, cos: Array, upper: Array, lower: Array) -> Arra
     g = jnp.where(rows == columns, on[..., None], 0)
     g = jnp.where((columns == rows + 1) & first[..., None], upper[..., None], g)
     return jnp.where((rows == columns + 1) & first[..., None, :], lower[..., None, :], g)
-
-
-def blocks(t: Array) -> tuple[Array, Array, Array, Array]:
-    """For each i, the 2x2 block that starts at `[i, i]`, row by row."""
-    below, on, above = Bands.of(t)
-    return on, above, mx.shifted(below, -1), mx.shifted(on, -1)
 
 
 def _rotate_blocks(

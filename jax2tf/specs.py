@@ -284,6 +284,8 @@ def _dimension(name: str, dim: Any, scope: Any) -> Any:
         (size,) = export.symbolic_shape(text, scope=scope)
     except _PARSE_ERRORS:
         raise unreadable from None
+    if re.search(r"(floordiv|mod)\([^()]*, 0\)", str(size)):
+        raise unreadable
     if not export.is_symbolic_dim(size) and not 0 <= size <= _MAX_SIZE:
         raise InputError(
             f"input '{name}': {text} is not a possible size; write ? or a name for a free dimension"

@@ -1,0 +1,83 @@
+"""Passes the named inputs and the constants to the user's callable."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+from jax2tf.errors import InputError
+
+Arrange = Callable[[Sequence[Any]], tuple[tuple[Any, ...], dict[str, Any]]]
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
+    try:
+        # The metaclasses of NNX and Equinox hide the constructor behind (*args, **kwargs).
+        if inspect.isclass(function) and inspect.isfunction(function.__init__):
+            return list(inspect.signature(function.__init__).parameters.values())[1:]
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return [Parameter("args", _VARIADIC[0]), Parameter("kwargs", _VARIADIC[1])]
+
+
+def required(parameters: Sequence[Parameter], given: Collection[str] = ()) -> list[str]:
+    return [
+        p.name
+        for p in parameters
+        if p.default is p.empty and p.kind not in _VARIADIC and p.name not in given
+    ]
+
+
+def takes_any_positional(parameters: Sequence[Parameter]) -> bool:
+    return any(p.kind == Parameter.VAR_POSITIONAL for p in parameters)
+
+
+def arrangement(
+    label: str,
+    parameters: Sequence[Parameter],
+    inputs: Sequence[str],
+    constants: Mapping[str, Any],
+) -> Arrange:
+    """Returns a function from the inputs' values to (args, kwargs).
+
+    An input named after a parameter goes to it; the others fill the free positions in order.
+    """
+    names = [p.name for p in parameters if p.kind not in _VARIADIC]
+    takes = f"{label} takes ({', '.join(names)})"
+    if both := sorted(set(inputs) & set(constants)):
+        raise InputError(f"{', '.join(both)} is given both as --input and as --kwarg")
+    unknown = [name for name in constants if name not in names]
+    if unknown and not any(p.kind == Parameter.VAR_KEYWORD for p in parameters):
+        raise InputError(f"{takes}, so there is no place for --kwarg {', '.join(unknown)}")
+
+    positions = [p.name for p in parameters if p.kind in _POSITIONAL]
+    free = [name for name in positions if name not in inputs and name not in constants]
+    unplaced = [name for name in inputs if name not in names]
+    slots = {name: name for name in inputs if name in names} | dict(zip(free, unplaced))
+    surplus = unplaced[len(free) :]
+    by_position = takes_any_positional(parameters)
+    if surplus and not by_position and not any(p.kind in _VARIADIC for p in parameters):
+        raise InputError(f"{takes}, so there is no place for --input {', '.join(surplus)}")
+    if absent := required(parameters, {*slots, *constants}):
+        raise InputError(
+            f"{takes}, and nothing is given for {', '.join(absent)}; "
+            f"add an --input, or a constant with --kwarg {absent[0]}=VALUE"
+        )
+
+    def arrange(values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        given = dict(zip(inputs, values))
+        kwargs = {slot: given[name] for slot, name in slots.items()} | dict(constants)
+        # Positions are used where possible: vmap and static_argnums treat keywords differently.
+        args = []
+        for name in positions:
+            if name not in kwargs:
+                break
+            args.append(kwargs.pop(name))
+        if by_position:
+            return (*args, *(given[name] for name in surplus)), kwargs
+        return tuple(args), kwargs | {name: given[name] for name in surplus}
+
+    return arrange

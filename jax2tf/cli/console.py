@@ -1,0 +1,102 @@
+"""The terminal: the report alone on stdout, progress on stderr, and no start-up noise."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import TextIO
+
+
+class Terminated(BaseException):
+    """SIGTERM, raised so that half-written exports are removed as they are on Ctrl-C."""
+
+
+class Console:
+    def __init__(self, report: TextIO, messages: TextIO, *, quiet: bool) -> None:
+        self.notes: list[str] = []
+        self._report = report
+        self._messages = messages
+        self._quiet = quiet
+        self._start = time.monotonic()
+
+    def report(self, text: str) -> None:
+        print(text, file=self._report, flush=True)
+
+    def message(self, text: str) -> None:
+        print(text, file=self._messages, flush=True)
+
+    def progress(self, step: str) -> None:
+        if not self._quiet:
+            self.message(f"[{time.monotonic() - self._start:5.1f} s] {step}")
+
+    def note(self, text: str) -> None:
+        """Tells of a choice made for the user. --quiet does not hide it."""
+        self.notes.append(text)
+        self.message(f"note: {text}")
+
+
+@contextlib.contextmanager
+def open_console(*, quiet: bool, debug: bool) -> Iterator[Console]:
+    """Sends whatever the user's code prints to stderr, and turns SIGTERM into an exception."""
+    # A caller that has replaced the streams keeps its descriptors and its logging.
+    if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__:
+        report = _take_descriptors(debug)
+    else:
+        report = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr), _raising_on_sigterm():
+        yield Console(report, sys.stderr, quiet=quiet)
+
+
+def _take_descriptors(debug: bool) -> TextIO:
+    """Returns the only stream that still reaches stdout.
+
+    TensorFlow, XLA and LiteRT write to the descriptors from C++, partly before any log level
+    applies, and also at exit. So this lasts for the rest of the process.
+    """
+    sys.stdout.flush()
+    report = _duplicate(sys.stdout)
+    if debug:
+        os.dup2(2, 1)
+        return report
+    sys.stderr = _duplicate(sys.stderr)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        os.dup2(nowhere.fileno(), 2)
+    # Without this, a crash in native code would now end the command without a word.
+    faulthandler.enable(sys.stderr, all_threads=False)
+    _quieten_loggers()
+    return report
+
+
+def _duplicate(stream: TextIO) -> TextIO:
+    descriptor = os.dup(stream.fileno())
+    return open(descriptor, "w", buffering=1, encoding=stream.encoding, errors="backslashreplace")
+
+
+def _quieten_loggers() -> None:
+    # absl must create its own logger, which has a class of its own.
+    with contextlib.suppress(ImportError):
+        import absl.logging  # noqa: F401
+    # Filters, since these libraries reset their loggers' levels when they are imported.
+    for name in ("absl", "tensorflow", "jax._src.xla_bridge"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+@contextlib.contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

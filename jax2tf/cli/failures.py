@@ -1,0 +1,79 @@
+"""Turns an exception into a few lines: what went wrong, at which line of the user's, what to do."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any
+
+from jax2tf.errors import Jax2TfError, Obstacle, UnsupportedError
+
+_MAX_LINES = 6
+_MAX_LINE_LENGTH = 400
+_PACKAGE = Path(__file__).resolve().parents[1]
+_INFERENCE = "If the model is in training mode, turn that off, as with --kwarg train=False."
+_STATIC = "Use jnp.where or jax.lax.cond, or make the value a constant with --kwarg."
+_HINTS = {
+    "InvalidRngError": _INFERENCE,
+    "ModifyScopeVariableError": _INFERENCE,
+    "TracerBoolConversionError": _STATIC,
+    "ConcretizationTypeError": _STATIC,
+    "TracerArrayConversionError": "Use jax.numpy, not NumPy, on values that depend on the inputs.",
+    "InconclusiveDimensionOperation": "Give that dimension a size in --input, or a --constraint.",
+}
+
+
+def describe(error: BaseException, model_file: str | None = None) -> dict[str, Any]:
+    """The error as JSON-ready fields. `model_file` counts as the user's even if it is installed."""
+    origin = error
+    if isinstance(error, Jax2TfError):
+        message = str(error)
+        origin = error.__cause__ or error
+    else:
+        message = summary(error)
+    frame = _user_frame(origin, model_file)
+    hint = _HINTS.get(type(origin).__name__)
+    if hint is None and not isinstance(error, Jax2TfError):
+        hint = "Run with --debug for the traceback."
+    fields: dict[str, Any] = {"type": type(error).__name__, "message": message, "hint": hint}
+    if frame:
+        fields |= {"file": frame.filename, "line": frame.lineno, "code": frame.line}
+    if isinstance(error, UnsupportedError):
+        fields["obstacles"] = obstacle_fields(error.obstacles)
+    return fields
+
+
+def render(fields: dict[str, Any]) -> str:
+    lines = [f"error: {fields['message']}"]
+    if "file" in fields:
+        code = f": {fields['code']}" if fields["code"] else ""
+        lines.append(f"  at {fields['file']}:{fields['line']}{code}")
+    if fields["hint"]:
+        lines.append(fields["hint"])
+    return "\n".join(lines)
+
+
+def obstacle_fields(obstacles: tuple[Obstacle, ...]) -> list[dict[str, str]]:
+    return [obstacle._asdict() for obstacle in obstacles]
+
+
+def summary(error: BaseException) -> str:
+    """The type and the first lines of someone else's exception."""
+    lines = [line[:_MAX_LINE_LENGTH] for line in str(error).splitlines() if line.strip()]
+    text = "\n".join(lines[:_MAX_LINES])
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _user_frame(error: BaseException, model_file: str | None) -> traceback.FrameSummary | None:
+    if isinstance(error, SyntaxError) and error.filename:
+        return traceback.FrameSummary(error.filename, error.lineno, "")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename == model_file or _is_users(Path(frame.filename)):
+            return frame
+    return None
+
+
+def _is_users(file: Path) -> bool:
+    if not file.is_file() or {"site-packages", "dist-packages"} & set(file.parts):
+        return False
+    libraries = (_PACKAGE, Path(sysconfig.get_path("stdlib")).resolve())
+    return not any(file.resolve().is_relative_to(folder) for folder in libraries)

@@ -1,0 +1,115 @@
+"""The trees that a checkpoint may stand for, when a bare function gives no structure to match.
+
+Files lose structure: lists become numbered keys, and nesting becomes "a/b" or "a.b".
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax2tf.cli.checkpoints import UnnamedArrays
+from jax2tf.cli.weights import TRAINING_STATE, WRAPPERS, Checkpoint, is_weight, key_of
+
+Layout = tuple[list[str], Any]
+
+_SPLITTERS: dict[str, Callable[[str], list[str]]] = {
+    "": lambda name: [name],
+    "flat keys nested": lambda name: re.split(r"[/.]", name),
+    "flat keys nested at each /": lambda name: name.split("/"),
+    # Haiku's module names hold slashes.
+    "flat keys nested at their last part": lambda name: re.split(r"[/.](?=[^/.]*$)", name),
+}
+
+
+def layouts(checkpoint: Checkpoint) -> Iterator[Layout]:
+    """Yields (what was changed, tree), the likeliest readings first."""
+    checkpoint.arrays()
+    saved = checkpoint.tree
+    if isinstance(saved, UnnamedArrays):
+        saved = saved[0] if len(saved) == 1 else list(saved)
+    splitters = list(_SPLITTERS.items())
+    if isinstance(saved, dict) and all(map(is_weight, saved.values())):
+        # Nesting comes first: it shows the optimiser's state, and puts "10" after "9".
+        splitters.append(splitters.pop(0))
+    seen = set()
+    for splitting, split in splitters:
+        if isinstance(saved, dict) and all(len(split(str(name))) == 1 for name in saved):
+            splitting = ""
+        tree = _select(_nest(saved, split), key_of(checkpoint.root))
+        for changes, part in _parts(tree) if tree is not None else ():
+            for candidate in (_with_lists(part), part):
+                structure = jax.tree.structure(candidate)
+                if structure not in seen and structure.num_leaves:
+                    seen.add(structure)
+                    yield [change for change in (splitting, *changes) if change], candidate
+
+
+def _nest(tree: Any, split: Callable[[str], list[str]]) -> Any:
+    """Nested dicts with string keys and array leaves; None for whatever is not a weight."""
+    if isinstance(tree, list | tuple):
+        tree = dict(enumerate(tree))
+    if not isinstance(tree, dict):
+        leaf = np.asarray(tree) if isinstance(tree, int | float | complex) else tree
+        if not is_weight(leaf):
+            return None
+        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+    nested: dict[str, Any] = {}
+    for name, child in tree.items():
+        *parents, last = split(str(name))
+        level = nested
+        for parent in parents:
+            level = level.setdefault(parent, {})
+            if not isinstance(level, dict):
+                return None
+        if last in level:
+            return None
+        level[last] = _nest(child, split)
+    return nested
+
+
+def _select(tree: Any, root: tuple[str, ...]) -> Any:
+    for name in root:
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
+def _parts(tree: Any) -> Iterator[Layout]:
+    yield from _unwrapped(tree, "")
+    if isinstance(tree, dict) and "params" not in tree:
+        yield ['a "params" level added'], {"params": tree}
+
+
+def _unwrapped(tree: Any, level: str) -> Iterator[Layout]:
+    changes = [f"only its {level.rstrip('/')}"] if level else []
+    if not isinstance(tree, dict):
+        yield changes, tree
+        return
+    # A function that sums over every leaf would accept the optimiser's state as weights.
+    if "opt_state" in tree or {"step", "params"} <= tree.keys():
+        if "params" in tree:
+            yield from _unwrapped(tree["params"], f"{level}params/")
+        variables = {name: tree[name] for name in ("params", "batch_stats") if name in tree}
+        if variables:
+            yield [f"only its {' and '.join(level + name for name in variables)}"], variables
+        tree = {name: child for name, child in tree.items() if name not in TRAINING_STATE}
+        changes = [*changes, "no optimiser state"]
+    inner = [name for name in tree if name in WRAPPERS and name != "batch_stats"]
+    if not any(isinstance(tree[name], dict) and "opt_state" in tree[name] for name in inner):
+        yield changes, tree
+    if "params" in inner or len(inner) == 1:
+        name = "params" if "params" in inner else inner[0]
+        yield from _unwrapped(tree[name], f"{level}{name}/")
+
+
+def _with_lists(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    tree = {name: _with_lists(child) for name, child in tree.items()}
+    for pattern in ("{}", "arr_{}"):
+        names = [pattern.format(i) for i in range(len(tree))]
+        if tree and set(names) == tree.keys():
+            return [tree[name] for name in names]
+    return tree

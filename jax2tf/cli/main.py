@@ -1,0 +1,47 @@
+"""The entry point: runs a command, and turns every way of failing into a message and a status."""
+
+import json
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from jax2tf.cli import failures
+from jax2tf.cli.arguments import UsageError, build_parser
+from jax2tf.cli.console import Console, Terminated, open_console
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        options = build_parser().parse_args(arguments)
+    except UsageError as error:
+        console = Console(sys.stdout, sys.stderr, quiet=True)
+        _show(failures.describe(error), console, as_json="--json" in arguments)
+        return 2
+
+    with open_console(quiet=options.quiet, debug=options.debug) as console:
+        try:
+            from jax2tf.cli import commands
+
+            run = commands.export if options.command == "export" else commands.check
+            return run(options, console)
+        except (KeyboardInterrupt, Terminated) as stop:
+            number = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
+            fields = {"type": "Interrupted", "message": f"stopped by {number.name}", "hint": None}
+            status = 128 + number
+        # The user's module may call sys.exit(0), which must not pass for a finished export.
+        except (Exception, SystemExit) as error:
+            if options.debug:
+                console.message(traceback.format_exc())
+            fields = failures.describe(error, getattr(options, "model_file", None))
+            status = 2 if isinstance(error, UsageError) else 1
+        _show(fields, console, as_json=options.json)
+        return status
+
+
+def _show(fields: dict[str, Any], console: Console, *, as_json: bool) -> None:
+    console.message(failures.render(fields))
+    if as_json:
+        console.report(json.dumps({"error": fields}, indent=2))

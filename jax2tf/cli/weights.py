@@ -1,0 +1,250 @@
+"""Fits a checkpoint to the weights that a model expects, or says exactly how the two differ."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax2tf.cli.checkpoints import Note, UnnamedArrays
+from jax2tf.errors import InputError
+
+Key = tuple[str, ...]
+
+# Levels that people put around a model's weights, and what training leaves beside them.
+WRAPPERS = frozenset(
+    {"params", "variables", "weights", "model", "state", "train_state", "model_state", "target"}
+    | {"optimizer", "default", "batch_stats", "other_variables", "rest"}
+)
+TRAINING_STATE = frozenset({"step", "epoch", "opt_state", "param_states", "dynamic_scale"})
+_MAX_LISTED = 8
+
+
+def key_of(*parts: object) -> Key:
+    """One spelling for a/b/0, a.b[0] and nested dicts, without the "value" that boxes add."""
+    words = [word for part in parts for word in re.split(r"[/.\[\]'\"]", str(part)) if word]
+    while words and words[-1] in ("value", "raw_value"):
+        words.pop()
+    return tuple(words)
+
+
+def name_of(path: Sequence[Any]) -> str:
+    """A pytree path as a/b/0."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def is_weight(leaf: Any) -> bool:
+    dtype = getattr(leaf, "dtype", None)
+    return dtype is not None and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
+
+
+def describe_array(array: Any) -> str:
+    return f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
+
+
+def listing(items: Iterable[str]) -> str:
+    items = list(items)
+    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
+    return ", ".join(items[:_MAX_LISTED]) + more
+
+
+def leaves_with_names(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    # Dicts are walked here because JAX sorts their keys, and a file may mix numbers and strings.
+    if isinstance(tree, dict):
+        for name, child in tree.items():
+            yield from leaves_with_names(child, f"{prefix}{name}/")
+    else:
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            yield (prefix + name_of(path)).rstrip("/"), leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A saved tree, and the user's wishes on how to read it."""
+
+    tree: Any
+    label: str
+    note: Note
+    root: str = ""
+    ignore_extra: bool = False
+
+    def arrays(self) -> dict[Key, Any]:
+        arrays = {}
+        for name, leaf in leaves_with_names(self.tree):
+            array = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
+            if not is_weight(array):
+                continue
+            if key_of(name) in arrays:
+                raise InputError(f"{self.label} holds {name} twice, under different spellings")
+            arrays[key_of(name)] = array
+        root = key_of(self.root)
+        if not any(_is_under(key, root) for key in arrays):
+            if not arrays:
+                raise InputError(f"{self.label} holds no arrays")
+            tops = listing(sorted({"/".join(key[: len(root)]) for key in arrays}))
+            raise InputError(f"{self.label} has nothing under '{self.root}'; it has: {tops}")
+        return arrays
+
+    def fill(self, groups: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
+        """Replaces the weights in each group's tree with the checkpoint's.
+
+        Groups, such as "params" and "batch_stats", may be saved together or apart. An optional
+        group of which the checkpoint has nothing is left out of the result.
+        """
+        if isinstance(self.tree, UnnamedArrays):
+            raise InputError(
+                f"{self.label} holds arrays without names, which fit only an Equinox module; "
+                "save a dict of arrays as npz, safetensors or msgpack"
+            )
+        arrays = self.arrays()
+        wanted: dict[Key, Any] = {}
+        places: dict[str, Key] = {}
+        for group, tree in groups.items():
+            expected = {
+                key_of(name): leaf for name, leaf in leaves_with_names(tree) if is_weight(leaf)
+            }
+            place = self._place(group, expected, arrays)
+            if place is None and (group in optional or not expected):
+                continue
+            if place is None:
+                place = self._likely_place(group, arrays)
+            places[group] = place
+            wanted |= {place + key: leaf for key, leaf in expected.items()}
+
+        unused = [key for key in arrays if key not in wanted and "rngs" not in key]
+        extra = [key for key in unused if any(_competes(key, at) for at in places.values())]
+        self._compare(wanted, arrays, [] if self.ignore_extra else extra, groups)
+        if unused:
+            used = listing(dict.fromkeys("/".join(at) or "the top level" for at in places.values()))
+            left = listing(dict.fromkeys(_branch(key, wanted) for key in unused))
+            self.note(f"from {self.label}, using {used} and leaving out {left}")
+        return {
+            group: _replace(tree, arrays, places.get(group, ()))
+            for group, tree in groups.items()
+            if group in places or group not in optional
+        }
+
+    def _place(self, group: str, expected: Collection[Key], arrays: dict[Key, Any]) -> Key | None:
+        """The level of the checkpoint under which most of the expected keys are found."""
+        root = key_of(self.root)
+        # With --params-key ema_params, the batch statistics are beside that key and not under it.
+        for start in [root] if group == "params" else [root, root[:-1]]:
+            scores = {
+                level: sum(level + key in arrays for key in expected)
+                for level in _levels(arrays, start, WRAPPERS | {group})
+            }
+            best = [level for level, score in scores.items() if score == max(scores.values()) > 0]
+            if len(best) > 1:
+                raise InputError(
+                    f"{self.label} holds the model's {group} more than once: under "
+                    f"{listing('/'.join(level) or 'the top level' for level in best)}; "
+                    "choose one with --params-key"
+                )
+            if best:
+                return best[0]
+        return None
+
+    def _likely_place(self, group: str, arrays: dict[Key, Any]) -> Key:
+        """Where a group that is wholly absent should have been, for the error message."""
+        root = key_of(self.root)
+        levels = [at for at in _levels(arrays, root, WRAPPERS) if at[-1:] == (group,)]
+        return levels[-1] if levels else root if group == "params" else root + (group,)
+
+    def _compare(
+        self,
+        wanted: dict[Key, Any],
+        arrays: dict[Key, Any],
+        extra: list[Key],
+        groups: Mapping[str, Any],
+    ) -> None:
+        differences = {
+            "missing from the checkpoint": [
+                f"{'/'.join(key)} {describe_array(leaf)}"
+                for key, leaf in wanted.items()
+                if key not in arrays
+            ],
+            "extra in the checkpoint": [
+                f"{'/'.join(key)} {describe_array(arrays[key])}" for key in extra
+            ],
+            "different": [
+                f"{'/'.join(key)} is {describe_array(arrays[key])}, "
+                f"and the model expects {describe_array(leaf)}"
+                for key, leaf in wanted.items()
+                if key in arrays and not fits(arrays[key], leaf)
+            ],
+        }
+        missing, _, different = differences.values()
+        if not any(differences.values()):
+            return
+        lines = [f"{self.label} does not fit the model"]
+        for title, items in differences.items():
+            if items:
+                lines.append(f"  {title} ({len(items)}):")
+                lines += [f"    {item}" for item in items[:_MAX_LISTED]]
+                lines += ["    ..."] * (len(items) > _MAX_LISTED)
+        if missing and (elsewhere := _holders(groups.get("params"), arrays, wanted)):
+            lines.append(f"The model's keys are under {listing(elsewhere)}; use --params-key.")
+        elif missing or different:
+            lines.append("Check the model's settings (--build), --input and the checkpoint.")
+        else:
+            lines.append("If the model does not need these, pass --ignore-extra-params.")
+        raise InputError("\n".join(lines))
+
+
+def fits(array: Any, expected: Any) -> bool:
+    """Floats may differ in width, since weights are often saved narrower than they were made."""
+    floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in (array, expected)]
+    return tuple(array.shape) == tuple(expected.shape) and floats[0] == floats[1]
+
+
+def _replace(tree: Any, arrays: dict[Key, Any], place: Key) -> Any:
+    def pick(path: Any, leaf: Any) -> Any:
+        if not is_weight(leaf):
+            return leaf
+        array = arrays[place + key_of(name_of(path))]
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+    return jax.tree.map_with_path(pick, tree)
+
+
+def _is_under(key: Key, level: Key) -> bool:
+    return key[: len(level)] == level
+
+
+def _competes(key: Key, level: Key) -> bool:
+    """Whether an unused key lies among the model's own, and so hints at another architecture."""
+    return _is_under(key, level) and not set(key[len(level) :][:1]) & TRAINING_STATE
+
+
+def _branch(key: Key, wanted: Collection[Key]) -> str:
+    """The shortest start of an unused key under which nothing is used."""
+    for length in range(1, len(key)):
+        if not any(_is_under(other, key[:length]) for other in wanted):
+            return "/".join(key[:length])
+    return "/".join(key)
+
+
+def _levels(keys: Collection[Key], level: Key, wrappers: Collection[str]) -> Iterator[Key]:
+    """Levels that may hold a whole model: those reached through wrappers and only children."""
+    yield level
+    below = [key for key in keys if len(key) > len(level) and _is_under(key, level)]
+    children = {key[len(level)] for key in below} - TRAINING_STATE
+    for child in sorted(children):
+        if child in wrappers or len(children) == 1:
+            yield from _levels(below, level + (child,), wrappers)
+
+
+def _holders(tree: Any, arrays: dict[Key, Any], wanted: Collection[Key]) -> list[str]:
+    """Other levels that have every key of the tree."""
+    expected = {key_of(name) for name, leaf in leaves_with_names(tree) if is_weight(leaf)}
+    counts = Counter(
+        key[:cut]
+        for key in arrays
+        for cut in range(1, len(key))
+        if key[cut:] in expected and key not in wanted and not TRAINING_STATE & set(key[:cut])
+    )
+    return ["/".join(level) for level, count in counts.items() if count == len(expected)]

@@ -212,6 +212,23 @@ def test_absent_statistics_are_not_made_up(tmp_path):
         run(Net(), save_npz(tmp_path, VARIABLES["params"]))
 
 
+def test_a_replicated_state_is_recognised(tmp_path):
+    with pytest.raises(InputError, match="unreplicate"):
+        run(Net(), save_npz(tmp_path, jax.tree.map(lambda x: np.stack([x, x]), VARIABLES)))
+
+
+def test_a_flag_set_in_the_constructor_is_left_alone(tmp_path):
+    norm = nn.BatchNorm(use_running_average=True)
+    variables = {name: group["norm"] for name, group in trained(VARIABLES).items()}
+    variables = jax.tree.map(lambda x: x[:3], variables)
+    assert_close(run(norm, save_npz(tmp_path, variables)), norm.apply(variables, X))
+
+
+def test_a_partial_of_a_class_is_a_factory(tmp_path):
+    path = save_npz(tmp_path, {"kernel": X.T, "bias": X[:, 0]})
+    assert_close(run(functools.partial(nnx.Linear, 3, 2), path), X @ X.T + X[:, 0])
+
+
 def test_extra_weights_need_consent(tmp_path):
     params = {**VARIABLES["params"], "aux": {"kernel": X}}
     path = save_npz(tmp_path, {**VARIABLES, "params": params})
@@ -376,6 +393,10 @@ def test_a_function_gets_its_lists_back(tmp_path, save):
 )
 def test_a_function_gets_the_layout_that_it_reads(tmp_path, function, tree):
     assert_close(run(function, save_npz(tmp_path, tree), spec="f32[2,3]"), X * X)
+
+
+def test_an_init_and_apply_pair_is_not_taken_for_weights(tmp_path):
+    assert_close(run((print, mlp), save_msgpack(tmp_path, LAYERS)), mlp(LAYERS, X))
 
 
 def test_a_function_that_fits_no_layout_is_told_the_keys(tmp_path):

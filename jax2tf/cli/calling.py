@@ -1,5 +1,6 @@
 """Passes the named inputs and the constants to the user's callable."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter
@@ -15,12 +16,19 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
     try:
-        # The metaclasses of NNX and Equinox hide the constructor behind (*args, **kwargs).
-        if inspect.isclass(function) and inspect.isfunction(function.__init__):
-            return list(inspect.signature(function.__init__).parameters.values())[1:]
-        return list(inspect.signature(function).parameters.values())
+        return list(inspect.signature(_with_constructor(function)).parameters.values())
     except (TypeError, ValueError):
         return [Parameter("args", _VARIADIC[0]), Parameter("kwargs", _VARIADIC[1])]
+
+
+def _with_constructor(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NNX's metaclass hides a class's arguments behind (*args, **kwargs)."""
+    if isinstance(function, functools.partial):
+        inner = _with_constructor(function.func)
+        return functools.partial(inner, *function.args, **function.keywords)
+    if inspect.isclass(function) and inspect.isfunction(function.__init__):
+        return functools.partial(function.__init__, None)
+    return function
 
 
 def required(parameters: Sequence[Parameter], given: Collection[str] = ()) -> list[str]:

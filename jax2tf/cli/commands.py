@@ -21,7 +21,6 @@ Example = dict[str, np.ndarray]
 
 
 def export(options: argparse.Namespace, console: Console) -> int:
-    import jax2tf
     from jax2tf.formats.destination import check_destination
 
     path = Path(options.output).expanduser()
@@ -30,7 +29,9 @@ def export(options: argparse.Namespace, console: Console) -> int:
     inputs, examples = _read_inputs(options, console)
     model = _load(options, inputs, console)
     console.progress("starting TensorFlow")
-    report = jax2tf.export(
+    from jax2tf import exporting
+
+    report = exporting.export(
         model.fn,
         model.params,
         path,

@@ -79,6 +79,8 @@ def _duplicate(stream: TextIO) -> TextIO:
 
 
 def _quieten_loggers() -> None:
+    # After a failed read, Orbax's abandoned tasks would each print a traceback.
+    sys.unraisablehook = lambda _: None
     # absl must create its own logger, which has a class of its own.
     with contextlib.suppress(ImportError):
         import absl.logging  # noqa: F401

@@ -10,7 +10,7 @@ from jax2tf.errors import Jax2TfError, Obstacle, UnsupportedError
 _MAX_LINES = 6
 _MAX_LINE_LENGTH = 400
 _PACKAGE = Path(__file__).resolve().parents[1]
-_INFERENCE = "If the model is in training mode, turn that off, as with --kwarg train=False."
+_INFERENCE = "If the model is in training mode, turn that off: --kwarg train=False, or --build."
 _STATIC = "Use jnp.where or jax.lax.cond, or make the value a constant with --kwarg."
 _HINTS = {
     "InvalidRngError": _INFERENCE,

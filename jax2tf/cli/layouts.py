@@ -42,7 +42,7 @@ def layouts(checkpoint: Checkpoint) -> Iterator[Layout]:
         for changes, part in _parts(tree) if tree is not None else ():
             for candidate in (_with_lists(part), part):
                 structure = jax.tree.structure(candidate)
-                if structure not in seen and structure.num_leaves:
+                if structure not in seen and jax.tree.leaves(candidate):
                     seen.add(structure)
                     yield [change for change in (splitting, *changes) if change], candidate
 

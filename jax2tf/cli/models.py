@@ -66,6 +66,8 @@ def load_model(found: Any, request: Request) -> Model:
     own_params = None
     if isinstance(found, tuple | list) and len(found) == 2:
         found, own_params = found
+        if callable(own_params) and not _adapter(own_params):
+            found, own_params = own_params, None  # The (init, apply) of Haiku and stax.
     elif hasattr(found, "apply_fn") and hasattr(found, "params"):
         found, own_params = found.apply_fn, found
         if not _is_linen(getattr(found, "__self__", None)):
@@ -193,6 +195,9 @@ def _method_call(module: Any, request: Request, **supplied: Any) -> tuple[str, c
     for parameter in parameters:
         flag = parameter.name
         if flag in constants or flag in request.inputs:
+            continue
+        # Flax's layers take such a flag in the constructor or in the call, but not in both.
+        if parameter.default is None and getattr(module, flag, None) is not None:
             continue
         if flag in _INFERENCE_FLAGS and parameter.default is not _INFERENCE_FLAGS[flag]:
             constants[flag] = _INFERENCE_FLAGS[flag]
@@ -378,8 +383,7 @@ def _from_transformers(model: Any, own_params: Any, request: Request) -> Model:
             params = source.fill({"params": shapes})["params"]
     else:
         params = model.params
-        if not model.config.name_or_path:
-            _note_own_weights(request)
+        _note_own_weights(request)
 
     def apply(params: Any, *inputs: Any) -> Any:
         args, kwargs = arrange(inputs)

@@ -188,6 +188,8 @@ class Checkpoint:
                 lines += ["    ..."] * (len(items) > _MAX_LISTED)
         if missing and (elsewhere := _holders(groups.get("params"), arrays, wanted)):
             lines.append(f"The model's keys are under {listing(elsewhere)}; use --params-key.")
+        elif not missing and all(arrays[k].shape[1:] == x.shape for k, x in wanted.items()):
+            lines.append("It holds a copy for each device; save flax.jax_utils.unreplicate(state).")
         elif missing or different:
             lines.append("Check the model's settings (--build), --input and the checkpoint.")
         else:

@@ -1,0 +1,31 @@
+"""JAX's private samplers, which are plain JAX functions behind a primitive."""
+
+from typing import Any
+
+import jax
+from jax._src.random import core as samplers
+from jax._src.random import prng
+
+
+def sample_gamma(keys: jax.Array, a: jax.Array, log_space: bool) -> jax.Array:
+    """What `random_gamma` computes from typed keys."""
+    functions = vars(samplers)
+    sample = functions.get("_gamma_impl_local") or functions["_gamma_impl"]
+    return sample(keys, a, log_space=log_space, use_vmap=True)
+
+
+def sample_poisson(keys: jax.Array, rate: jax.Array, dtype: Any) -> jax.Array:
+    """What `random_poisson` computes from typed keys."""
+    return vars(samplers)["_poisson_impl_local"](keys, rate, dtype=dtype)
+
+
+def bit_streams(
+    impl: Any, key: jax.Array, bit_width: int, shape: tuple[Any, ...], count: int
+) -> tuple[jax.Array, ...]:
+    """What `random_bits` computes from the data of one key when it has `count` results."""
+    return vars(prng)["_call_impl_random_bits"](impl, key, bit_width, shape, count)
+
+
+def raw_streams(impl: Any, key: jax.Array, shape: tuple[Any, ...]) -> tuple[jax.Array, ...]:
+    """What `raw_bits` computes from the data of one key."""
+    return vars(prng)["_call_impl_raw_bits"](impl, key, shape)

@@ -1,0 +1,194 @@
+"""Elementary functions of real numbers, from arithmetic, exp, log, sin, cos, sqrt and pow."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax2tf.decompose.approximation import (
+    choose,
+    horner,
+    is_negative,
+    power_series,
+    quarter_turns,
+    times_sign,
+)
+from jax2tf.registry import decomposition
+
+_LN2 = math.log(2)
+_TAN_EIGHTH_PI = math.sqrt(2) - 1
+# Beyond this, 1 is lost beside x * x in every dtype, and x * x does not overflow before it.
+_LARGE = 2.0**28
+
+
+@decomposition("log1p")
+def log1p(x: Array) -> Array:
+    # log(1 + x) = 2 atanh(x / (2 + x))
+    shrink = 2 / (2 + x)
+    ratio = 0.5 * x * shrink
+    near_zero = x * (shrink * power_series(ratio * ratio, lambda n: 1 / (2 * n + 1), 1 / 25))
+    return choose(lax.abs(ratio) < 1 / 5, near_zero, lax.log(1 + x))
+
+
+@decomposition("expm1")
+def expm1(x: Array) -> Array:
+    near_zero = x * power_series(x, lambda n: 1 / math.factorial(n + 1), 0.5)
+    return choose(lax.abs(x) < 0.5, near_zero, lax.exp(x) - 1)
+
+
+@decomposition("exp2")
+def exp2(x: Array) -> Array:
+    return lax.pow(jnp.asarray(2, x.dtype), x)
+
+
+@decomposition("log2")
+def log2(x: Array) -> Array:
+    # Taking out the nearest power of two makes the logarithm of such a power a whole number.
+    limit = -jnp.finfo(x.dtype).minexp
+    whole = jnp.clip(lax.floor(lax.log(x) / _LN2 + 0.5), -limit, limit)
+    return whole + lax.log(x * exp2(-whole)) / _LN2
+
+
+@decomposition("exp2m1")
+def exp2m1(x: Array) -> Array:
+    return choose(lax.abs(x) < 1, lax.expm1(x * _LN2), exp2(x) - 1)
+
+
+@decomposition("log2p1")
+def log2p1(x: Array) -> Array:
+    return choose(lax.abs(x) < 0.5, lax.log1p(x) / _LN2, log2(1 + x))
+
+
+@decomposition("cbrt")
+def cbrt(x: Array) -> Array:
+    size = lax.abs(x)
+    # A third is not exact in binary; one Newton step takes that error out.
+    root = size ** (1 / 3)
+    root = root + (size / (root * root) - root) / 3
+    return choose((size == 0) | (size == math.inf), x, choose(x < 0, -root, root))
+
+
+@decomposition("tan")
+def tan(x: Array) -> Array:
+    return lax.sin(x) / lax.cos(x)
+
+
+@decomposition("atan")
+def atan(x: Array) -> Array:
+    size = lax.abs(x)
+    small, large = size < _TAN_EIGHTH_PI, size > 1 / _TAN_EIGHTH_PI
+    reduced = choose(small, x, choose(large, -1 / size, (size - 1) / (size + 1)))
+    angle = reduced * power_series(
+        reduced * reduced, lambda n: (-1) ** n / (2 * n + 1), _TAN_EIGHTH_PI**2
+    )
+    turned = choose(large, angle + math.pi / 2, angle + math.pi / 4)
+    return choose(small, angle, choose(x < 0, -turned, turned))
+
+
+@decomposition("atan2")
+def atan2(y: Array, x: Array) -> Array:
+    rise, run = lax.abs(y), lax.abs(x)
+    # Equal sides include 0 / 0 and inf / inf.
+    slope = choose(rise == run, (rise != 0).astype(x.dtype), rise / run)
+    angle = lax.atan(slope)
+    return times_sign(choose(is_negative(x), math.pi - angle, angle), y)
+
+
+@decomposition("asin")
+def asin(x: Array) -> Array:
+    return lax.atan(x / lax.sqrt(one_minus_square(x)))
+
+
+@decomposition("acos")
+def acos(x: Array) -> Array:
+    return 2 * lax.atan(lax.sqrt((1 - x) / (1 + x)))
+
+
+def _half_exp(x: Array) -> Array:
+    """`exp(x) / 2`, which is finite a little further than `exp(x)`."""
+    root = lax.exp(0.5 * x)
+    return (0.5 * root) * root
+
+
+@decomposition("sinh")
+def sinh(x: Array) -> Array:
+    near_zero = x * power_series(x * x, lambda n: 1 / math.factorial(2 * n + 1), 1)
+    half = _half_exp(lax.abs(x))
+    far = half - 0.25 / half
+    return choose(lax.abs(x) < 1, near_zero, choose(x < 0, -far, far))
+
+
+@decomposition("cosh")
+def cosh(x: Array) -> Array:
+    half = _half_exp(lax.abs(x))
+    return half + 0.25 / half
+
+
+@decomposition("asinh")
+def asinh(x: Array) -> Array:
+    size, square = lax.abs(x), x * x
+    moderate = lax.log1p(size + square / (1 + lax.sqrt(1 + square)))
+    return times_sign(choose(size > _LARGE, lax.log(size) + _LN2, moderate), x)
+
+
+@decomposition("acosh")
+def acosh(x: Array) -> Array:
+    moderate = lax.log1p(lax.sqrt(x - 1) * (lax.sqrt(x - 1) + lax.sqrt(x + 1)))
+    return choose(x > _LARGE, lax.log(x) + _LN2, moderate)
+
+
+@decomposition("atanh")
+def atanh(x: Array) -> Array:
+    size = lax.abs(x)
+    return times_sign(0.5 * lax.log1p(2 * size / (1 - size)), x)
+
+
+def _sine_in_quarter(quarter: Array, angle: Array) -> Array:
+    value = choose((quarter == 1) | (quarter == 3), lax.cos(angle), lax.sin(angle))
+    return choose((quarter >= 2) & (value != 0), -value, value)
+
+
+@decomposition("sinpi")
+def sinpi(x: Array) -> Array:
+    return times_sign(_sine_in_quarter(*quarter_turns(x)), x)
+
+
+@decomposition("cospi")
+def cospi(x: Array) -> Array:
+    quarter, angle = quarter_turns(x)
+    return _sine_in_quarter(choose(quarter == 3, 0, quarter + 1), angle)
+
+
+@decomposition("tanpi")
+def tanpi(x: Array) -> Array:
+    return sinpi(x) / cospi(x)
+
+
+@decomposition("asinpi")
+def asinpi(x: Array) -> Array:
+    return lax.asin(x) / math.pi
+
+
+@decomposition("acospi")
+def acospi(x: Array) -> Array:
+    return lax.acos(x) / math.pi
+
+
+@decomposition("atanpi")
+def atanpi(x: Array) -> Array:
+    return lax.atan(x) / math.pi
+
+
+@decomposition("atan2pi")
+def atan2pi(y: Array, x: Array) -> Array:
+    return lax.atan2(y, x) / math.pi
+
+
+@decomposition("one_minus_square")
+def one_minus_square(x: Array) -> Array:
+    return (1 - x) * (1 + x)
+
+
+@decomposition("polynomial")
+def polynomial(x: Array, *coefficients: Array, unroll: int | None = None) -> Array:
+    return horner(x, coefficients)

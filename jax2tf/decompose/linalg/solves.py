@@ -9,7 +9,7 @@ from jax2tf.registry import decomposition
 # A dense matrix of this order takes 1 GiB in float32.
 LARGEST_SPARSE_SYSTEM = 16384
 
-Row = tuple[Array, ...]
+Row = list[Array]
 
 
 @decomposition("triangular_solve")
@@ -59,25 +59,26 @@ def tridiagonal_solve(
     dl, d, du, b = (jnp.moveaxis(x, -2, 0) for x in (dl[..., None], d[..., None], du[..., None], b))
 
     def eliminate(current: Row, following: Row) -> tuple[Row, Row]:
-        current = (current[0], current[1], jnp.zeros_like(current[0]), current[2])
+        current = [current[0], current[1], jnp.zeros_like(current[0]), current[2]]
         exchange = mx.taxicab(following[0]) > mx.taxicab(current[0])
-        kept = tuple(jnp.where(exchange, y, x) for x, y in zip(current, following))
-        other = tuple(jnp.where(exchange, x, y) for x, y in zip(current, following))
+        kept = [jnp.where(exchange, y, x) for x, y in zip(current, following)]
+        other = [jnp.where(exchange, x, y) for x, y in zip(current, following)]
         multiplier = mx.divide(other[0], mx.nonzero(kept[0]))
-        return tuple(y - multiplier * x for x, y in zip(kept[1:], other[1:])), kept
+        return [y - multiplier * x for x, y in zip(kept[1:], other[1:])], kept
 
     # The last row is followed by a row of zeros, which never wins the pivot.
-    following = tuple(mx.shifted(x, -1, 0) for x in (dl, d, du, b))
-    _, (pivots, first, second, rhs) = lax.scan(eliminate, (d[0], du[0], b[0]), following)
+    following = [mx.shifted(x, -1, 0) for x in (dl, d, du, b)]
+    _, upper = lax.scan(eliminate, [d[0], du[0], b[0]], following)
+    pivots, first, second, rhs = upper
     if perturb_singular:
         pivots = _away_from_zero(pivots, first, second)
 
     def substitute(known: Row, row: Row) -> tuple[Row, Array]:
         x = mx.divide(row[3] - row[1] * known[0] - row[2] * known[1], row[0])
-        return (x, known[0]), x
+        return [x, known[0]], x
 
     zeros = jnp.zeros_like(b[0])
-    _, x = lax.scan(substitute, (zeros, zeros), (pivots, first, second, rhs), reverse=True)
+    _, x = lax.scan(substitute, [zeros, zeros], [pivots, first, second, rhs], reverse=True)
     return mx.nan_unless(jnp.all(pivots != 0, (0, -1)), jnp.moveaxis(x, 0, -2))
 
 

@@ -1,0 +1,140 @@
+"""Writes a SavedModel as a TFLite flatbuffer of builtin ops, and runs one on LiteRT."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from jax2tf.errors import ExportError, InputError, MissingDependencyError
+
+Feeds = Mapping[str, np.ndarray]
+
+QUANTIZATIONS = ("float16", "dynamic", "int8")
+
+
+def missing() -> str | None:
+    """None if TFLite models can be run here, else how to get the runtime."""
+    if importlib.util.find_spec("ai_edge_litert") is None:
+        return "LiteRT is not installed: run `pip install 'jax2tf[tflite]'`"
+    return None
+
+
+def write(
+    saved_model_dir: Path,
+    path: Path,
+    *,
+    quantize: str | None = None,
+    calibration: Mapping[str, Sequence[Feeds]] | None = None,
+) -> dict[str, int]:
+    """Converts every signature into the file `path` and returns the op counts.
+
+    `calibration` holds typical inputs for each signature; only "int8" needs it.
+    """
+    if quantize is not None and quantize not in QUANTIZATIONS:
+        raise InputError(
+            f"TFLite models are quantized to 'float16', 'dynamic' or 'int8', not {quantize!r}"
+        )
+    if quantize == "int8" and not (calibration and all(calibration.values())):
+        raise InputError(
+            "int8 quantization measures the activations on typical inputs: give example inputs"
+            " for every signature, or quantize to 'dynamic', which needs none"
+        )
+    try:
+        with _silence():
+            converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_model_dir))
+            converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+            if quantize:
+                converter.optimizations = [tf.lite.Optimize.DEFAULT]
+            if quantize == "float16":
+                converter.target_spec.supported_types = [tf.float16]
+            if quantize == "int8":
+                converter.representative_dataset = lambda: _samples(calibration or {})
+            model = converter.convert()
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:  # The converter's errors have no common class.
+        raise ExportError(f"the TFLite converter failed: {_summary(error)}") from None
+    counts = _count_ops(model)
+    if foreign := [op for op in counts if op.startswith(("CUSTOM", "STABLEHLO"))]:
+        raise ExportError(
+            f"the model needs ops that are not TFLite builtins: {', '.join(foreign)};"
+            " export it as a SavedModel instead"
+        )
+    path.write_bytes(model)
+    return counts
+
+
+def run(path: Path, signature: str, feeds: Feeds) -> dict[str, np.ndarray]:
+    """The outputs, by name, of one signature, on LiteRT with its default delegates."""
+    if reason := missing():
+        raise MissingDependencyError(reason)
+    from ai_edge_litert.interpreter import Interpreter
+
+    try:
+        with _silence():
+            runner = Interpreter(model_path=str(path)).get_signature_runner(signature)
+            return runner(**{name: np.asarray(x, order="C") for name, x in feeds.items()})
+    except (RuntimeError, ValueError) as error:
+        raise ExportError(f"LiteRT could not run the model: {_summary(error)}") from None
+
+
+def _samples(calibration: Mapping[str, Sequence[Feeds]]) -> Iterator[tuple[str, Feeds]]:
+    for signature, samples in calibration.items():
+        for feeds in samples:
+            yield signature, {name: np.asarray(x, order="C") for name, x in feeds.items()}
+
+
+def _count_ops(model: bytes) -> dict[str, int]:
+    # TensorFlow's copy of the schema, so that writing does not need LiteRT.
+    from tensorflow.lite.python import schema_py_generated as schema
+
+    builtins = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+    root = schema.Model.GetRootAs(model)
+
+    def name(operator: Any) -> str:
+        code = root.OperatorCodes(operator.OpcodeIndex())
+        builtin = builtins[max(code.BuiltinCode(), code.DeprecatedBuiltinCode())]
+        return f"CUSTOM({code.CustomCode().decode()})" if builtin == "CUSTOM" else builtin
+
+    graphs = [root.Subgraphs(i) for i in range(root.SubgraphsLength())]
+    names = [name(graph.Operators(i)) for graph in graphs for i in range(graph.OperatorsLength())]
+    return dict(Counter(names).most_common())
+
+
+def _summary(error: Exception) -> str:
+    """The findings of an error that can hold pages of MLIR and stack frames."""
+    text = str(error)
+    if ops := re.findall(r"'tf\.(\w+)' op is neither a custom op nor a flex op", text):
+        return f"TFLite has no builtin for {', '.join(dict.fromkeys(ops))} on these operands"
+    findings = re.findall(r"error: (?:loc\(.*\): )?(.+)", text) or text.strip().splitlines()
+    return "; ".join(line[:300] for line in list(dict.fromkeys(findings))[:3]) or repr(error)
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """Hides what the converter and the runtime print, from Python and from C++."""
+    with contextlib.ExitStack() as stack:
+        sink = stack.enter_context(tempfile.TemporaryFile("w"))
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            stream.flush()
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(sink.fileno(), descriptor)
+        stack.enter_context(contextlib.redirect_stdout(sink))
+        stack.enter_context(contextlib.redirect_stderr(sink))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        yield

@@ -43,8 +43,8 @@ def look_up(module: ModuleType, name: str) -> Any:
                 if not known.startswith("_")
                 and not isinstance(getattr(found, "__dict__", {}).get(known), ModuleType)
             ]
-            close = difflib.get_close_matches(part, names)
-            choice = f"did you mean {' or '.join(close)}?" if close else None
+            close = difflib.get_close_matches(part, names, n=1)
+            choice = f"did you mean {close[0]}?" if close else None
             raise InputError(
                 f"{module.__name__} has no '{name}'; "
                 + (choice or f"it has: {', '.join(names[:20]) or 'nothing public'}")

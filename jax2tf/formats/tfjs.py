@@ -117,11 +117,16 @@ def _tensor_info(node_name: str, tensor: tf.Tensor) -> dict[str, Any]:
     info = tf.compat.v1.TensorInfo(
         name=f"{node_name}:0", dtype=dtype.as_datatype_enum, tensor_shape=tensor.shape.as_proto()
     )
-    return MessageToDict(info)
+    return _json(info)
+
+
+def _json(message: Any) -> dict[str, Any]:
+    # By default a dimension of size 0 is left out, and TF.js reads that as NaN.
+    return MessageToDict(message, always_print_fields_with_no_presence=True)
 
 
 def _node(node: Node, names: _Names) -> dict[str, Any]:
-    attrs = {key: MessageToDict(attr) for key, attr in node.attrs.items()}
+    attrs = {key: _json(attr) for key, attr in node.attrs.items()}
     attrs |= {key: {"func": {"name": names[body]}} for key, body in node.bodies.items()}
     inputs = [names.of(value) for value in node.inputs]
     return {"name": names[node], "op": node.op, "input": inputs, "attr": attrs}

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.fft
@@ -29,6 +30,13 @@ def is_negative(x: Array) -> Array:
 
 def times_sign(value: Array, x: Array) -> Array:
     return choose(is_negative(x), -value, value)
+
+
+@functools.cache
+def answer_of_jax(function: Callable[..., Array], *operands: str) -> float:
+    """The value at an edge on which versions of JAX differ. Text keeps "0" and "-0" apart."""
+    with jax.ensure_compile_time_eval():
+        return float(function(*map(np.float32, operands)))
 
 
 def horner(x: Array, coefficients: Sequence[Any]) -> Array:
@@ -64,7 +72,8 @@ def _chebyshev_fit(
     values = function((low + high) / 2 + nodes * (high - low) / 2)
     series = scipy.fft.dct(values) / _NODES
     series[0] /= 2
-    negligible = np.abs(series) < eps / 2 * np.abs(values).mean()
+    noise = 2 * np.abs(series[_NODES // 2 :]).max()
+    negligible = np.abs(series) < max(eps / 2 * np.abs(values).mean(), noise)
     count = np.flatnonzero(negligible[:-1] & negligible[1:])[0]
     return np.polynomial.chebyshev.cheb2poly(series[:count]).tolist()
 

@@ -1,0 +1,11 @@
+from jax2tf.decompose import (
+    bits,
+    complex,
+    gamma,
+    generators,
+    incomplete,
+    random,
+    rounding,
+    special,
+    transcendental,
+)  # noqa: F401

@@ -1,0 +1,201 @@
+"""Bit operations from int32 arithmetic, for runtimes that have none.
+
+Only what is exact on TF.js's cpu and wasm backends alike is used:
+
+- Sums and differences wrap; comparisons, selections and look-ups are exact.
+- `small_mul` wraps provided that the true product is a double, as cpu computes it in doubles.
+- `floor_div` is exact below 2^24 and an estimate above, as wasm computes it in float32.
+- Neg and Abs go through float32, so a negation is written `0 - x`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax2tf.decompose.approximation import choose, is_negative
+from jax2tf.frontend.kernel import kernel
+from jax2tf.registry import Function, decomposition
+
+_MIN = np.int32(-(2**31))
+_BYTE, _HALF, _MANTISSA = 2**8, 2**16, 2**23
+_INFINITY_BITS, _NAN_BITS = 0x7F800000, 0x7FC00000
+
+
+def _of_int32(primitive: str) -> Callable[[Function], Function]:
+    return decomposition(primitive, when=lambda node, _: node.inputs[0].dtype == np.int32)
+
+
+def _binary(name: str, a: Array, b: Any) -> Array:
+    b = jnp.asarray(b, np.int32)
+    return kernel(name, a, b, shape=lax.broadcast_shapes(a.shape, b.shape), dtype=np.int32)
+
+
+_times = functools.partial(_binary, "small_mul")
+_floor_div = functools.partial(_binary, "floor_div")
+
+
+def _look_up(table: np.ndarray, indices: Array) -> Array:
+    return kernel(
+        "take", table, indices, shape=indices.shape, dtype=table.dtype, axis=0, batch_dims=0
+    )
+
+
+def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:
+    quotient = _floor_div(x, divisor)
+    return quotient, x - _times(quotient, divisor)
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    """The signed upper and the unsigned lower 16 bits."""
+    estimate, remainder = _divmod(x, _HALF)
+    correction, low = _divmod(remainder, _HALF)
+    return estimate + correction, low
+
+
+def _unsigned_halves(x: Array) -> tuple[Array, Array]:
+    high, low = _halves(x + _MIN)
+    return high + _HALF // 2, low
+
+
+def wrapping_multiply(a: Array, b: Array) -> Array:
+    """`a * b` modulo 2^32."""
+    high, low = _halves(b)
+    return _times(a, low) + _times(_times(a, high), _HALF)
+
+
+def exact_divide(a: Array, b: Array) -> Array:
+    """`a / b` rounded toward zero, for any `b` but 0."""
+    # Every int32 has a negative magnitude; not every one has a positive magnitude.
+    dividend, negative_divisor = choose(a > 0, 0 - a, a), choose(b > 0, 0 - b, b)
+    huge = negative_divisor < -(2**30)
+    divisor = choose(huge, 1, 0 - negative_divisor)
+    quotient = _floor_div(dividend, divisor)
+    quotient = quotient + _floor_div(dividend - _times(quotient, divisor), divisor)
+    # The second estimate is within one of the floor; the ceiling is wanted.
+    rest = dividend - _times(quotient, divisor)
+    quotient = quotient + (rest > 0).astype(np.int32) + (rest > divisor).astype(np.int32)
+    quotient = quotient - (rest <= negative_divisor).astype(np.int32)
+    quotient = choose(huge, 0 - (dividend <= negative_divisor).astype(np.int32), quotient)
+    return choose((a < 0) ^ (b < 0), quotient, 0 - quotient)
+
+
+@functools.cache
+def _and_of_bytes() -> np.ndarray:
+    byte = np.arange(_BYTE, dtype=np.int32)
+    return np.bitwise_and.outer(byte, byte).ravel()
+
+
+def _and_of_halves(a: Array, b: Array) -> Array:
+    high, low = (
+        _look_up(_and_of_bytes(), _times(row, _BYTE) + column)
+        for row, column in zip(_divmod(a, _BYTE), _divmod(b, _BYTE))
+    )
+    return _times(high, _BYTE) + low
+
+
+@_of_int32("and")
+def bitwise_and(a: Array, b: Array) -> Array:
+    high, low = map(_and_of_halves, _unsigned_halves(a), _unsigned_halves(b))
+    return _times(high, _HALF) + low
+
+
+@_of_int32("or")
+def bitwise_or(a: Array, b: Array) -> Array:
+    return a + b - bitwise_and(a, b)
+
+
+@_of_int32("xor")
+def bitwise_xor(a: Array, b: Array) -> Array:
+    return a + b - _times(bitwise_and(a, b), 2)
+
+
+@_of_int32("not")
+def bitwise_not(x: Array) -> Array:
+    return -1 - x
+
+
+def _power_of_two(exponent: Callable[[int], int], count: Array) -> Array:
+    """`2 ** exponent(count)` modulo 2^32, where a count outside the word is taken as 32."""
+    table = np.array([2 ** exponent(n) for n in range(33)], np.int64).astype(np.int32)
+    return _look_up(table, choose((count < 0) | (count > 32), 32, count))
+
+
+@_of_int32("shift_left")
+def shift_left(x: Array, count: Array) -> Array:
+    return _times(x, _power_of_two(lambda n: n, count))
+
+
+@_of_int32("shift_right_arithmetic")
+def shift_right_arithmetic(x: Array, count: Array) -> Array:
+    high, low = _halves(x)
+    high = _floor_div(high, _power_of_two(lambda n: max(n - 16, 0), count))
+    high = _times(high, _power_of_two(lambda n: max(16 - n, 0), count))
+    return high + _floor_div(low, _power_of_two(lambda n: min(n, 16), count))
+
+
+@_of_int32("shift_right_logical")
+def shift_right_logical(x: Array, count: Array) -> Array:
+    sign_fill = choose(x < 0, _power_of_two(lambda n: 32 - n, count), 0)
+    return shift_right_arithmetic(x, count) + sign_fill
+
+
+def _doubling_widths(x: Array) -> list[int]:
+    return [2**n for n in range(int(math.log2(jnp.iinfo(x.dtype).bits)))]
+
+
+@decomposition("population_count")
+def population_count(x: Array) -> Array:
+    for width in _doubling_widths(x):
+        fields = range(0, jnp.iinfo(x.dtype).bits, 2 * width)
+        mask = np.array(sum((2**width - 1) << start for start in fields), x.dtype)
+        x = (x & mask) + (lax.shift_right_logical(x, np.array(width, x.dtype)) & mask)
+    return x
+
+
+@decomposition("clz")
+def clz(x: Array) -> Array:
+    length = jnp.zeros((), x.dtype)
+    for width in reversed(_doubling_widths(x)):
+        upper = lax.shift_right_logical(x, np.array(width, x.dtype))
+        length, x = choose(upper != 0, length + width, length), choose(upper != 0, upper, x)
+    return jnp.iinfo(x.dtype).bits - (length + x)
+
+
+def _binades() -> np.ndarray:
+    """By exponent field, the float32 by which the mantissa is scaled."""
+    return np.array([2.0 ** max(field - 127, -126) for field in range(255)] + [np.inf], np.float32)
+
+
+def _float_from_bits(bits: Array) -> Array:
+    high, low = _halves(choose(bits < 0, bits - _MIN, bits))
+    field, upper_fraction = _divmod(high, _MANTISSA // _HALF)
+    fraction = _times(upper_fraction, _HALF) + low
+    mantissa = choose(field == 0, fraction, fraction + _MANTISSA).astype(np.float32)
+    size = mantissa * (1 / _MANTISSA) * _look_up(_binades(), field)
+    return choose((field == 255) & (fraction != 0), math.nan, choose(bits < 0, -size, size))
+
+
+def _bits_from_float(x: Array) -> Array:
+    size = choose(lax.is_finite(x), lax.abs(x), 0)
+    # The nearest power of two is the binade's own or the next, however log rounds.
+    nearest = jnp.clip(lax.log(size) / math.log(2) + 127.5, 1, 254).astype(np.int32)
+    field = choose((size < _look_up(_binades(), nearest)) & (nearest > 1), nearest - 1, nearest)
+    mantissa = (size / _look_up(_binades(), field) * _MANTISSA).astype(np.int32)
+    bits = choose(jnp.isinf(x), _INFINITY_BITS, _times(field - 1, _MANTISSA) + mantissa)
+    return choose(jnp.isnan(x), _NAN_BITS, choose(is_negative(x), bits + _MIN, bits))
+
+
+@decomposition("bitcast_convert_type", when=lambda _, target: "Bitcast" not in target.ops)
+def bitcast_convert_type(x: Array, *, new_dtype: Any) -> Array:
+    """Between float32 and 32-bit integers. A NaN loses its sign and payload."""
+    words = (np.int32, np.uint32)
+    if x.dtype in words and new_dtype == np.float32:
+        return _float_from_bits(x.astype(np.int32))
+    if x.dtype == np.float32 and new_dtype in words:
+        return _bits_from_float(x).astype(new_dtype)
+    return NotImplemented

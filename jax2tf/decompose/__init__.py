@@ -1,4 +1,4 @@
-from jax2tf.decompose import (
+from jax2tf.decompose import (  # noqa: F401
     bits,
     complex,
     gamma,
@@ -8,4 +8,4 @@ from jax2tf.decompose import (
     rounding,
     special,
     transcendental,
-)  # noqa: F401
+)

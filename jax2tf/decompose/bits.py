@@ -183,7 +183,7 @@ def _float_from_bits(bits: Array) -> Array:
 def _bits_from_float(x: Array) -> Array:
     size = choose(lax.is_finite(x), lax.abs(x), 0)
     # The nearest power of two is the binade's own or the next, however log rounds.
-    nearest = jnp.clip(lax.log(size) / math.log(2) + 127.5, 1, 254).astype(np.int32)
+    nearest = jnp.clip(lax.log(size) / math.log(2) + 127.5, 1.0, 254.0).astype(np.int32)
     field = choose((size < _look_up(_binades(), nearest)) & (nearest > 1), nearest - 1, nearest)
     mantissa = (size / _look_up(_binades(), field) * _MANTISSA).astype(np.int32)
     bits = choose(jnp.isinf(x), _INFINITY_BITS, _times(field - 1, _MANTISSA) + mantissa)

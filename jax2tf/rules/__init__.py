@@ -1,0 +1,1 @@
+from jax2tf.rules import linalg  # noqa: F401

@@ -50,6 +50,13 @@ def test_signatures_keep_names_and_a_free_batch(saved, tmp_path, capfd, quantize
     assert capfd.readouterr() == ("", "")
 
 
+def test_infinite_constants_stay_infinite(tmp_path):
+    saved = save(tmp_path / "saved", f=lambda x: {"y": tf.where(x > 0, x, -np.inf)})
+    tflite.write(saved, tmp_path / "model.tflite")
+    y = tflite.run(tmp_path / "model.tflite", "f", {"myInput": X})["y"]
+    np.testing.assert_array_equal(y, np.where(X > 0, X, -np.inf))
+
+
 def test_failures_are_short(saved, tmp_path):
     path = tmp_path / "model.tflite"
     with pytest.raises(InputError, match="example inputs"):

@@ -124,7 +124,7 @@ class _Reader:
     def constant(self, value: Any) -> Value:
         # Small ones are shared too: TF.js walks over all weights on each step of a loop.
         array = to_storage(np.asarray(value), "a constant")
-        key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest())
+        key = (array.dtype, array.shape, hashlib.sha256(array.reshape(-1).data).digest())
         return Value(self._constants.setdefault(key, Node("Const", constant=array)))
 
     def walk(

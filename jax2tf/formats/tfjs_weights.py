@@ -14,7 +14,8 @@ _FLOAT16 = np.finfo(np.float16)
 
 def write(weights: Mapping[str, np.ndarray], folder: Path, quantize: str | None) -> list[Any]:
     """Writes the shards into `folder` and returns the `weightsManifest` of model.json."""
-    entries, shards = [], []
+    entries: list[dict[str, Any]] = []
+    shards: list[str] = []
     pending = bytearray()
 
     def flush() -> None:
@@ -23,7 +24,11 @@ def write(weights: Mapping[str, np.ndarray], folder: Path, quantize: str | None)
         pending.clear()
 
     for name, array in weights.items():
-        entry = {"name": name, "shape": list(array.shape), "dtype": array.dtype.name}
+        entry: dict[str, Any] = {
+            "name": name,
+            "shape": list(array.shape),
+            "dtype": array.dtype.name,
+        }
         if quantize and (quantized := _quantize(array, quantize)):
             array, entry["quantization"] = quantized
         entries.append(entry)

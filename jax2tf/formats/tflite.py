@@ -54,6 +54,8 @@ def write(
         with _silence():
             converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_model_dir))
             converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+            # By default, infinite constants become the largest finite number.
+            converter.canonicalizing_inf_as_min_max_float = False
             if quantize:
                 converter.optimizations = [tf.lite.Optimize.DEFAULT]
             if quantize == "float16":

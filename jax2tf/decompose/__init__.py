@@ -1,11 +1,28 @@
+"""Primitives in terms of other primitives. Importing this package registers them all."""
+
 from jax2tf.decompose import (  # noqa: F401
     bits,
+    casts,
+    collectives,
     complex,
+    convolution,
+    dot,
+    elementwise,
+    fourier,
     gamma,
     generators,
     incomplete,
+    indexing,
+    integers,
+    layers,
+    linalg,
     random,
+    reductions,
     rounding,
+    scatter,
+    shapes,
+    sorting,
     special,
     transcendental,
+    windows,
 )

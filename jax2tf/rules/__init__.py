@@ -1,1 +1,12 @@
-from jax2tf.rules import linalg  # noqa: F401
+"""Nodes as TensorFlow ops. Importing this package registers the rules."""
+
+from jax2tf.rules import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    layers,
+    linalg,
+    reductions,
+    shapes,
+    xla,
+)

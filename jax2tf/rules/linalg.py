@@ -4,11 +4,12 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from jax2tf.registry import rule
+from jax2tf.rules.context import Context
 
 
 # On failure the complex kernel returns uninitialised memory instead of NaN.
 @rule("cholesky", needs="Cholesky", when=lambda node, _: node.output.dtype.kind == "f")
-def cholesky(ctx: object, x: Tensor) -> Tensor:
+def cholesky(ctx: Context, x: Tensor) -> Tensor:
     factor = tf.linalg.cholesky(x)
     places = tf.range(tf.shape(x)[-1])
     lower = places[:, None] >= places
@@ -21,7 +22,7 @@ def cholesky(ctx: object, x: Tensor) -> Tensor:
 # XLA multiplies by the inverses of blocks, which loses digits and spreads NaN to other rows.
 @rule("triangular_solve", needs="MatrixTriangularSolve", when=lambda _, target: not target.compiled)
 def triangular_solve(
-    ctx: object,
+    ctx: Context,
     a: Tensor,
     b: Tensor,
     *,

@@ -1,0 +1,130 @@
+"""`convert` and its companions, with the interface of `jax.experimental.jax2tf`."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.compiler.xla.experimental import xla_sharding
+
+from jax2tf.arguments import as_tensor, plain_containers, spec_of, with_free_dims
+from jax2tf.errors import InputError
+from jax2tf.frontend import compat
+from jax2tf.frontend.importer import physical
+from jax2tf.native import NativeOptions
+from jax2tf.program import Mode, Program, trace_flat
+from jax2tf.rules.context import Tensor
+from jax2tf.targets import TENSORFLOW, XLA
+
+DisabledSafetyCheck = jax.export.DisabledSafetyCheck
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+def convert(
+    fun_jax: Callable[..., Any],
+    *,
+    polymorphic_shapes: Any = None,
+    polymorphic_constraints: Sequence[str] = (),
+    with_gradient: bool = True,
+    enable_xla: bool = True,
+    native_serialization: bool | None = None,
+    native_serialization_platforms: Sequence[str] | None = None,
+    native_serialization_disabled_checks: Sequence[DisabledSafetyCheck] = (),
+) -> Callable[..., Any]:
+    """Turn a JAX function into a function of TensorFlow tensors.
+
+    Args:
+      fun_jax: Takes and returns pytrees of arrays.
+      polymorphic_shapes: For each positional argument, None or a shape such as "b, 28, 28" or
+        "b, ...", in which names are free dimensions. A pytree prefix of the arguments will do.
+      polymorphic_constraints: Facts about the free dimensions, such as "t >= 8".
+      with_gradient: Whether TensorFlow can differentiate the result. If not, trying raises.
+      enable_xla: If False, the graph has ordinary TensorFlow ops only.
+      native_serialization: If True, the whole function is one op that holds StableHLO. Giving
+        either of the next two options implies it.
+      native_serialization_platforms: Any of "cpu", "cuda", "rocm" and "tpu".
+      native_serialization_disabled_checks: Checks of `jax.export` to skip.
+    """
+    if not callable(fun_jax):
+        raise InputError(f"convert() takes a function, not {type(fun_jax).__name__}")
+    native = _native_options(
+        native_serialization, native_serialization_platforms, native_serialization_disabled_checks
+    )
+    if native and not enable_xla:
+        raise InputError("native serialization needs XLA; drop enable_xla=False, or the native options")
+    mode = Mode(XLA if enable_xla else TENSORFLOW, native, with_gradient)
+    return convert_in_mode(fun_jax, mode, polymorphic_shapes, polymorphic_constraints)
+
+
+def _native_options(
+    native: bool | None, platforms: Sequence[str] | None, disabled_checks: Sequence[Any]
+) -> NativeOptions | None:
+    implied = bool(platforms or disabled_checks)
+    if native is False and implied:
+        raise InputError("the native_serialization_* options need native_serialization=True")
+    if platforms and (isinstance(platforms, str) or not set(platforms) <= set(_PLATFORMS)):
+        raise InputError(
+            f"native_serialization_platforms is a list drawn from {_PLATFORMS}, not {platforms!r}"
+        )
+    if not (native or implied):
+        return None
+    return NativeOptions(tuple(platforms) if platforms else None, tuple(disabled_checks))
+
+
+def convert_in_mode(
+    function: Callable[..., Any], mode: Mode, shapes: Any = None, constraints: Sequence[str] = ()
+) -> Callable[..., Any]:
+    programs: dict[Hashable, tuple[Program, Any]] = {}
+
+    def build(arguments: Any) -> tuple[Program, Any]:
+        args, kwargs = jax.tree.map(spec_of, arguments)
+        specs = with_free_dims(args, shapes, constraints, "args"), with_free_dims(kwargs, None, (), "kwargs")
+        jaxpr, results = trace_flat(lambda args, kwargs: function(*args, **kwargs), specs)
+        names = [
+            ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+            for path, _ in jax.tree_util.tree_leaves_with_path(specs)
+        ]
+        return Program(jaxpr, names, mode), jax.tree.structure(results)
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        arguments = plain_containers((args, kwargs))
+        leaves, tree = jax.tree.flatten(arguments)
+        key = (tree, *map(spec_of, leaves), compat.trace_settings())
+        if key not in programs:
+            programs[key] = build(arguments)
+        program, result_tree = programs[key]
+        tensors = map(as_tensor, leaves, program.jaxpr.in_avals)
+        return jax.tree.unflatten(result_tree, program(*tensors))
+
+    # Not functools.wraps: tf.function would then bind arguments by the wrapped signature.
+    converted.__name__ = getattr(function, "__name__", "converted").strip("<>")
+    converted.__doc__ = getattr(function, "__doc__", None)
+    return tf.autograph.experimental.do_not_convert(converted)
+
+
+def dtype_of_val(val: Any) -> tf.DType:
+    """The TensorFlow dtype that JAX's rules give `val`: 32 bits wide unless x64 is enabled."""
+    return tf.as_dtype(physical(jax.core.ShapedArray((), spec_of(val).dtype))[1])
+
+
+def eval_polymorphic_shape(
+    fun_jax: Callable[..., Any], *, polymorphic_shapes: Any = None
+) -> Callable[..., Any]:
+    """A function from specs of the arguments to the results' specs, and their shapes as text."""
+
+    def evaluate(*args_specs: Any) -> tuple[Any, Any]:
+        specs = with_free_dims(jax.tree.map(spec_of, args_specs), polymorphic_shapes, (), "args")
+        results = jax.eval_shape(fun_jax, *specs)
+        return results, jax.tree.map(lambda result: str(result.shape), results)
+
+    return evaluate
+
+
+def split_to_logical_devices(tensor: Tensor, partition_dimensions: Sequence[int] | None) -> Tensor:
+    """Annotate `tensor` as split into so many parts along each axis, or as replicated for None."""
+    if partition_dimensions is None:
+        return xla_sharding.replicate(tensor, use_sharding_op=True)
+    devices = np.arange(math.prod(partition_dimensions)).reshape(partition_dimensions)
+    return xla_sharding.tile(tensor, devices, use_sharding_op=True)

@@ -1,0 +1,55 @@
+"""Collectives over one device, which is the only kind of `shard_map` that is inlined."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax2tf.decompose.common import reshape
+from jax2tf.dims import Shape
+from jax2tf.registry import decomposition
+
+
+def _all_reduce(reduce: Any, x: Array, *, axes: Sequence[Any], axis_index_groups: Any = None) -> Array:
+    return reduce(x, [axis for axis in axes if isinstance(axis, int)])
+
+
+for _names, _reduce in (
+    ("psum psum_invariant unreduced_psum", lax.reduce_sum),
+    ("pmax unreduced_pmax", lax.reduce_max),
+    ("pmin unreduced_pmin", lax.reduce_min),
+    ("pxor", lax.reduce_xor),
+):
+    for _name in _names.split():
+        decomposition(_name)(functools.partial(_all_reduce, _reduce))
+
+
+def _exchange(
+    x: Array,
+    *,
+    out_shape: Shape,
+    axis_name: Any,
+    axis_index_groups: Any = None,
+    axis_size: int = 1,
+    tiled: bool = False,
+    all_gather_dimension: int = 0,
+    scatter_dimension: int = 0,
+    split_axis: int = 0,
+    concat_axis: int = 0,
+) -> Array:
+    """With nobody to exchange with, at most an axis of size one comes or goes."""
+    return reshape(x, *out_shape)
+
+
+for _name in (
+    *("all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all"),
+    *("reduce_scatter", "unreduced_reduce_scatter", "pmax_scatter", "pmin_scatter"),
+):
+    decomposition(_name)(_exchange)
+
+
+@decomposition("ppermute")
+def ppermute(x: Array, *, axis_name: Any, perm: Sequence[tuple[int, int]]) -> Array:
+    return x if perm else jnp.zeros_like(x)

@@ -1,0 +1,162 @@
+"""Building blocks of decompositions. Unlike `lax`, they do not compare free dimensions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax2tf import dims, dtypes
+from jax2tf.dims import Dim
+from jax2tf.frontend.kernel import kernel
+from jax2tf.ir.graph import Node
+from jax2tf.targets import Target
+
+Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
+
+
+def has(op: str) -> Callable[[Node, Target], bool]:
+    return lambda node, target: op in target.ops
+
+
+def lacks(op: str) -> Callable[[Node, Target], bool]:
+    return lambda node, target: op not in target.ops
+
+
+def on(test: Callable[[np.dtype], bool]) -> Callable[[Node, Target], bool]:
+    """A condition on the dtype of the first operand."""
+    return lambda node, target: test(node.inputs[0].dtype)
+
+
+def is_complex(dtype: np.dtype) -> bool:
+    return dtype.kind == "c"
+
+
+def like(x: Array, value: Any) -> np.ndarray:
+    return np.array(value, x.dtype)
+
+
+def where(which: Any, yes: Any, no: Any) -> Array:
+    """`lax.select` on operands that are scalars, or of one rank with axes of size one."""
+    dtype = next(x.dtype for x in (yes, no) if hasattr(x, "dtype"))
+    yes, no = (x if hasattr(x, "dtype") else np.array(x, dtype) for x in (yes, no))
+    shape = lax.broadcast_shapes(which.shape, yes.shape, no.shape)
+    return kernel("select", which, yes, no, shape=shape, dtype=dtype)
+
+
+def reshape(x: Array, *shape: Dim) -> Array:
+    return x if x.shape == shape else kernel("reshape", x, shape=shape)
+
+
+def flatten(x: Array) -> Array:
+    return reshape(x, math.prod(x.shape))
+
+
+def replaced(shape: Sequence[Dim], axis: int, *sizes: Dim) -> tuple[Dim, ...]:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def window(
+    x: Array, starts: Sequence[Dim], sizes: Sequence[Dim], strides: Sequence[int] | None = None
+) -> Array:
+    strides = tuple(strides or (1,) * x.ndim)
+    limits = tuple(a + (n - 1) * step + 1 for a, n, step in zip(starts, sizes, strides))
+    params = {"start_indices": tuple(starts), "limit_indices": limits, "strides": strides}
+    return kernel("slice", x, shape=sizes, **params)
+
+
+def span(x: Array, axis: int, start: Dim, size: Dim, stride: int = 1) -> Array:
+    starts, strides = replaced((0,) * x.ndim, axis, start), replaced((1,) * x.ndim, axis, stride)
+    return window(x, starts, replaced(x.shape, axis, size), strides)
+
+
+def pad_edges(x: Array, value: Any, padding: Sequence[tuple[Dim, Dim]]) -> Array:
+    if all(low == 0 and high == 0 for low, high in padding):
+        return x
+    shape = [low + dim + high for dim, (low, high) in zip(x.shape, padding)]
+    return kernel("pad_edges", x, jnp.asarray(value, x.dtype), shape=shape, padding=tuple(padding))
+
+
+def pad_axis(x: Array, value: Any, axis: int, low: Dim, high: Dim) -> Array:
+    return pad_edges(x, value, replaced(((0, 0),) * x.ndim, axis, (low, high)))
+
+
+def take(x: Array, indices: Array, axis: int = 0) -> Array:
+    """The int32 `indices` must be in range."""
+    return kernel("take", x, indices, shape=replaced(x.shape, axis, *indices.shape), axis=axis)
+
+
+def size(dim: Dim) -> Any:
+    """A dimension as an int32 scalar."""
+    if dims.is_static(dim):
+        return np.int32(dim)
+    return kernel("dim_as_value", shape=(), dtype=np.int32, dim=dim)
+
+
+def arange(length: Dim) -> Array:
+    return kernel("range", shape=(length,), dtype=np.int32)
+
+
+def positions(x: Array, axis: int) -> Array:
+    """Each element's index along `axis`, in a shape that broadcasts against `x`."""
+    return reshape(arange(x.shape[axis]), *replaced((1,) * x.ndim, axis, x.shape[axis]))
+
+
+def times(index: Array, dim: Dim) -> Array:
+    """Index arithmetic, which cannot overflow and so needs no care on any runtime."""
+    return index if dim == 1 else kernel("small_mul", index, size(dim), shape=index.shape)
+
+
+def grid(sizes: Sequence[Dim], steps: Sequence[Dim]) -> Array:
+    """The flat offsets of a block of `sizes`, whose axes are `steps` apart, in row-major order."""
+    offsets = arange(1)
+    for count, step in zip(sizes, steps):
+        if count != 1:
+            offsets = outer_sum(offsets, times(arange(count), step))
+    return offsets
+
+
+def outer_sum(a: Array, b: Array) -> Array:
+    return flatten(lax.add(reshape(a, *a.shape, 1), reshape(b, 1, *b.shape)))
+
+
+def row_major_steps(shape: Sequence[Dim]) -> list[Dim]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def as_index(x: Array) -> Array:
+    """As int32, keeping values that are out of range out of range."""
+    if dtypes.bits(x.dtype) > 32 or x.dtype == np.uint32:
+        x = lax.min(x, like(x, 2**31 - 1))
+        x = x if dtypes.is_unsigned(x.dtype) else lax.max(x, like(x, -1))
+    return lax.convert_element_type(x, np.int32)
+
+
+def clip(index: Array, highest: Dim) -> Array:
+    return lax.min(lax.max(index, np.int32(0)), size(highest))
+
+
+def running(combine: Combine, arrays: Sequence[Array], axis: int) -> Sequence[Array]:
+    """An inclusive scan with an associative `combine`, in a logarithmic number of steps."""
+    length = arrays[0].shape[axis]
+
+    def step(distance: Any, current: Sequence[Array]) -> list[Array]:
+        earlier = lax.max(arange(length) - distance, np.int32(0))
+        merged = combine([take(x, earlier, axis) for x in current], current)
+        reaches = positions(current[0], axis) >= distance
+        return [
+            where(reshape(reaches, *reaches.shape, *(1,) * (old.ndim - reaches.ndim)), new, old)
+            for new, old in zip(merged, current)
+        ]
+
+    if not dims.is_static(length):
+        return lax.while_loop(
+            lambda state: state[0] < size(length),
+            lambda state: (state[0] + state[0], step(*state)),
+            (np.int32(1), list(arrays)),
+        )[1]
+    for power in range(max(length - 1, 0).bit_length()):
+        arrays = step(np.int32(2**power), arrays)
+    return arrays

@@ -1,0 +1,177 @@
+"""Convolutions, as the channels-last kernels that runtimes have."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax2tf import dims, dtypes
+from jax2tf.decompose.common import grid, outer_sum, reshape, row_major_steps, span, take, window
+from jax2tf.decompose.dot import operand_dtype
+from jax2tf.decompose.shapes import pad
+from jax2tf.decompose.windows import Padding, is_same_padding
+from jax2tf.dims import Shape
+from jax2tf.frontend.kernel import kernel
+from jax2tf.ir.graph import Node
+from jax2tf.registry import decomposition
+from jax2tf.targets import Target
+
+
+@decomposition("conv_general_dilated")
+def channels_last(
+    lhs: Array,
+    rhs: Array,
+    *,
+    window_strides: Sequence[int],
+    padding: Padding,
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    dimension_numbers: lax.ConvDimensionNumbers,
+    feature_group_count: int,
+    batch_group_count: int,
+    precision: Any,
+    preferred_element_type: np.dtype | None,
+    out_shape: Shape,
+    out_dtype: np.dtype,
+) -> Array:
+    lhs_axes, rhs_axes, out_axes = dimension_numbers
+    dtype = operand_dtype(lhs, rhs, out_dtype)
+    x = lax.transpose(lhs.astype(dtype), (lhs_axes[0], *lhs_axes[2:], lhs_axes[1]))
+    weights = lax.transpose(rhs.astype(dtype), (*rhs_axes[2:], rhs_axes[1], rhs_axes[0]))
+    if batch_group_count > 1:  # The same as feature groups, once the groups lie along channels.
+        batch, *space, channels = x.shape
+        batch //= batch_group_count
+        x = reshape(x, batch_group_count, batch * math.prod(space), channels)
+        x = reshape(lax.transpose(x, (1, 0, 2)), batch, *space, batch_group_count * channels)
+    order = (out_axes[0], *out_axes[2:], out_axes[1])
+    shape = [out_shape[axis] for axis in order]
+    settings = [window_strides, rhs_dilation, lhs_dilation, padding]
+    if x.ndim == 3:
+        x, weights = x[:, None], weights[None]
+        # Depthwise kernels want equal strides, and over one row any stride will do.
+        fillers = (window_strides[0] if rhs_dilation[0] == 1 else 1, 1, 1, (0, 0))
+        settings = [(filler, *setting) for filler, setting in zip(fillers, settings)]
+    named = dict(zip(("strides", "dilations", "spacing", "padding"), map(tuple, settings)))
+    spread = [shape[0], *[1] * (x.ndim - len(shape)), *shape[1:]]
+    result = reshape(kernel("convolution", x, weights, shape=spread, **named), *shape)
+    return lax.transpose(result, np.argsort(order).tolist()).astype(out_dtype)
+
+
+def _padded(x: Array, padding: Padding, spacing: Sequence[int]) -> Array:
+    config = [(0, 0, 0), *((*edges, gap - 1) for edges, gap in zip(padding, spacing)), (0, 0, 0)]
+    shape = [a + (n - 1) * (gap + 1) + 1 + b for n, (a, b, gap) in zip(x.shape, config)]
+    return pad(x, jnp.zeros((), x.dtype), padding_config=config, out_shape=tuple(shape))
+
+
+def convolution(
+    target_ops: frozenset[str],
+    x: Array,
+    weights: Array,
+    *,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    spacing: Sequence[int],
+    padding: Padding,
+    out_shape: Shape,
+) -> Array:
+    """`spacing` dilates the input, and `dilations` the kernel."""
+    rank, channels = x.ndim - 2, weights.shape[-2]
+    groups, ones = x.shape[-1] // channels, (1,) * rank
+    again = functools.partial(convolution, target_ops, spacing=spacing, padding=padding)
+    dilated, strided = max(dilations, default=1) > 1, max(strides, default=1) > 1
+    has_kernel = dtypes.is_float(x.dtype) and rank in (2, 3) and dims.is_static(groups, channels)
+    if not has_kernel or (rank == 3 and (dilated or groups > 1)):
+        return _from_patches(_padded(x, padding, spacing), weights, strides, dilations, out_shape)
+    depthwise = channels == 1 and groups > 1
+    if groups > 1 and not depthwise and "Conv2D:grouped" not in target_ops:
+        each = weights.shape[-1] // groups
+        parts = [
+            again(
+                span(x, 3, group * channels, channels),
+                span(weights, 3, group * each, each),
+                strides=strides,
+                dilations=dilations,
+                out_shape=(*out_shape[:-1], each),
+            )
+            for group in range(groups)
+        ]
+        return lax.concatenate(parts, 3)
+    if (strided and dilated) or (depthwise and strides[0] != strides[1]):
+        reach = [(k - 1) * d for k, d in zip(weights.shape, dilations)]
+        lengths = _padded(x, padding, spacing).shape[1:-1]
+        dense = (x.shape[0], *(n - r for n, r in zip(lengths, reach)), out_shape[-1])
+        result = again(x, weights, strides=ones, dilations=dilations, out_shape=dense)
+        return window(result, [0] * x.ndim, out_shape, (1, *strides, 1))
+    if max(spacing) > 1 and rank == 2 and groups == 1 and not strided and not dilated:
+        return _transposed(x, weights, spacing, padding, out_shape)
+
+    sizes = [(k - 1) * d + 1 for k, d in zip(weights.shape, dilations)]
+    edges = [edge for pair in padding for edge in pair]
+    mode: Any = "VALID"
+    if max(spacing) == 1 and all(edge == 0 for edge in edges):
+        pass
+    elif max(spacing) == 1 and is_same_padding(x.shape[1:-1], sizes, strides, padding):
+        mode = "SAME"
+    elif (
+        max(spacing) == 1
+        and "Conv2D:explicit" in target_ops
+        and rank == 2
+        and groups == 1
+        and dims.is_static(*edges, *sizes)
+        and 0 <= min(edges) <= max(edges) < min(sizes)
+    ):
+        mode = tuple(padding)
+    else:
+        x = _padded(x, padding, spacing)
+    if depthwise:
+        weights = reshape(weights, *weights.shape[:2], groups, weights.shape[-1] // groups)
+    name = "depthwise_conv2d" if depthwise else f"conv{rank}d"
+    params = {"strides": tuple(strides), "dilations": tuple(dilations), "padding": mode}
+    return kernel(name, x, weights, shape=out_shape, **params)
+
+
+def _offers(ops: frozenset[str], node: Node, target: Target) -> bool:
+    return ops <= target.ops.keys()
+
+
+for _ops in ((), ("Conv2D:explicit",), ("Conv2D:grouped",), ("Conv2D:explicit", "Conv2D:grouped")):
+    decomposition("convolution", when=functools.partial(_offers, frozenset(_ops)))(
+        functools.partial(convolution, frozenset(_ops))
+    )
+
+
+def _transposed(
+    x: Array, weights: Array, spacing: Sequence[int], padding: Padding, out_shape: Shape
+) -> Array:
+    """The gradient kernel skips the zeros that dilating the input would insert."""
+    sizes = weights.shape[:2]
+    flipped = lax.transpose(lax.rev(weights, (0, 1)), (0, 1, 3, 2))
+    excess = [(low - k + 1, high - k + 1) for (low, high), k in zip(padding, sizes)]
+    run = functools.partial(kernel, "conv2d_transpose", x, flipped, strides=tuple(spacing))
+    if all(
+        dims.is_static(k) and k >= s and low == -((k - s) // 2) and low + high == s - k
+        for (low, high), k, s in zip(excess, sizes, spacing)
+    ):
+        return run(shape=out_shape, padding="SAME")
+    full = [(n - 1) * s + k for n, s, k in zip(x.shape[1:3], spacing, sizes)]
+    return _padded(run(shape=(x.shape[0], *full, out_shape[-1]), padding="VALID"), excess, (1, 1))
+
+
+def _from_patches(
+    x: Array, weights: Array, strides: Sequence[int], dilations: Sequence[int], out_shape: Shape
+) -> Array:
+    """Any rank and dtype: gather every window, and take one matrix product for each group."""
+    batch, *space, channels = x.shape
+    *sizes, per_group, features = weights.shape
+    groups, steps = channels // per_group, row_major_steps(space)
+    corners = grid(out_shape[1:-1], [step * s for step, s in zip(steps, strides)])
+    offsets = grid(sizes, [step * d for step, d in zip(steps, dilations)])
+    patches = take(reshape(x, batch, math.prod(space), channels), outer_sum(corners, offsets), 1)
+    patches = reshape(patches, batch * corners.shape[0], *offsets.shape, groups, per_group)
+    weights = reshape(weights, *offsets.shape, per_group, groups, features // groups)
+    products = lax.dot_general(patches, weights, (((1, 3), (0, 1)), ((2,), (2,))))
+    return reshape(lax.transpose(products, (1, 0, 2)), *out_shape)

@@ -1,0 +1,123 @@
+"""Elementwise primitives on floats and booleans, and the order of complex numbers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax2tf import dtypes
+from jax2tf.decompose import nan_safe
+from jax2tf.decompose.common import is_complex, like, on, where
+from jax2tf.frontend.kernel import kernel
+from jax2tf.ir.graph import Node
+from jax2tf.registry import decomposition
+from jax2tf.targets import Target
+
+
+def binary(name: str, x: Array, y: Any) -> Array:
+    return kernel(name, x, y, shape=lax.broadcast_shapes(x.shape, y.shape))
+
+
+def drops_nan(op: str) -> Callable[[Node, Target], bool]:
+    """Whether `op` would lose a NaN that has to be kept."""
+
+    def condition(node: Node, target: Target) -> bool:
+        dtype = node.inputs[0].dtype
+        return dtypes.is_float(dtype) and not target.assume_finite and f"{op}:nan" not in target.ops
+
+    return condition
+
+
+def _complex_less(x: Array, y: Array, or_equal: bool = False) -> Array:
+    tie_break = lax.le if or_equal else lax.lt
+    return jnp.where(x.real == y.real, tie_break(x.imag, y.imag), x.real < y.real)
+
+
+decomposition("max")(lambda x, y: binary("maximum", x, y))
+decomposition("min")(lambda x, y: binary("minimum", x, y))
+decomposition("max", when=drops_nan("Maximum"))(nan_safe.FORMS["max"])
+decomposition("min", when=drops_nan("Maximum"))(nan_safe.FORMS["min"])
+_for_complex = functools.partial(decomposition, when=on(is_complex))
+_for_complex("max")(lambda x, y: jnp.where(_complex_less(y, x), x, y))
+_for_complex("min")(lambda x, y: jnp.where(_complex_less(x, y), x, y))
+_for_complex("lt")(lambda x, y: _complex_less(x, y))
+_for_complex("gt")(lambda x, y: _complex_less(y, x))
+_for_complex("le")(lambda x, y: _complex_less(x, y, or_equal=True))
+_for_complex("ge")(lambda x, y: _complex_less(y, x, or_equal=True))
+
+_for_bool = functools.partial(decomposition, when=on(lambda dtype: dtype == dtypes.BOOL))
+_for_bool("max")(lambda x, y: x | y)
+_for_bool("min")(lambda x, y: x & y)
+
+
+@decomposition("clamp")
+def clamp(low: Array, x: Array, high: Array) -> Array:
+    return lax.min(lax.max(x, low), high)
+
+
+@decomposition("sign", when=on(lambda dtype: not is_complex(dtype)))
+def sign(x: Array) -> Array:
+    negative = x if dtypes.is_unsigned(x.dtype) else where(x < 0, like(x, -1), x)
+    return where(x > 0, like(x, 1), negative)
+
+
+@decomposition("is_finite")
+def is_finite(x: Array) -> Array:
+    return lax.abs(x) < like(x, np.inf)
+
+
+@decomposition("square")
+def square(x: Array) -> Array:
+    return lax.mul(x, x)
+
+
+@decomposition("integer_pow")
+def integer_pow(x: Array, *, y: int) -> Array:
+    result, power, remaining = None, x, abs(y)
+    while remaining:
+        if remaining & 1:
+            result = power if result is None else lax.mul(result, power)
+        if remaining := remaining >> 1:
+            power = kernel("square", power, shape=x.shape)
+    if result is None:
+        return jnp.ones_like(x)
+    return lax.div(like(x, 1), result) if y < 0 else result
+
+
+@decomposition("pow", when=lambda node, _: node.inputs[0].dtype != node.inputs[1].dtype)
+def power_of_integer(x: Array, y: Array) -> Array:
+    return lax.pow(x, y.astype(x.dtype))
+
+
+@decomposition("round")
+def round_half_away(x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
+    if rounding_method != lax.RoundingMethod.AWAY_FROM_ZERO:
+        return NotImplemented
+    # Not floor(|x| + 0.5), whose sum rounds up for the float just below one half.
+    whole = lax.floor(lax.abs(x))
+    return lax.sign(x) * where(lax.abs(x) - whole >= 0.5, whole + 1, whole)
+
+
+@decomposition("rem", when=on(dtypes.is_float))
+def float_remainder(x: Array, y: Array) -> Array:
+    magnitude = binary("floor_mod", lax.abs(x), lax.abs(y))
+    signed = where(x < 0, -magnitude, magnitude)
+    return where(lax.lt(lax.abs(x), lax.abs(y)), x, where(y == 0, like(x, np.nan), signed))
+
+
+@decomposition("conj")
+def conjugate_of_real(x: Array, *, input_dtype: Any = None) -> Array:
+    return lax.complex(x, jnp.zeros_like(x))
+
+
+@decomposition("sharding_constraint")
+def without_sharding(x: Array, *, sharding: Any) -> Array:
+    return x
+
+
+@decomposition("shape_assertion")
+def checked_at_the_inputs(*operands: Array, error_message: str) -> list[Array]:
+    return []

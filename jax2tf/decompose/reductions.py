@@ -1,0 +1,163 @@
+"""Reductions and cumulative operations."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax2tf import dims, dtypes
+from jax2tf.decompose.common import (
+    Combine,
+    is_complex,
+    like,
+    on,
+    positions,
+    replaced,
+    reshape,
+    running,
+    size,
+    span,
+    where,
+)
+from jax2tf.decompose.elementwise import drops_nan
+from jax2tf.frontend import compat
+from jax2tf.frontend.kernel import kernel
+from jax2tf.registry import decomposition
+
+Binary = Callable[[Array, Array], Array]
+# Up to this many elements, XLA on the CPU also combines them strictly from left to right.
+_LONGEST_SEQUENCE = 32
+_LONGEST_UNROLLED = 9
+
+
+def _single(function: Binary) -> Combine:
+    return lambda earlier, later: [function(earlier[0], later[0])]
+
+
+def _reduced_axes_first(x: Array, axes: Sequence[int]) -> Array:
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    length = math.prod(x.shape[axis] for axis in axes)
+    return reshape(lax.transpose(x, sorted(axes) + kept), length, *(x.shape[a] for a in kept))
+
+
+def _tree(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
+    """Reduce the leading axis by combining neighbours, so that their order is kept."""
+    length = arrays[0].shape[0]
+    if not dims.is_static(length):
+        arrays, length = [span(x, 0, length - 1, 1) for x in running(combine, arrays, 0)], 1
+    while length > 1:
+        pairs, odd = divmod(length, 2)
+        merged = combine(*([span(x, 0, side, pairs, 2) for x in arrays] for side in (0, 1)))
+        arrays = [lax.concatenate([m, span(x, 0, length - odd, odd)], 0) for m, x in zip(merged, arrays)]
+        length = pairs + odd
+    return [reshape(x, *x.shape[1:]) for x in arrays]
+
+
+def _reduce_with(function: Binary, x: Array, *, axes: Sequence[int]) -> Array:
+    return _tree(_single(function), [_reduced_axes_first(x, axes)])[0]
+
+
+def _extreme(name: str, x: Array, *, axes: Sequence[int]) -> Array:
+    shape = [dim for axis, dim in enumerate(x.shape) if axis not in axes]
+    return kernel(name, x, shape=shape, axes=tuple(axes))
+
+
+def _extreme_or_nan(name: str, x: Array, *, axes: Sequence[int]) -> Array:
+    return where(jnp.any(jnp.isnan(x), tuple(axes)), like(x, np.nan), _extreme(name, x, axes=axes))
+
+
+for _name, _kernel, _function in (
+    ("reduce_max", "largest", lax.max),
+    ("reduce_min", "smallest", lax.min),
+):
+    decomposition(_name)(functools.partial(_extreme, _kernel))
+    decomposition(_name, when=drops_nan("Max"))(functools.partial(_extreme_or_nan, _kernel))
+    decomposition(_name, when=on(is_complex))(functools.partial(_reduce_with, _function))
+for _name, _function in (
+    ("reduce_and", lax.bitwise_and),
+    ("reduce_or", lax.bitwise_or),
+    ("reduce_xor", lax.bitwise_xor),
+    ("reduce_prod", lax.mul),
+):
+    decomposition(_name)(functools.partial(_reduce_with, _function))
+
+
+def _arg_by_comparing(largest: bool, x: Array, axis: int) -> Array:
+    """The first NaN, and otherwise the first of the equal extremes."""
+    best = (jnp.max if largest else jnp.min)(x, axis=axis, keepdims=True)
+    hit = (x == best) | jnp.isnan(x)
+    return lax.reduce_min(where(hit, positions(x, axis), size(x.shape[axis] - 1)), (axis,))
+
+
+def _arg_by_kernel(largest: bool, x: Array, axis: int) -> Array:
+    shape = replaced(x.shape, axis)
+    return kernel("arg_extreme", x, shape=shape, dtype=np.int32, axis=axis, largest=largest)
+
+
+def _arg(find: Any, largest: bool, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+    return find(largest, x, axes[0]).astype(index_dtype)
+
+
+for _name, _largest in (("argmax", True), ("argmin", False)):
+    decomposition(_name)(functools.partial(_arg, _arg_by_comparing, _largest))
+    decomposition(
+        _name,
+        when=lambda node, target: target.assume_finite or not dtypes.is_float(node.inputs[0].dtype),
+    )(functools.partial(_arg, _arg_by_kernel, _largest))
+
+
+@decomposition("arg_extreme")
+def arg_extreme(x: Array, *, axis: int, largest: bool) -> Array:
+    return _arg_by_comparing(largest, x, axis)
+
+
+def reduce_leading_axis(
+    jaxpr: Any, consts: Sequence[Any], arrays: Sequence[Array], initial: Sequence[Array]
+) -> Sequence[Array]:
+    """Reduce with a user's computation on scalars."""
+
+    def combine(earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
+        shape = later[0].shape
+        flat = [reshape(x, math.prod(shape)) for x in (*earlier, *later)]
+        results = jax.vmap(lambda *scalars: compat.evaluate(jaxpr, *consts, *scalars))(*flat)
+        return [reshape(x, *shape) for x in results]
+
+    length, *shape = arrays[0].shape
+    state = [lax.broadcast(value, shape) for value in initial]
+    if dims.is_static(length) and length > _LONGEST_SEQUENCE:
+        return combine(state, _tree(combine, arrays))
+    if dims.is_static(length) and length <= _LONGEST_UNROLLED:
+        for i in range(length):
+            state = combine(state, [reshape(span(x, 0, i, 1), *shape) for x in arrays])
+        return state
+    return lax.scan(lambda state, row: (combine(state, row), None), state, list(arrays))[0]
+
+
+@decomposition("reduce")
+def reduce(
+    *operands: Array, computation: Any, jaxpr: Any, dimensions: Sequence[int]
+) -> Sequence[Array]:
+    arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    arrays = tuple(_reduced_axes_first(x, dimensions) for x in arrays)
+    return reduce_leading_axis(jaxpr, (), arrays, initial)
+
+
+def _cumulative(function: Binary, x: Array, *, axis: int, reverse: bool) -> Array:
+    x = lax.rev(x, (axis,)) if reverse else x
+    (x,) = running(_single(function), [x], axis)
+    return lax.rev(x, (axis,)) if reverse else x
+
+
+for _name, _function in (
+    ("cumsum", lax.add),
+    ("cumprod", lax.mul),
+    ("cummax", lax.max),
+    ("cummin", lax.min),
+    ("cumlogsumexp", jnp.logaddexp),
+):
+    decomposition(_name)(functools.partial(_cumulative, _function))

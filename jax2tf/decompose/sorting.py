@@ -1,0 +1,134 @@
+"""Sorting and top-k, from the one ordering kernel that runtimes share: a stable top-k."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax2tf import dtypes
+from jax2tf.decompose.common import (
+    arange,
+    flatten,
+    has,
+    is_complex,
+    lacks,
+    like,
+    reshape,
+    span,
+    take,
+    times,
+    where,
+)
+from jax2tf.dims import Dim, Shape
+from jax2tf.frontend.kernel import kernel_with_results
+from jax2tf.registry import decomposition
+
+# From floats to keys with no NaN, most significant first, that order as the floats should.
+FloatKeys = Callable[[Array], list[Array]]
+
+
+def _keys_from_bits(x: Array) -> list[Array]:
+    bits = lax.bitcast_convert_type(x, dtypes.signed(x.dtype))
+    return [where(bits < 0, bits ^ dtypes.extreme(bits.dtype, highest=True), bits)]
+
+
+def _keys_from_values(x: Array) -> list[Array]:
+    # Infinities go into a key of their own: TF.js compares by subtracting.
+    kind = where(jnp.isnan(x), np.int32(2), (x == np.inf).astype(np.int32) - (x == -np.inf))
+    return [kind, where(kind == 0, x, like(x, 0))]
+
+
+def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
+    if is_complex(x.dtype):
+        parts = (x.real, x.imag)
+        return [key for part in parts for key in _keys(float_keys, part, total_order=total_order)]
+    if not dtypes.is_float(x.dtype):
+        return [x.astype(np.int32) if x.dtype.itemsize < 4 else x]
+    x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
+    if not total_order and float_keys is _keys_from_bits:
+        x = where(jnp.isnan(x), like(x, np.nan), where(x == 0, like(x, 0), x))
+    return float_keys(x)
+
+
+def _reversed(key: Array) -> Array:
+    return -key if dtypes.is_float(key.dtype) else lax.sub(~like(key, 0), key)
+
+
+def _top(x: Array, k: Dim) -> list[Array]:
+    shape = (x.shape[0], k)
+    return kernel_with_results("top", x, results=[(shape, x.dtype), (shape, np.int32)])
+
+
+def _along_rows(x: Array, columns: Array) -> Array:
+    first = reshape(times(arange(x.shape[0]), x.shape[1]), x.shape[0], 1)
+    return take(flatten(x), columns + first)
+
+
+def _descending_order(keys: Sequence[Array], k: Dim) -> Array:
+    """Stable passes, from the least significant key to the most."""
+    if len(keys) == 1:
+        return _top(keys[0], k)[1]
+    length = keys[0].shape[1]
+    order = _top(keys[-1], length)[1]
+    for key in reversed(keys[:-1]):
+        order = _along_rows(order, _top(_along_rows(key, order), length)[1])
+    return span(order, 1, 0, k)
+
+
+def _to_rows(x: Array, axis: int) -> Array:
+    x = jnp.moveaxis(x, axis, -1)
+    return reshape(x, math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _from_rows(rows: Array, shape: Shape, axis: int) -> Array:
+    others = [dim for i, dim in enumerate(shape) if i != axis % len(shape)]
+    return jnp.moveaxis(reshape(rows, *others, rows.shape[1]), -1, axis)
+
+
+def sort(
+    float_keys: FloatKeys, *operands: Array, dimension: int, is_stable: bool, num_keys: int
+) -> list[Array]:
+    rows = [_to_rows(x, dimension) for x in operands]
+    keys = [key for x in rows[:num_keys] for key in _keys(float_keys, x, total_order=False)]
+    order = _descending_order(list(map(_reversed, keys)), rows[0].shape[1])
+    return [_from_rows(_along_rows(x, order), operands[0].shape, dimension) for x in rows]
+
+
+def _select(float_keys: FloatKeys, x: Array, k: Dim, axis: int, largest: bool) -> list[Array]:
+    rows = _to_rows(x, axis)
+    keys = _keys(float_keys, rows, total_order=True)
+    order = _descending_order(keys if largest else list(map(_reversed, keys)), k)
+    return [_from_rows(result, x.shape, axis) for result in (_along_rows(rows, order), order)]
+
+
+def top_k(
+    float_keys: FloatKeys, x: Array, *, k: Dim, axis: int = -1, is_stable: bool = True
+) -> list[Array]:
+    return _select(float_keys, x, k, axis, largest=True)
+
+
+def approx_top_k(
+    float_keys: FloatKeys,
+    x: Array,
+    *,
+    k: Dim,
+    reduction_dimension: int,
+    recall_target: Any,
+    is_max_k: bool,
+    reduction_input_size_override: int,
+    aggregate_to_topk: bool,
+    out_shape: Shape,
+) -> list[Array]:
+    """Exact, as JAX's is everywhere but on a TPU."""
+    return _select(float_keys, x, out_shape[reduction_dimension], reduction_dimension, is_max_k)
+
+
+for _function in (sort, top_k, approx_top_k):
+    for _float_keys, _when in ((_keys_from_bits, has), (_keys_from_values, lacks)):
+        decomposition(_function.__name__, when=_when("Bitcast"))(
+            functools.partial(_function, _float_keys)
+        )

@@ -1,0 +1,161 @@
+"""Everything that reaches into `jax._src`, or differs between JAX versions."""
+
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import config, core
+from jax._src.interpreters import mlir, partial_eval
+from jax._src.lib import _jax
+from jax._src.state import discharge
+from jax._src.state.types import AbstractRef, AccumEffect, WriteEffect
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from jax2tf.errors import InputError
+
+Jaxpr = Any  # Open or closed: JAX 0.12 no longer tells them apart.
+
+
+def trace_settings() -> Hashable:
+    """JAX's settings that change what a function traces to."""
+    return config.trace_context()
+
+
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[tuple[Any, ...]]:
+    """Every equation at any depth, each after the equations that enclose it."""
+    for equation in jaxpr.eqns:
+        yield (equation,)
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from ((equation, *path) for path in equations(inner))
+
+
+def scan_layout(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" not in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carry, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def key_impl(aval: Any) -> Any:
+    """The generator behind an array of typed keys; None for any other array."""
+    return getattr(getattr(aval, "dtype", None), "_impl", None)
+
+
+def is_ref(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def plain_arrays_only(jaxpr: Jaxpr) -> Jaxpr:
+    """The same computation without high-level ("hijax") types and without mutable refs."""
+    if jaxpr.jaxpr.is_high:
+        jaxpr = partial_eval.lower_jaxpr2(jaxpr)
+    if any(is_ref(var.aval) for var in jaxpr.jaxpr.constvars):
+        jaxpr = _with_own_refs(jaxpr)
+    if any(isinstance(e, core.InternalMutableArrayEffect) for e in jaxpr.effects):
+        jaxpr = discharge.discharge_state(jaxpr)
+    return jaxpr
+
+
+def _with_own_refs(jaxpr: Jaxpr) -> Jaxpr:
+    if any(isinstance(effect, WriteEffect | AccumEffect) for effect in jaxpr.effects):
+        raise InputError(
+            "the function writes to a ref that it closes over, and a converted function keeps no "
+            "state between calls; pass the value in and return the new one"
+        )
+    refs = [is_ref(var.aval) for var in jaxpr.jaxpr.constvars]
+    with jax.ensure_compile_time_eval():
+        values = [c[...] if ref else c for c, ref in zip(jaxpr.consts, refs)]
+
+    def run(*args: Any) -> Any:
+        constants = [jax.new_ref(v) if ref else v for v, ref in zip(values, refs)]
+        return core.eval_jaxpr(jaxpr.jaxpr, constants, *args)
+
+    return jax.make_jaxpr(run)(*jaxpr.in_avals)
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    return jaxpr_as_fun(closed(jaxpr))(*args)
+
+
+def bind(primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Apply a primitive as its equation would."""
+    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def own_lowering(primitive: Any) -> Callable[..., Any] | None:
+    """The rule that lowers a primitive to StableHLO on platforms with no rule of their own."""
+    entry = mlir._lowerings.get(primitive)
+    return entry.rule if entry else None
+
+
+def lowering_in_jax(primitive: Any) -> Callable[..., Any] | None:
+    """The JAX function that a primitive is lowered through, where it has one."""
+    rule = own_lowering(primitive)
+    if getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
+        return None
+    assert rule is not None and rule.__closure__ is not None
+    return dict(zip(rule.__code__.co_freevars, rule.__closure__))["fun"].cell_contents
+
+
+def hlo_sharding(sharding: Any, rank: int) -> Any:
+    """XLA's form of a sharding, or None where it says nothing or names a single device."""
+    if not isinstance(sharding, jax.sharding.Sharding) or sharding.num_devices <= 1:
+        return None
+    return sharding._to_xla_hlo_sharding(rank)
+
+
+def primitives_by_name() -> dict[str, Any]:
+    """Every primitive that JAX can lower, from the modules imported so far."""
+    tables = [mlir._lowerings, *mlir._platform_specific_lowerings.values()]
+    return {primitive.name: primitive for table in tables for primitive in table}
+
+
+def lower_to_nothing(ctx: Any, *args: Any, **params: Any) -> list[Any]:
+    ctx.set_tokens_out(ctx.tokens_in)
+    return []
+
+
+def custom_call_targets(exported: jax.export.Exported) -> set[str]:
+    with mlir.make_ir_context() as context:
+        module = _jax.mlir.deserialize_portable_artifact(exported.mlir_module_serialized, context)
+        text = module.operation.get_asm(large_elements_limit=1)
+    return set(re.findall(r'custom_call @"?([^"(]+)', text))
+
+
+def exported_shardings(exported: jax.export.Exported) -> tuple[list[Any], list[Any]]:
+    """XLA's shardings of a module's arguments and results; None for each that has none."""
+    if not exported._has_named_shardings:
+        return list(exported.in_shardings_hlo), list(exported.out_shardings_hlo)
+    return (
+        [hlo_sharding(s, a.ndim) for s, a in zip(exported._in_named_shardings, exported.in_avals)],
+        [hlo_sharding(s, a.ndim) for s, a in zip(exported._out_named_shardings, exported.out_avals)],
+    )
+
+
+def constraints_of(dim: Any) -> list[str]:
+    """The constraints in a free dimension's scope, in JAX's own spelling."""
+    relations = {"GEQ": ">=", "EQ": "=="}
+    return [f"{c.e1} {relations[c.cmp.name]} {c.e2}" for c in dim.scope._explicit_constraints]
+
+
+def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
+    """For a function that is one `jit` call, that call's shardings, as arguments for `jax.jit`."""
+    if len(jaxpr.eqns) != 1 or (call := jaxpr.eqns[0]).primitive.name != "jit":
+        return {}
+
+    def of(own: Sequence[Any], inner: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+        given = {id(v): s for v, s in zip(inner, shardings) if hlo_sharding(s, v.aval.ndim)}
+        return [given.get(id(var)) for var in own]
+
+    found = {
+        "in_shardings": tuple(of(jaxpr.jaxpr.invars, call.invars, call.params["in_shardings"])),
+        "out_shardings": of(jaxpr.jaxpr.outvars, call.outvars, call.params["out_shardings"]),
+    }
+    return {name: values for name, values in found.items() if any(s is not None for s in values)}

@@ -1,0 +1,205 @@
+"""From a jaxpr to our graph. Calls are inlined, and typed keys become their uint32 data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from jax2tf import dtypes
+from jax2tf.frontend import compat
+from jax2tf.frontend.kernel import kernel_p
+from jax2tf.frontend.source import Source
+from jax2tf.ir.builder import Builder, Result
+from jax2tf.ir.graph import Graph, Value, prune
+
+# Primitives that only call a jaxpr, with the parameters that may hold it.
+CALLS = {
+    **dict.fromkeys(
+        ("jit", "call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"),
+        ("jaxpr", "call_jaxpr"),
+    ),
+    **dict.fromkeys(("remat2", "composite", "xla_metadata_call"), ("jaxpr", "call_jaxpr")),
+    **dict.fromkeys(("custom_vmap_call", "custom_partitioning"), ("call",)),
+    "remat_opt": ("fwd_jaxpr",),
+}
+STRUCTURAL = {*CALLS, "cond", "while", "scan", "shard_map", "custom_linear_solve", "linear_call"}
+# Hints about placement and accuracy, which do not change what a primitive means.
+_HINTS = {"sharding", "out_sharding", "weak_type", "accuracy", "precision"}
+_KEY_CASTS = {"random_wrap", "random_unwrap", "random_clone"}
+
+
+def physical(aval: Any) -> Result:
+    """The shape and dtype of the tensor that holds an array of this type."""
+    if not hasattr(aval, "dtype"):
+        return (), dtypes.BOOL  # A token, which carries no data.
+    shape = tuple(int(dim) if isinstance(dim, np.integer) else dim for dim in aval.shape)
+    if impl := compat.key_impl(aval):
+        return (*shape, *impl.key_shape), dtypes.UINT32
+    return shape, dtypes.BOOL if aval.dtype == jax.dtypes.float0 else np.dtype(aval.dtype)
+
+
+def physical_array(data: Any, aval: Any) -> Any:
+    if compat.key_impl(aval):
+        with jax.ensure_compile_time_eval():
+            return jax.random.key_data(data)
+    return np.zeros(aval.shape, bool) if aval.dtype == jax.dtypes.float0 else data
+
+
+def meaningful_params(name: str, params: dict[str, Any]) -> dict[str, Any]:
+    """An equation's parameters as rules and decompositions receive them."""
+    keep = {"precision"} if name in ("dot_general", "conv_general_dilated") else set()
+    return {key: value for key, value in params.items() if key in keep or key not in _HINTS}
+
+
+def import_jaxpr(jaxpr: compat.Jaxpr) -> Graph:
+    builder = Builder()
+    jaxpr = compat.plain_arrays_only(jaxpr)
+    inputs = [builder.input(*physical(aval)) for aval in jaxpr.in_avals]
+    return prune(builder.finish(inputs, inline_jaxpr(builder, jaxpr, inputs, locate=True)))
+
+
+def trace(function: Callable[..., Any], operands: Sequence[Value]) -> compat.Jaxpr:
+    """Trace one of our own functions on arrays like `operands`, whatever the user's settings."""
+    specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        return compat.plain_arrays_only(jax.make_jaxpr(lambda *args: function(*args))(*specs))
+
+
+def inline_jaxpr(
+    builder: Builder, jaxpr: compat.Jaxpr, arguments: Sequence[Value], *, locate: bool = False
+) -> list[Value]:
+    """Add a jaxpr's equations. Unless `locate` is set, they keep the builder's source line."""
+    jaxpr = compat.closed(jaxpr)
+
+    def constant(data: Any, aval: Any) -> Value:
+        if isinstance(data, jax.core.Tracer):
+            raise jax.errors.TracerArrayConversionError(data)
+        return builder.constant(physical_array(data, aval), physical(aval)[1], shared=True)
+
+    def read(atom: Any) -> Value:
+        return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+    body = jaxpr.jaxpr
+    values = {var: constant(data, var.aval) for var, data in zip(body.constvars, jaxpr.consts)}
+    values.update(zip([*body.constvars[len(jaxpr.consts) :], *body.invars], arguments, strict=True))
+    caller = builder.source
+    for equation in body.eqns:
+        if locate:
+            builder.source = Source(equation.source_info.traceback, caller or None)
+        results = _import_equation(builder, equation, list(map(read, equation.invars)), locate)
+        values.update(zip(equation.outvars, results, strict=True))
+    builder.source = caller
+    return list(map(read, body.outvars))
+
+
+def _import_equation(b: Builder, equation: Any, args: list[Value], locate: bool) -> list[Value]:
+    name, params = equation.primitive.name, equation.params
+    results = [physical(var.aval) for var in equation.outvars]
+
+    def call(jaxpr: compat.Jaxpr, operands: Sequence[Value]) -> list[Value]:
+        return inline_jaxpr(b, jaxpr, operands, locate=locate)
+
+    def region(jaxpr: compat.Jaxpr, captured: Sequence[Value]) -> Graph:
+        inputs = [physical(aval) for aval in jaxpr.in_avals[len(captured) :]]
+        return b.region(
+            inputs, lambda inner, own: inline_jaxpr(inner, jaxpr, [*captured, *own], locate=locate)
+        )
+
+    if equation.primitive is kernel_p:
+        return b.add(params["name"], args, results, dict(params["params"]))
+    if name == "jit":
+        outputs = call(params["jaxpr"], _sharded(b, args, params["in_shardings"]))
+        return _sharded(b, outputs, params["out_shardings"])
+    if name in CALLS:
+        return call(next(params[key] for key in CALLS[name] if key in params), args)
+    if name == "sharding_constraint":
+        return _sharded(b, args, [params["sharding"]])
+    if name == "shard_map" and params["mesh"].size == 1:
+        return call(params["jaxpr"], args)
+    if name == "linear_call":
+        return call(params["callee"], args)
+    if name == "custom_linear_solve":
+        lengths = params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        operands = args[start : start + lengths.solve] + args[sum(lengths) :]
+        return call(params["jaxprs"].solve, operands)
+    if name == "cond" and (platforms := params.get("branches_platforms")):
+        # Every branch computes the same thing; the default one uses no platform's custom calls.
+        default = [i for i, names in enumerate(platforms) if names is None]
+        on_cpu = [i for i, names in enumerate(platforms) if names and "cpu" in names]
+        return call(params["branches"][(on_cpu or default or [0])[0]], args[1:])
+    if name == "cond":
+        return b.add(name, args[:1], results, {}, [region(j, args[1:]) for j in params["branches"]])
+    if name == "while":
+        split, carried = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        regions = [
+            region(params["cond_jaxpr"], args[:split]),
+            region(params["body_jaxpr"], args[split:carried]),
+        ]
+        return b.add(name, args[carried:], results, {}, regions)
+    if name == "scan":
+        captured, carried = compat.scan_layout(equation)
+        layout = {"length": params["length"], "reverse": params["reverse"], "num_carry": carried}
+        body = region(params["jaxpr"], args[:captured])
+        return b.add(name, args[captured:], results, layout, [body])
+    if name in _KEY_CASTS:
+        return args
+
+    params = meaningful_params(name, params)
+    impls = [compat.key_impl(var.aval) for var in equation.invars]
+    if impl := next(filter(None, impls), None):
+        if name.startswith(("random_", "raw_bits")):
+            params["impl"] = impl
+        elif equation.outvars:
+            return call(trace(_on_key_data(equation, impls), args), args)
+    effect = name == "rng_uniform" or (bool(equation.effects) and not _is_collective(params))
+    return b.add(name, args, results, params, effect=effect, primitive=_Original(equation))
+
+
+class _Original:
+    """JAX's primitive with all of an equation's parameters, to apply it again."""
+
+    __slots__ = ("params", "primitive")
+
+    def __init__(self, equation: Any) -> None:
+        self.primitive, self.params = equation.primitive, equation.params
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return compat.bind(self.primitive, args, self.params)
+
+
+def _is_collective(params: dict[str, Any]) -> bool:
+    return "axis_name" in params or "axis_index_groups" in params or "axes" in params
+
+
+def _sharded(b: Builder, values: list[Value], shardings: Sequence[Any]) -> list[Value]:
+    annotated = []
+    for value, sharding in zip(values, shardings, strict=True):
+        hlo = compat.hlo_sharding(sharding, value.ndim)
+        annotated.append(value if hlo is None else b.op("sharding_constraint", value, sharding=hlo))
+    return annotated
+
+
+def _on_key_data(equation: Any, impls: list[Any]) -> Callable[..., list[Any]]:
+    """An operation that moves or compares keys, as the same operation on each word of them."""
+    name, params = equation.primitive.name, dict(equation.params)
+    if params.get("fill_value") is not None:
+        params["fill_value"] = np.iinfo(np.uint32).max
+
+    def apply(*data: jax.Array) -> list[Any]:
+        results = jax.vmap(
+            lambda *words: compat.bind(equation.primitive, words, params),
+            in_axes=tuple(-1 if impl else None for impl in impls),
+            out_axes=-1,
+        )(*data)
+        if name in ("eq", "ne"):
+            return [(jnp.all if name == "eq" else jnp.any)(results[0], axis=-1)]
+        return [
+            result if compat.key_impl(var.aval) else result[..., 0]
+            for result, var in zip(results, equation.outvars)
+        ]
+
+    return apply

@@ -1,0 +1,241 @@
+"""Building graphs, and rewriting them: every node that is added is first offered to the rewrites."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax2tf.dims import Dim, Shape
+from jax2tf.ir import ops
+from jax2tf.ir.graph import Graph, Node, Value, prune
+
+Result = tuple[Shape, np.dtype]
+# Returns the values that replace the node's results, or None for no match.
+Rewrite = Callable[["Builder", Node], Value | Sequence[Value] | None]
+ANY_OP = "*"
+_LARGEST_SHARED_CONSTANT = 256
+
+
+class Rewrites:
+    """Rewrites by the op at their root, tried in the order in which they were added."""
+
+    def __init__(self, *parts: Rewrites) -> None:
+        self._entries: list[tuple[frozenset[str], Rewrite]] = []
+        self._by_op: dict[str, list[Rewrite]] = {}
+        for part in parts:
+            self._entries += part._entries
+
+    def on(self, *names: str) -> Callable[[Rewrite], Rewrite]:
+        def register(function: Rewrite) -> Rewrite:
+            self._entries.append((frozenset(names), function))
+            self._by_op.clear()
+            return function
+
+        return register
+
+    def __getitem__(self, op: str) -> list[Rewrite]:
+        if op not in self._by_op:
+            self._by_op[op] = [f for names, f in self._entries if op in names or ANY_OP in names]
+        return self._by_op[op]
+
+
+def params_key(params: Mapping[str, Any]) -> Hashable | None:
+    """A dictionary key for equal parameters, or None where they cannot be hashed."""
+    key = tuple((k, repr(v) if isinstance(v, float) else v) for k, v in sorted(params.items()))
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
+
+
+def broadcast_shape(values: Iterable[Value]) -> Shape:
+    shapes = [value.shape for value in values if value.shape]
+    return tuple(next((dim for dim in dims if dim != 1), 1) for dims in zip(*shapes, strict=True))
+
+
+class Builder:
+    """Collects the nodes of one region, sharing equal ones and lifting invariants out of loops."""
+
+    def __init__(
+        self, rewrites: Rewrites | None = None, parent: Builder | None = None, loop: bool = False
+    ) -> None:
+        self.rewrites = rewrites or Rewrites()
+        self.source: Any = parent.source if parent else ""
+        self.depth: int = parent.depth + 1 if parent else 0
+        self._parent, self._loop = parent, loop
+        self._nodes: list[Node] = []
+        self._known: dict[Hashable, list[Value]] = {}
+        self._constants: dict[Hashable, tuple[Any, Value]] = parent._constants if parent else {}
+
+    def input(self, shape: Shape, dtype: np.dtype) -> Value:
+        return Value(tuple(shape), dtype, depth=self.depth)
+
+    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+        return Graph(list(inputs), self._nodes, list(outputs))
+
+    def constant(self, data: Any, dtype: Any = None, *, shared: bool = False) -> Value:
+        """A constant. Equal small ones are one value; `shared` large ones too, by identity."""
+        array = np.asarray(data, dtype)
+        value = Value(array.shape, array.dtype, const=array)
+        if array.nbytes <= _LARGEST_SHARED_CONSTANT:
+            key: Hashable = (array.dtype, array.shape, array.tobytes())
+        elif shared:
+            key = id(data)
+        else:
+            return value
+        return self._constants.setdefault(key, (data, value))[1]
+
+    def region(
+        self,
+        inputs: Iterable[Result],
+        build: Callable[[Builder, list[Value]], Sequence[Value]],
+        *,
+        loop: bool = False,
+    ) -> Graph:
+        inner = Builder(self.rewrites, self, loop)
+        values = [inner.input(*result) for result in inputs]
+        return inner.finish(values, build(inner, values))
+
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Value],
+        results: Iterable[Result],
+        params: Mapping[str, Any],
+        regions: Sequence[Graph] = (),
+        *,
+        effect: bool = False,
+        primitive: Any = None,
+    ) -> list[Value]:
+        node = Node(op, list(inputs), dict(params), [], tuple(regions), effect, self.source)
+        node.primitive = primitive
+        node.effect |= any(inner.effect for region in regions for inner in region.nodes)
+        node.outputs = [Value(tuple(shape), dtype, node) for shape, dtype in results]
+        return self._insert(node)
+
+    def _insert(self, node: Node) -> list[Value]:
+        movable = not node.effect and not node.regions
+        parent = self._parent
+        if movable and parent and self._loop and all(v.depth < self.depth for v in node.inputs):
+            parent.source, saved = self.source, parent.source
+            outputs = parent._insert(node)
+            parent.source = saved
+            return outputs
+        key = None
+        if movable and (params := params_key(node.params)) is not None:
+            key = (node.op, params, *node.inputs, *((v.shape, v.dtype) for v in node.outputs))
+            scope: Builder | None = self
+            while scope:
+                if key in scope._known:
+                    return scope._known[key]
+                scope = scope._parent
+        outputs = self._rewritten(node)
+        # A folded weight is not remembered, so that it can be freed once it is folded further.
+        if key is not None and all(v.const is None or v.const.size < 1024 for v in outputs):
+            self._known[key] = outputs
+        return outputs
+
+    def _rewritten(self, node: Node) -> list[Value]:
+        for function in self.rewrites[node.op]:
+            if (replacement := function(self, node)) is None:
+                continue
+            values = [replacement] if isinstance(replacement, Value) else list(replacement)
+            got, want = ([(v.shape, v.dtype) for v in side] for side in (values, node.outputs))
+            if got != want:
+                raise AssertionError(f"{node.op} at {node.source} became {got}, not {want}")
+            return values
+        for value in node.outputs:
+            value.depth = self.depth
+        self._nodes.append(node)
+        return node.outputs
+
+    def copy(
+        self, node: Node, inputs: Sequence[Value], results: Iterable[Result] | None = None
+    ) -> list[Value]:
+        """The same operation on other operands."""
+        results = [(v.shape, v.dtype) for v in node.outputs] if results is None else results
+        return self.add(
+            node.op,
+            inputs,
+            results,
+            node.params,
+            node.regions,
+            effect=node.effect,
+            primitive=node.primitive,
+        )
+
+    def inline(
+        self, graph: Graph, arguments: Sequence[Value], values: dict[Value, Value] | None = None
+    ) -> list[Value]:
+        """Add a graph's nodes here; `values` maps its values to their replacements."""
+        values = {} if values is None else values
+
+        def bind(old: Iterable[Value], new: Iterable[Value]) -> None:
+            for before, after in zip(old, new, strict=True):
+                values[before] = after
+                after.uses += before.uses
+
+        def rebuild(region: Graph, loop: bool) -> Graph:
+            inputs = [(v.shape, v.dtype) for v in region.inputs]
+            return self.region(inputs, lambda b, new: b.inline(region, new, values), loop=loop)
+
+        bind(graph.inputs, arguments)
+        saved = self.source
+        for node in graph.nodes:
+            self.source = node.source
+            outputs = self.add(
+                node.op,
+                [values.get(value, value) for value in node.inputs],
+                [(value.shape, value.dtype) for value in node.outputs],
+                node.params,
+                [rebuild(region, node.op in ops.LOOPS) for region in node.regions],
+                effect=node.effect,
+                primitive=node.primitive,
+            )
+            bind(node.outputs, outputs)
+            if len(outputs) == 1 and any(values.get(v, v) is outputs[0] for v in node.inputs):
+                outputs[0].uses -= 1  # The node is gone, and its use with it.
+        self.source = saved
+        return [values.get(value, value) for value in graph.outputs]
+
+    def op(
+        self, op: str, /, *inputs: Value, shape: Shape | None = None, dtype: Any = None, **params: Any
+    ) -> Value:
+        """A node with one result: by default elementwise, and of its first operand's dtype."""
+        shape = broadcast_shape(inputs) if shape is None else shape
+        if dtype is None:
+            dtype = bool if op in ops.COMPARISONS else inputs[op == "select"].dtype
+        return self.add(op, inputs, [(shape, np.dtype(dtype))], params)[0]
+
+    def reshape(self, x: Value, shape: Sequence[Dim]) -> Value:
+        return x if x.shape == tuple(shape) else self.op("reshape", x, shape=tuple(shape))
+
+    def transpose(self, x: Value, permutation: Iterable[int]) -> Value:
+        order = tuple(map(int, permutation))
+        if order == tuple(range(x.ndim)):
+            return x
+        return self.op("transpose", x, shape=tuple(x.shape[i] for i in order), permutation=order)
+
+    def broadcast(self, x: Value, shape: Sequence[Dim]) -> Value:
+        return x if x.shape == tuple(shape) else self.op("broadcast", x, shape=tuple(shape))
+
+    def convert(self, x: Value, dtype: np.dtype) -> Value:
+        if x.dtype == dtype:
+            return x
+        return self.op("convert_element_type", x, dtype=dtype, new_dtype=dtype)
+
+    def dim(self, dim: Dim) -> Value:
+        """A dimension as an int32 scalar."""
+        if isinstance(dim, int):
+            return self.constant(dim, np.int32)
+        return self.op("dim_as_value", shape=(), dtype=np.int32, dim=dim)
+
+
+def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
+    """A new graph, made by passing every node through `rewrites`."""
+    builder = Builder(rewrites)
+    inputs = [builder.input(value.shape, value.dtype) for value in graph.inputs]
+    return prune(builder.finish(inputs, builder.inline(graph, inputs)))

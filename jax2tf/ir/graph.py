@@ -1,0 +1,117 @@
+"""The graph that passes rewrite: JAX's primitives, with nested regions for control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jax2tf.dims import Shape
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array: a region's input, a node's result, or a constant."""
+
+    shape: Shape
+    dtype: np.dtype
+    node: Node | None = field(default=None, repr=False)
+    const: np.ndarray | None = field(default=None, repr=False)
+    # How many regions enclose its definition.
+    depth: int = 0
+    # An estimate that guides rewrites towards what pays; correctness never rests on it.
+    uses: int = 0
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def made_by(self, *ops: str) -> Node | None:
+        return self.node if self.node is not None and self.node.op in ops else None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: str
+    inputs: list[Value]
+    params: dict[str, Any]
+    outputs: list[Value]
+    regions: tuple[Graph, ...] = ()
+    # Kept even when its results are unused, and never merged or moved.
+    effect: bool = False
+    # Prints as the user's file and line.
+    source: Any = ""
+    # JAX's own primitive, for nodes that came from an equation.
+    primitive: Any = None
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    """Nodes in execution order. A region may use any value of the regions around it."""
+
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.walk()
+
+    def operands(self) -> Iterator[Value]:
+        """Every use of a value, nested regions included."""
+        for node in self.nodes:
+            yield from node.inputs
+            for region in node.regions:
+                yield from region.operands()
+        yield from self.outputs
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines({}))
+
+    def _lines(self, numbers: dict[Value, int]) -> Iterator[str]:
+        def show(values: list[Value], typed: bool = False) -> str:
+            return " ".join(
+                (f"%{numbers.setdefault(v, len(numbers))}" if v.const is None else "const")
+                + (f":{v.dtype}{list(v.shape)}" if typed or v.const is not None else "")
+                for v in values
+            )
+
+        yield f"inputs {show(self.inputs, typed=True)}"
+        for node in self.nodes:
+            yield f"{show(node.outputs, True)} = {node.op} {show(node.inputs)} {node.params or ''}"
+            for region in node.regions:
+                yield from ("    " + line for line in region._lines(numbers))
+        yield f"outputs {show(self.outputs)}"
+
+
+def prune(graph: Graph) -> Graph:
+    """Drop dead nodes, in place, and count the uses of what remains."""
+    live: set[Value] = set()
+
+    def sweep(region: Graph) -> None:
+        live.update(region.outputs)
+        kept = []
+        for node in reversed(region.nodes):
+            if node.effect or not live.isdisjoint(node.outputs):
+                kept.append(node)
+                live.update(node.inputs)
+                for inner in node.regions:
+                    sweep(inner)
+                for value in node.outputs:
+                    value.uses = 0
+        region.nodes = kept[::-1]
+
+    sweep(graph)
+    for value in live:
+        value.uses = 0
+    for value in graph.operands():
+        value.uses += 1
+    return graph

@@ -1,0 +1,172 @@
+"""One spelling for each operation, so that later passes have fewer cases. Always applied."""
+
+import numpy as np
+
+from jax2tf import dims, dtypes
+from jax2tf.ir import ops
+from jax2tf.ir.builder import ANY_OP, Builder, Rewrites
+from jax2tf.ir.graph import Node, Value
+
+CANONICAL = Rewrites()
+
+# They matter to JAX's transformations and placement, and leave the values as they are.
+IDENTITIES = """
+    copy stop_gradient device_put name optimization_barrier reshard layout_constraint relayout
+    with_memory_space_constraint pvary preduced pbroadcast reduced_vary_cast reduced_vary_cast_p
+    vary_unreduced_cast vary_unreduced_cast_p xla_metadata_value create_linear pin unpin
+    multiple_of stage""".split()  # noqa: SIM905
+
+
+def filled(b: Builder, like: Value, value: object = 0) -> Value:
+    return b.broadcast(b.constant(value, like.dtype), like.shape)
+
+
+@CANONICAL.on(*IDENTITIES)
+def identity(b: Builder, node: Node) -> list[Value]:
+    return node.inputs[: len(node.outputs)]
+
+
+@CANONICAL.on("empty", "empty2", "zeros_like", "create_token", "after_all", "axis_index")
+def zeros(b: Builder, node: Node) -> Value:
+    return filled(b, node.output)
+
+
+@CANONICAL.on("dce_sink", "inspect_sharding")
+def no_result(b: Builder, node: Node) -> list[Value]:
+    return []
+
+
+@CANONICAL.on(ANY_OP)
+def empty_results(b: Builder, node: Node) -> list[Value] | None:
+    if node.effect or not all(dims.is_empty(value.shape) for value in node.outputs):
+        return None
+    if node.op == "broadcast" and not node.inputs[0].shape:
+        return None
+    return [filled(b, value) for value in node.outputs]
+
+
+@CANONICAL.on(*ops.REDUCTIONS, "dot_general", "conv_general_dilated", "reduce_window_sum")
+def identity_of_nothing(b: Builder, node: Node) -> Value | None:
+    if not any(dims.is_empty(value.shape) for value in node.inputs):
+        return None
+    dtype = node.output.dtype
+    if node.op in ("reduce_max", "reduce_min"):
+        return filled(b, node.output, dtypes.extreme(dtype, highest=node.op == "reduce_min"))
+    if node.op == "reduce_and":
+        return filled(b, node.output, ~np.zeros((), dtype))
+    return filled(b, node.output, node.op == "reduce_prod")
+
+
+@CANONICAL.on("pad", "pad_edges")
+def only_padding(b: Builder, node: Node) -> Value | None:
+    x, value = node.inputs
+    return b.broadcast(value, node.output.shape) if dims.is_empty(x.shape) else None
+
+
+@CANONICAL.on("concatenate")
+def join_nonempty(b: Builder, node: Node) -> list[Value] | None:
+    parts = [value for value in node.inputs if not dims.is_empty(value.shape)]
+    if len(parts) == 1:
+        return parts
+    return b.copy(node, parts) if len(parts) < len(node.inputs) else None
+
+
+@CANONICAL.on("reshape", "squeeze")
+def bare_reshape(b: Builder, node: Node) -> Value | None:
+    x = node.inputs[0]
+    if not node.params:
+        return x if x.shape == node.output.shape else None
+    if node.op == "reshape" and node.params["dimensions"] is not None:
+        x = b.transpose(x, node.params["dimensions"])
+    return b.reshape(x, node.output.shape)
+
+
+@CANONICAL.on("broadcast_in_dim")
+def same_rank_broadcast(b: Builder, node: Node) -> Value:
+    x, shape = node.inputs[0], node.output.shape
+    axes = list(node.params["broadcast_dimensions"])
+    x = b.transpose(x, np.argsort(axes))
+    sizes = dict(zip(sorted(axes), x.shape))
+    aligned = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
+    return b.broadcast(b.reshape(x, aligned) if x.shape or aligned == shape else x, shape)
+
+
+@CANONICAL.on("slice")
+def strided_slice(b: Builder, node: Node) -> Value | None:
+    x, params = node.inputs[0], node.params
+    if x.shape == node.output.shape:
+        return x
+    if params["strides"] is None:
+        return b.op("slice", x, shape=node.output.shape, **{**params, "strides": (1,) * x.ndim})
+    return None
+
+
+@CANONICAL.on(*ops.REDUCTIONS)
+def reduce_nothing(b: Builder, node: Node) -> Value | None:
+    x = node.inputs[0]
+    if all(x.shape[axis] == 1 for axis in node.params["axes"]):
+        return b.reshape(x, node.output.shape)
+    return None
+
+
+@CANONICAL.on("convert_element_type", "bitcast_convert_type", "cast")
+def same_dtype(b: Builder, node: Node) -> Value | None:
+    return node.inputs[0] if node.inputs[0].dtype == node.output.dtype else None
+
+
+@CANONICAL.on("add_any")
+def add_any(b: Builder, node: Node) -> Value:
+    return b.op("add", *node.inputs)
+
+
+@CANONICAL.on("mul")
+def bare_multiply(b: Builder, node: Node) -> Value | None:
+    if set(node.params) != {"out_dtype"}:
+        return None
+    return b.op("mul", *(b.convert(x, node.output.dtype) for x in node.inputs))
+
+
+@CANONICAL.on("abs")
+def unsigned_abs(b: Builder, node: Node) -> Value | None:
+    dtype = node.inputs[0].dtype
+    return node.inputs[0] if dtypes.is_unsigned(dtype) or dtype == dtypes.BOOL else None
+
+
+def _is_case(b: Builder, which: Value, case: int) -> Value:
+    if which.dtype == dtypes.BOOL:
+        return which if case else b.op("not", which)
+    return b.op("eq", which, b.constant(case, which.dtype))
+
+
+@CANONICAL.on("select_n")
+def two_way_selects(b: Builder, node: Node) -> Value:
+    which, result, *others = node.inputs
+    for case, value in enumerate(others, start=1):
+        result = b.op("select", _is_case(b, which, case), value, result)
+    return b.broadcast(result, node.output.shape)
+
+
+@CANONICAL.on("cond")
+def two_way_branches(b: Builder, node: Node) -> list[Value]:
+    """A binary search over the branches, with `if`, which every runtime has."""
+    index = node.inputs[0]
+    results = [(value.shape, value.dtype) for value in node.outputs]
+
+    def choose(b: Builder, low: int, high: int) -> list[Value]:
+        if high - low == 1:
+            return b.inline(node.regions[low], [])
+        middle = (low + high) // 2
+        cast = index.made_by("convert_element_type")
+        if cast and cast.inputs[0].dtype == dtypes.BOOL and middle == 1:
+            upper = cast.inputs[0]
+        else:
+            upper = b.op("ge", index, b.constant(middle, index.dtype))
+        if upper.const is not None:
+            return choose(b, middle, high) if upper.const else choose(b, low, middle)
+        branches = [
+            b.region([], lambda inner, _: choose(inner, middle, high)),
+            b.region([], lambda inner, _: choose(inner, low, middle)),
+        ]
+        return b.add("if", [upper], results, {}, branches)
+
+    return choose(b, 0, len(node.regions))

@@ -1,0 +1,106 @@
+"""Computing with NumPy what depends only on constants."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jax2tf import dims, dtypes
+from jax2tf.ir.builder import ANY_OP, Builder, Rewrites
+from jax2tf.ir.graph import Node, Value
+
+FOLD = Rewrites()
+# In elements. Up to this size a constant is not worth sharing, or keeping in a smaller form.
+SMALL = 1024
+_SMALL_BROADCAST = 8
+
+
+def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray | None:
+    if x.dtype.kind == "c" or (dtypes.is_float(x.dtype) and dtypes.is_integer(new_dtype)):
+        return None  # JAX saturates, where NumPy's result is undefined.
+    return x.astype(new_dtype)
+
+
+def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+    if not dims.is_static(*start_indices, *limit_indices):
+        return None
+    return x[tuple(map(slice, start_indices, limit_indices, strides))]
+
+
+def _real_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *rest: function(x, *rest) if dtypes.is_float(x.dtype) else None
+
+
+# Only where NumPy means exactly what JAX does.
+_NUMPY: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "small_mul": np.multiply,
+    "floor_div": np.floor_divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "square": np.square,
+    **dict.fromkeys(("max", "maximum"), np.maximum),
+    **dict.fromkeys(("min", "minimum"), np.minimum),
+    "div": _real_only(np.divide),
+    "sqrt": _real_only(np.sqrt),
+    "rsqrt": _real_only(lambda x: 1 / np.sqrt(x.astype(np.float64))),
+    "exp": _real_only(np.exp),
+    "log": _real_only(np.log),
+    "floor": np.floor,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "select": np.where,
+    "convert_element_type": _convert,
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "slice": _slice,
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
+    "take": lambda x, indices, axis, batch_dims=0: np.take(x, indices, axis, mode="clip"),
+}
+# These take what they need from the result's type.
+_NUMPY_TO: dict[str, Callable[..., Any]] = {
+    "reshape": lambda result, x: x.reshape(result.shape),
+    "cast": lambda result, x: x.astype(result.dtype),
+    "range": lambda result: np.arange(result.shape[0]),
+    "broadcast": lambda result, x: np.broadcast_to(x, result.shape),
+}
+
+
+def is_own_constant(value: Value) -> bool:
+    """Whether a changed copy of the constant would replace it, rather than be stored beside it."""
+    return value.const is not None and (value.uses <= 1 or value.const.size <= SMALL)
+
+
+def worth_folding(node: Node) -> bool:
+    if node.effect or node.regions or not all(value.const is not None for value in node.inputs):
+        return False
+    size = sum(dims.static_size(value.shape) for value in node.outputs)
+    if node.op == "broadcast":
+        return size <= _SMALL_BROADCAST
+    held = sum(dims.static_size(value.shape) for value in node.inputs)
+    return size <= SMALL or (size <= held and all(map(is_own_constant, node.inputs)))
+
+
+@FOLD.on(ANY_OP)
+def fold(b: Builder, node: Node) -> Value | None:
+    if (node.op not in _NUMPY and node.op not in _NUMPY_TO) or not worth_folding(node):
+        return None
+    if any(value.dtype not in dtypes.STANDARD for value in node.inputs + node.outputs):
+        return None
+    arrays = [value.const for value in node.inputs]
+    with np.errstate(all="ignore"):
+        if node.op in _NUMPY:
+            result = _NUMPY[node.op](*arrays, **node.params)
+        else:
+            result = _NUMPY_TO[node.op](node.output, *arrays)
+        return None if result is None else b.constant(result, node.output.dtype)

@@ -1,0 +1,122 @@
+"""Removing work that changes nothing: reshape and transpose chains, broadcasts, identities."""
+
+import math
+
+import numpy as np
+
+from jax2tf import dims, dtypes
+from jax2tf.ir import ops
+from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
+from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.pattern import scalar
+
+SIMPLIFY = Rewrites()
+
+
+def unbroadcast(value: Value) -> Value:
+    node = value.made_by("broadcast")
+    return node.inputs[0] if node else value
+
+
+@SIMPLIFY.on("reshape")
+def reshape_chain(b: Builder, node: Node) -> Value | None:
+    inner = node.inputs[0].made_by("reshape")
+    return b.reshape(inner.inputs[0], node.output.shape) if inner else None
+
+
+@SIMPLIFY.on("reshape", "transpose", "slice", "rev", "broadcast")
+def move_of_uniform(b: Builder, node: Node) -> Value | None:
+    x = node.inputs[0]
+    source = unbroadcast(x)
+    if source is not x and all(dim == 1 for dim in source.shape):
+        return b.broadcast(b.reshape(source, ()), node.output.shape)
+    return None
+
+
+@SIMPLIFY.on("broadcast")
+def broadcast_chain(b: Builder, node: Node) -> Value | None:
+    x, shape = node.inputs[0], node.output.shape
+    if inner := x.made_by("broadcast"):
+        return b.broadcast(inner.inputs[0], shape)
+    return b.reshape(x, shape) if all(dim == 1 for dim in shape) else None
+
+
+@SIMPLIFY.on("transpose")
+def transpose_chain(b: Builder, node: Node) -> Value | None:
+    x, order = node.inputs[0], node.params["permutation"]
+    if inner := x.made_by("transpose"):
+        return b.transpose(inner.inputs[0], (inner.params["permutation"][i] for i in order))
+    if inner := x.made_by("broadcast"):
+        return b.broadcast(b.transpose(inner.inputs[0], order), node.output.shape)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    return b.reshape(x, node.output.shape) if moved == sorted(moved) else None
+
+
+@SIMPLIFY.on(*ops.ELEMENTWISE)
+def implicit_broadcast(b: Builder, node: Node) -> Value | None:
+    """Compute on the operands as they were before broadcasting, and broadcast the result."""
+
+    def smallest(value: Value) -> Value:
+        value = unbroadcast(value)
+        is_uniform = value.const is not None and value.const.size == 1
+        return b.reshape(value, ()) if is_uniform else value
+
+    inputs = list(map(smallest, node.inputs))
+    if inputs == node.inputs:
+        return None
+    (result,) = b.copy(node, inputs, [(broadcast_shape(inputs), node.output.dtype)])
+    return b.broadcast(result, node.output.shape)
+
+
+@SIMPLIFY.on("add", "sub", "mul", "small_mul", "div", "max", "min", "and", "or", "xor")
+def neutral_operand(b: Builder, node: Node) -> Value | None:
+    dtype = node.output.dtype
+    if dtype.kind == "c":
+        return None
+    if node.op in ("max", "min"):
+        neutral = dtypes.extreme(dtype, highest=node.op == "min")
+    elif node.op == "and":
+        neutral = ~np.zeros((), dtype)
+    else:
+        neutral = np.array(node.op in ("mul", "small_mul", "div"), dtype)
+    for x, other in [node.inputs, node.inputs[::-1]][: 1 + (node.op not in ("sub", "div"))]:
+        if (number := scalar(other)) is not None:
+            if number == neutral:
+                return b.broadcast(x, node.output.shape)
+            if dtype == dtypes.BOOL and node.op in ("and", "or"):
+                return b.broadcast(other, node.output.shape)
+    return None
+
+
+@SIMPLIFY.on("select")
+def known_choice(b: Builder, node: Node) -> Value | None:
+    which, yes, no = node.inputs
+    if yes is no or (which.const is not None and which.const.all()):
+        return b.broadcast(yes, node.output.shape)
+    if which.const is not None and not which.const.any():
+        return b.broadcast(no, node.output.shape)
+    return None
+
+
+@SIMPLIFY.on("cast")
+def integer_round_trip(b: Builder, node: Node) -> Value | None:
+    inner = node.inputs[0].made_by("cast")
+    if not inner or (x := inner.inputs[0]).dtype != node.output.dtype:
+        return None
+    both = (x.dtype, inner.output.dtype)
+    same_bits = all(map(dtypes.is_integer, both)) and len(set(map(dtypes.bits, both))) == 1
+    return x if same_bits else None
+
+
+@SIMPLIFY.on("slice")
+def slice_of_join(b: Builder, node: Node) -> Value | None:
+    """A slice that is exactly one part of a concatenation."""
+    join, starts = node.inputs[0].made_by("concatenate"), node.params["start_indices"]
+    if not join or math.prod(node.params["strides"]) != 1:
+        return None
+    axis, offset = join.params["dimension"], 0
+    for part in join.inputs:
+        if part.shape == node.output.shape and dims.is_static(offset) and starts[axis] == offset:
+            return part
+        offset += part.shape[axis]
+    return None

@@ -1,0 +1,23 @@
+"""Making a graph fail, with a message, at run time."""
+
+import re
+
+import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
+
+from jax2tf.rules.context import Tensor
+
+
+def being_compiled() -> bool:
+    """Whether the graph under construction is inside `jit_compile=True`."""
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+
+
+def require(holds: Tensor, message: str, size: Tensor | None = None) -> tf.Operation:
+    """An op that fails unless `holds`. The message is followed by `size`."""
+    if not being_compiled():
+        return tf.raw_ops.Assert(condition=holds, data=[message] + [size] * (size is not None))
+    # XLA ignores assertions, but reports a wrong shape together with the name of the op.
+    shape = [1 if size is None else size, 1 - tf.cast(holds, tf.int32)]
+    name = re.sub(r"[^A-Za-z0-9]+", "_", message).strip("_")
+    return tf.ensure_shape(tf.zeros(shape), [None, 0], name=name).op

@@ -1,0 +1,95 @@
+"""Elementwise ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from jax import lax
+
+from jax2tf import dtypes
+from jax2tf.registry import rule
+from jax2tf.rules.context import Context, Tensor
+
+_UNARY = """
+    neg:Neg abs:Abs square:Square floor:Floor ceil:Ceil exp:Exp expm1:Expm1 log:Log log1p:Log1p
+    sqrt:Sqrt rsqrt:Rsqrt tanh:Tanh logistic:Sigmoid sin:Sin cos:Cos tan:Tan asin:Asin acos:Acos
+    atan:Atan erf:Erf erfc:Erfc is_finite:IsFinite not:LogicalNot not:Invert
+    finite_exp:Exp:finite finite_log:Log:finite"""
+_BINARY = """
+    add:AddV2 sub:Sub mul:Mul div:RealDiv rem:TruncateMod trunc_div:TruncateDiv floor_div:FloorDiv
+    floor_mod:FloorMod maximum:Maximum minimum:Minimum eq:Equal ne:NotEqual lt:Less le:LessEqual
+    gt:Greater ge:GreaterEqual and:LogicalAnd or:LogicalOr and:BitwiseAnd or:BitwiseOr
+    xor:BitwiseXor left_shift:LeftShift right_shift:RightShift"""
+
+
+def _unary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda ctx, x: op(x=x)
+
+
+def _binary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda ctx, x, y: op(x=x, y=y)
+
+
+for _table, _adapt in ((_UNARY, _unary), (_BINARY, _binary)):
+    for _entry in _table.split():
+        _name, _needs = _entry.split(":", 1)
+        rule(_name, needs=_needs)(_adapt(getattr(tf.raw_ops, _needs.split(":")[0])))
+
+rule("small_mul")(_binary(tf.raw_ops.Mul))
+rule("atan2", needs="Atan2")(lambda ctx, y, x: tf.atan2(y, x))
+rule("real", needs="Real")(lambda ctx, x: tf.math.real(x))
+rule("imag", needs="Imag")(lambda ctx, x: tf.math.imag(x))
+rule("abs", needs="ComplexAbs")(lambda ctx, x: tf.abs(x))
+rule("complex", needs="Complex")(lambda ctx, real, imag: tf.complex(real, imag))
+rule("relu", needs="Relu")(lambda ctx, x: tf.nn.relu(x))
+rule("relu6", needs="Relu6")(lambda ctx, x: tf.nn.relu6(x))
+rule("pow", needs="Pow", when=lambda node, _: node.inputs[0].dtype == node.inputs[1].dtype)(
+    _binary(tf.raw_ops.Pow)
+)
+rule("xor", needs="LogicalAnd")(lambda ctx, x, y: tf.math.logical_xor(x, y))
+
+
+@rule("conj", needs="Conj")
+def conj(ctx: Context, x: Tensor, *, input_dtype: Any = None) -> Tensor:
+    return tf.math.conj(x)
+
+
+@rule(
+    "round",
+    needs="Round",
+    when=lambda node, _: node.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN,
+)
+def round_to_even(ctx: Context, x: Tensor, *, rounding_method: lax.RoundingMethod) -> Tensor:
+    return tf.round(x)
+
+
+@rule("gelu", needs="Gelu")
+def gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
+    """In the spellings that TensorFlow's and TFLite's own fusers look for."""
+    if approximate:
+        cube = x * x * x
+        return 0.5 * x * (1.0 + tf.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * cube)))
+    return 0.5 * x * (1.0 + tf.math.erf(x * np.sqrt(0.5)))
+
+
+@rule("select", needs="SelectV2")
+def select(ctx: Context, which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    return tf.raw_ops.SelectV2(condition=which, t=yes, e=no)
+
+
+@rule("cast")
+def cast(ctx: Context, x: Tensor) -> Tensor:
+    dtype = ctx.dtype(ctx.result)
+    return x if x.dtype == dtype else tf.raw_ops.Cast(x=x, DstT=dtype)
+
+
+@rule(
+    "bitcast_convert_type",
+    when=lambda node, target: all(
+        target.supports("Bitcast", value.dtype) and value.dtype != dtypes.BOOL
+        for value in node.inputs + node.outputs
+    ),
+)
+def bitcast(ctx: Context, x: Tensor, *, new_dtype: np.dtype) -> Tensor:
+    return tf.bitcast(x, ctx.dtype(ctx.result))

@@ -1,0 +1,98 @@
+"""Ops that move elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from jax2tf import dims
+from jax2tf.dims import Dim
+from jax2tf.registry import rule
+from jax2tf.rules.context import Context, Tensor
+
+
+@rule("reshape")
+def reshape(ctx: Context, x: Tensor) -> Tensor:
+    static = ctx.static_shape(ctx.result.shape)
+    if static.count(None) == 1 and 0 not in static:  # No shape has to be computed.
+        return tf.raw_ops.Reshape(tensor=x, shape=ctx.vector(-1 if n is None else n for n in static))
+    return tf.raw_ops.Reshape(tensor=x, shape=ctx.vector(ctx.result.shape))
+
+
+@rule("transpose", needs="Transpose")
+def transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> Tensor:
+    return tf.raw_ops.Transpose(x=x, perm=ctx.vector(permutation))
+
+
+@rule("broadcast", needs="BroadcastTo")
+def broadcast(ctx: Context, x: Tensor) -> Tensor:
+    shape = ctx.vector(ctx.result.shape)
+    if not ctx.node.inputs[0].shape:
+        return tf.raw_ops.Fill(dims=shape, value=x)
+    return tf.raw_ops.BroadcastTo(input=x, shape=shape)
+
+
+@rule("concatenate", needs="ConcatV2")
+def concatenate(ctx: Context, *parts: Tensor, dimension: int) -> Tensor:
+    return tf.concat(parts, dimension)
+
+
+@rule(
+    "split",
+    needs="SplitV",
+    when=lambda node, _: dims.is_static(*node.params["sizes"]) and min(node.params["sizes"]) > 0,
+)
+def split(ctx: Context, x: Tensor, *, sizes: Sequence[Dim], axis: int) -> list[Tensor]:
+    return tf.split(x, len(sizes) if len(set(sizes)) == 1 else list(map(int, sizes)), int(axis))
+
+
+@rule("slice", needs="StridedSlice:steps")
+@rule("slice", needs="Slice", when=lambda node, _: set(node.params["strides"]) <= {1})
+def slice_(
+    ctx: Context,
+    x: Tensor,
+    *,
+    start_indices: Sequence[Dim],
+    limit_indices: Sequence[Dim],
+    strides: Sequence[int],
+) -> Tensor:
+    before, after = ctx.node.inputs[0].shape, ctx.result.shape
+    # An axis that runs to its end needs no size, which spares computing a free one.
+    to_end = [limit == size for limit, size in zip(limit_indices, before)]
+    if set(strides) <= {1}:
+        sizes = [-1 if end and not dims.is_static(n) else n for end, n in zip(to_end, after)]
+        return tf.raw_ops.Slice(input=x, begin=ctx.vector(start_indices), size=ctx.vector(sizes))
+    limits = ctx.vector(0 if end else limit for end, limit in zip(to_end, limit_indices))
+    mask = sum(end << axis for axis, end in enumerate(to_end))
+    return tf.strided_slice(x, ctx.vector(start_indices), limits, ctx.vector(strides), end_mask=mask)
+
+
+@rule("slice_at", needs="Slice")
+def slice_at(ctx: Context, x: Tensor, starts: Tensor) -> Tensor:
+    return tf.raw_ops.Slice(input=x, begin=starts, size=ctx.vector(ctx.result.shape))
+
+
+@rule("pad_edges", needs="PadV2")
+def pad_edges(ctx: Context, x: Tensor, value: Tensor, *, padding: Any) -> Tensor:
+    amounts = tf.convert_to_tensor([[ctx.dim(edge) for edge in pair] for pair in padding], tf.int32)
+    known = ctx.node.inputs[1].const
+    if known is not None and not any(known.tobytes()):  # Runtimes fuse this form into convolutions.
+        return tf.raw_ops.Pad(input=x, paddings=amounts)
+    return tf.raw_ops.PadV2(input=x, paddings=amounts, constant_values=value)
+
+
+@rule("rev", needs="ReverseV2")
+def rev(ctx: Context, x: Tensor, *, dimensions: Sequence[int]) -> Tensor:
+    for axis in dimensions:  # TFLite reverses several axes at once only if they are adjacent.
+        x = tf.reverse(x, [axis])
+    return x
+
+
+@rule("range")
+def range_(ctx: Context) -> Tensor:
+    return tf.raw_ops.Range(start=0, limit=ctx.dim(ctx.result.shape[0]), delta=1)
+
+
+@rule("dim_as_value")
+def dim_as_value(ctx: Context, *, dim: Dim) -> Tensor:
+    return tf.cast(ctx.dim(dim), ctx.dtype(ctx.result))

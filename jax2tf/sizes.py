@@ -1,0 +1,100 @@
+"""Reading the free dimensions off the inputs, and checking the inputs against their specs."""
+
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from jax2tf import dims
+from jax2tf.dims import Dim, Shape
+from jax2tf.errors import InputError
+from jax2tf.frontend import compat
+from jax2tf.rules.checks import require
+from jax2tf.rules.context import ON_TENSORS, Tensor
+
+_RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
+
+
+class _Axis(NamedTuple):
+    label: str
+    spec: Dim
+    size: Any
+
+
+class Sizes:
+    """The value of each free dimension: an int where the inputs' shapes say, else a scalar."""
+
+    def __init__(self, names: Sequence[str], shapes: Sequence[Shape], tensors: Sequence[Tensor]):
+        self.values: dict[str, Any] = {}
+        self._origins: dict[str, _Axis] = {}
+        self._axes = [
+            axis for entry in zip(names, shapes, tensors, strict=True) for axis in _axes(*entry)
+        ]
+        # Known sizes first, so that as much as possible is settled while tracing.
+        ordered = sorted(self._axes, key=lambda axis: not isinstance(axis.size, int))
+        while any([self._solve(axis) for axis in ordered]):  # noqa: C419 (each must be tried)
+            pass
+        if unknown := set(dims.variables(axis.spec for axis in ordered)) - set(self.values):
+            raise InputError(
+                f"the free dimensions {sorted(unknown)} cannot be worked out from the input shapes; "
+                "each has to appear in some dimension as 'k*name + c', beside names already known"
+            )
+
+    def _solve(self, axis: _Axis) -> bool:
+        unknown = [name for name in dims.variables([axis.spec]) if name not in self.values]
+        if len(unknown) != 1 or not dims.is_linear_in(axis.spec, name := unknown[0]):
+            return False
+        offset, at_one = (
+            dims.evaluate(axis.spec, {**self.values, name: n}, ON_TENSORS) for n in (0, 1)
+        )
+        bare = str(axis.spec) == name
+        self.values[name] = axis.size if bare else (axis.size - offset) // (at_one - offset)
+        self._origins[name] = axis
+        return True
+
+    def _conditions(self) -> Iterator[tuple[Any, str, Any]]:
+        for name, axis in self._origins.items():
+            text = f"{axis.label} is declared as '{axis.spec}', where {name} must be at least 1"
+            yield self.values[name] >= 1, f"{text}, but its size is", axis.size
+        for axis in self._axes:
+            if (origin := self._origins.get(str(axis.spec))) is not axis:
+                wanted = dims.evaluate(axis.spec, self.values, ON_TENSORS)
+                same = f", the size of {origin.label}" if origin else ""
+                text = f"{axis.label} is declared as '{axis.spec}'{same}, but its size is"
+                yield axis.size == wanted, text, axis.size
+        for text, left, relation, right in self._constraints():
+            if (names := dims.variables([left, right])) and set(names) <= set(self.values):
+                axis = self._origins[names[0]]
+                sides = (dims.evaluate(side, self.values, ON_TENSORS) for side in (left, right))
+                message = f"the constraint '{text}' does not hold: {axis.label} has size"
+                yield _RELATIONS[relation](*sides), message, axis.size
+
+    def _constraints(self) -> Iterator[tuple[str, str, str, str]]:
+        free = next((axis.spec for axis in self._axes if not dims.is_static(axis.spec)), None)
+        for text in () if free is None else compat.constraints_of(free):
+            left, relation, right = re.split("(>=|<=|==)", text, maxsplit=1)
+            yield text, left, relation, right
+
+    def check(self, *, at_run_time: bool) -> list[tf.Operation]:
+        """Raise for what is already known to be wrong, and return ops that check the rest."""
+        checks = []
+        for holds, message, size in self._conditions():
+            if not isinstance(holds, bool):
+                checks += [require(holds, message, size)] if at_run_time else []
+            elif not holds:
+                raise InputError(f"{message} {size}")
+        return checks
+
+
+def _axes(name: str, shape: Shape, tensor: Tensor) -> Iterator[_Axis]:
+    run_time_shape = None
+    for index, spec in enumerate(shape):
+        size = None if tensor.shape.rank is None else tensor.shape[index]
+        if size is None:
+            run_time_shape = tf.shape(tensor) if run_time_shape is None else run_time_shape
+            size = run_time_shape[index]
+        elif dims.is_static(spec) and size == spec:
+            continue
+        yield _Axis(f"dimension {index} of {name}", spec, size)

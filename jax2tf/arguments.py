@@ -144,5 +144,7 @@ def _free_spec(spec: Spec, text: Any, scope: Any, name: str) -> jax.ShapeDtypeSt
             "dimensions in polymorphic_shapes, as in 'b, ...'"
         )
     if spec.shape is not None and len(shape) != len(spec.shape):
-        raise InputError(f"the polymorphic shape '{text}' does not fit {name}, of shape {spec.shape}")
+        raise InputError(
+            f"the polymorphic shape '{text}' does not fit {name}, of shape {spec.shape}"
+        )
     return jax.ShapeDtypeStruct(shape, spec.dtype, weak_type=spec.weak_type)

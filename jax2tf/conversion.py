@@ -53,7 +53,9 @@ def convert(
         native_serialization, native_serialization_platforms, native_serialization_disabled_checks
     )
     if native and not enable_xla:
-        raise InputError("native serialization needs XLA; drop enable_xla=False, or the native options")
+        raise InputError(
+            "native serialization needs XLA; drop enable_xla=False, or the native options"
+        )
     mode = Mode(XLA if enable_xla else TENSORFLOW, native, with_gradient)
     return convert_in_mode(fun_jax, mode, polymorphic_shapes, polymorphic_constraints)
 
@@ -80,7 +82,10 @@ def convert_in_mode(
 
     def build(arguments: Any) -> tuple[Program, Any]:
         args, kwargs = jax.tree.map(spec_of, arguments)
-        specs = with_free_dims(args, shapes, constraints, "args"), with_free_dims(kwargs, None, (), "kwargs")
+        specs = (
+            with_free_dims(args, shapes, constraints, "args"),
+            with_free_dims(kwargs, None, (), "kwargs"),
+        )
         jaxpr, results = trace_flat(lambda args, kwargs: function(*args, **kwargs), specs)
         names = [
             ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])

@@ -1,6 +1,6 @@
 """Running the rules over a legal graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,11 +35,15 @@ def emit(
 ) -> list[Tensor]:
     """`sizes` gives each free dimension, and `store` turns a weight into a tensor."""
     ctx = Context(target, sizes, _run)
-    for value in graph.operands():
-        is_weight = value.const is not None and value.const.nbytes > LARGEST_INLINE_CONSTANT
-        if is_weight and value not in ctx.known:
-            ctx.known[value] = store(_carried(value, target))
+    for value, array in weights(graph, target):
+        ctx.known[value] = store(array)
     return _run(ctx, graph, arguments)
+
+
+def weights(graph: Graph, target: Target) -> Iterator[tuple[Value, np.ndarray]]:
+    for value in dict.fromkeys(graph.operands()):
+        if value.const is not None and value.const.nbytes > LARGEST_INLINE_CONSTANT:
+            yield value, _carried(value, target)
 
 
 def _carried(value: Value, target: Target) -> np.ndarray:
@@ -56,7 +60,9 @@ def _run(ctx: Context, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
     def bind(values: Sequence[Value], tensors: Sequence[Tensor]) -> None:
         for value, tensor in zip(values, tensors, strict=True):
             if tensor.dtype != ctx.dtype(value):
-                raise TypeError(f"the rule for {ctx.node.op} gave {tensor.dtype}, not {value.dtype}")
+                raise TypeError(
+                    f"the rule for {ctx.node.op} gave {tensor.dtype}, not {value.dtype}"
+                )
             # JAX knows shapes that TensorFlow's own inference loses.
             tensor.set_shape(ctx.static_shape(value.shape))
             ctx.known[value] = tensor

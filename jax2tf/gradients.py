@@ -13,6 +13,8 @@ from jax2tf.rules.checks import require
 from jax2tf.rules.context import Tensor
 
 Flat = Callable[..., list[Tensor]]
+# What JAX raises for a function that it cannot differentiate, and we for one we cannot convert.
+NO_GRADIENT = (ValueError, TypeError, NotImplementedError)
 
 
 def _differentiable(avals: Sequence[Any]) -> list[int]:
@@ -65,7 +67,7 @@ def attach(
         ]
         try:
             return list(backward()(*tensors, *cotangents))
-        except (ValueError, TypeError, NotImplementedError) as error:
+        except NO_GRADIENT as error:
             reason = " ".join(str(error).split())[:400]
             message = f"the converted function has no gradient: {reason}"
             return failing([tensors[i] for i in sources], message)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ import jax
 import tensorflow as tf
 
 from jax2tf import dtypes, gradients
-from jax2tf.emit import Store, captured, emit
+from jax2tf.dims import Shape
+from jax2tf.emit import Store, captured, emit, weights
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import import_jaxpr, physical
 from jax2tf.ir.graph import Graph
@@ -62,12 +64,25 @@ class Program:
         target = self.mode.target
         target = COMPILED if target == TENSORFLOW and being_compiled() else target
         shapes = [physical(aval)[0] for aval in self.jaxpr.in_avals]
-        return run_checked(self.graph(target), self.names, shapes, tensors, target, self.store)
+
+        def run(inputs: Sequence[Tensor], sizes: Mapping[str, Any]) -> list[Tensor]:
+            return emit(self.graph(target), inputs, target, sizes, self.store)
+
+        return run_checked(self.names, shapes, tensors, target, run)
 
     @functools.cached_property
     def _backward(self) -> Program:
         with jax.enable_x64(self._x64):
             return Program(gradients.vjp_jaxpr(self.jaxpr), self.names, self.mode, self.store)
+
+    def store_constants(self) -> None:
+        """Hand the weights of the function and of its gradient to the store ahead of tracing."""
+        graphs = [self.graph(self.mode.target)]
+        with contextlib.suppress(*gradients.NO_GRADIENT):
+            graphs.append(self._backward.graph(self.mode.target))
+        for graph in graphs:
+            for _, array in weights(graph, self.mode.target):
+                self.store(array)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         forward = self._forward
@@ -82,22 +97,20 @@ class Program:
 
 
 def run_checked(
-    graph: Graph,
     names: Sequence[str],
-    shapes: Sequence[Any],
+    shapes: Sequence[Shape],
     tensors: Sequence[Tensor],
     target: Target,
-    store: Store,
+    run: Callable[[Sequence[Tensor], Mapping[str, Any]], list[Tensor]],
 ) -> list[Tensor]:
-    """Emit `graph` so that it runs only on inputs that fit their specs."""
+    """Call `run(tensors, free dimensions)` so that it computes only on inputs that fit."""
     sizes = Sizes(names, shapes[: len(names)], tensors[: len(names)])
     values = sizes.values
-    if checks := sizes.check(at_run_time="Assert" in target.ops):
-        with tf.control_dependencies(checks):
-            values = {k: n if isinstance(n, int) else tf.identity(n) for k, n in values.items()}
-            tensors = [x if x.shape.is_fully_defined() else tf.identity(x) for x in tensors]
-    results = emit(graph, tensors, target, values, store)
-    if not checks:
-        return results
+    if not (checks := sizes.check(at_run_time="Assert" in target.ops)):
+        return run(tensors, values)
+    with tf.control_dependencies(checks):
+        values = {k: n if isinstance(n, int) else tf.identity(n) for k, n in values.items()}
+        tensors = [x if x.shape.is_fully_defined() else tf.identity(x) for x in tensors]
+    results = run(tensors, values)
     with tf.control_dependencies(checks):
         return [tf.identity(result) for result in results]

@@ -17,6 +17,18 @@ from jax2tf.rules.context import ON_TENSORS, Tensor
 _RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 
 
+def constraints_hold(constraints: Sequence[str], sizes: dict[str, int]) -> bool:
+    return all(
+        _RELATIONS[relation](dims.evaluate(left, sizes), dims.evaluate(right, sizes))
+        for left, relation, right in map(_sides, constraints)
+        if set(dims.variables([left, right])) <= set(sizes)
+    )
+
+
+def _sides(constraint: str) -> list[str]:
+    return re.split("(>=|<=|==)", constraint, maxsplit=1)
+
+
 class _Axis(NamedTuple):
     label: str
     spec: Dim
@@ -74,7 +86,7 @@ class Sizes:
     def _constraints(self) -> Iterator[tuple[str, str, str, str]]:
         free = next((axis.spec for axis in self._axes if not dims.is_static(axis.spec)), None)
         for text in () if free is None else compat.constraints_of(free):
-            left, relation, right = re.split("(>=|<=|==)", text, maxsplit=1)
+            left, relation, right = _sides(text)
             yield text, left, relation, right
 
     def check(self, *, at_run_time: bool) -> list[tf.Operation]:

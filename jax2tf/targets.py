@@ -102,7 +102,9 @@ XLA = replace(
 )
 
 _SMALL_RUNTIME_CARRIERS = {
-    **dict.fromkeys((INTEGERS | dtypes.TINY_INTEGERS) - SIGNED - {np.dtype("uint64")}, dtypes.INT32),
+    **dict.fromkeys(
+        (INTEGERS | dtypes.TINY_INTEGERS) - SIGNED - {np.dtype("uint64")}, dtypes.INT32
+    ),
     **dict.fromkeys(HALVES, dtypes.FLOAT32),
 }
 _NUMBERS = _FLOAT32 | _INT32
@@ -111,7 +113,10 @@ _SMALL_RUNTIME_ROWS = (
     ("ArgMax ArgMin TopKV2 ScatterNd", _NUMBERS),
     (_LOGIC, BOOLS),
     ("FloorDiv", _INT32),
-    ("Mul Neg Abs Square RealDiv FloorMod Pow Floor Ceil Round Sqrt Tanh Sigmoid Sin Cos", _FLOAT32),
+    (
+        "Mul Neg Abs Square RealDiv FloorMod Pow Floor Ceil Round Sqrt Tanh Sigmoid Sin Cos",
+        _FLOAT32,
+    ),
     ("Prod Mean MatMul BiasAdd Relu Relu6 Softmax MaxPool AvgPool Gelu", _FLOAT32),
     ("Conv2D Conv2D:explicit Conv2DBackpropInput DepthwiseConv2dNative Conv3D", _FLOAT32),
 )
@@ -138,4 +143,11 @@ TFLITE = replace(
         ("Mul Neg TruncateDiv BitwiseXor", _INT32),
         ("Exp:finite Log:finite Conv2D:grouped MatMul:transposed", _FLOAT32),
     ),
+)
+
+# Every op that a TF.js export may hold: the table's, those that need no entry, and the fused ones.
+TFJS_OPS = frozenset(op.split(":")[0] for op in TFJS.ops) | frozenset(
+    """Cast Const Erf Fill FloorMod Identity If Pack Pad Placeholder Range Reshape Shape Split
+    StatelessIf StatelessWhile While BatchMatMulV2 Add Squeeze ExpandDims BatchToSpaceND
+    SpaceToBatchND _FusedConv2D _FusedMatMul FusedDepthwiseConv2dNative""".split()  # noqa: SIM905
 )

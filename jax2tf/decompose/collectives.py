@@ -12,7 +12,9 @@ from jax2tf.dims import Shape
 from jax2tf.registry import decomposition
 
 
-def _all_reduce(reduce: Any, x: Array, *, axes: Sequence[Any], axis_index_groups: Any = None) -> Array:
+def _all_reduce(
+    reduce: Any, x: Array, *, axes: Sequence[Any], axis_index_groups: Any = None
+) -> Array:
     return reduce(x, [axis for axis in axes if isinstance(axis, int)])
 
 

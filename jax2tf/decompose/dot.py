@@ -58,7 +58,9 @@ def dot_general(
     b, transpose_b = _matrices(rhs, rhs_batch, rhs_sum, rhs_free, stack)
     if lhs_sum:
         shape = (*stack, a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1])
-        product = kernel("matmul", a, b, shape=shape, transpose_a=transpose_a, transpose_b=transpose_b)
+        product = kernel(
+            "matmul", a, b, shape=shape, transpose_a=transpose_a, transpose_b=transpose_b
+        )
     else:
         product = (a.mT if transpose_a else a) * (b.mT if transpose_b else b)
     return reshape(product, *out_shape).astype(out_dtype)

@@ -53,7 +53,9 @@ def _tree(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
     while length > 1:
         pairs, odd = divmod(length, 2)
         merged = combine(*([span(x, 0, side, pairs, 2) for x in arrays] for side in (0, 1)))
-        arrays = [lax.concatenate([m, span(x, 0, length - odd, odd)], 0) for m, x in zip(merged, arrays)]
+        arrays = [
+            lax.concatenate([m, span(x, 0, length - odd, odd)], 0) for m, x in zip(merged, arrays)
+        ]
         length = pairs + odd
     return [reshape(x, *x.shape[1:]) for x in arrays]
 

@@ -72,7 +72,9 @@ def scatter(
 
     combine, custom = _COMBINE[name], name == "scatter" and update_jaxpr is not None
     if custom:
-        combine = jnp.vectorize(lambda *pair: compat.evaluate(update_jaxpr, *update_consts, *pair)[0])
+        combine = jnp.vectorize(
+            lambda *pair: compat.evaluate(update_jaxpr, *update_consts, *pair)[0]
+        )
     if windows.count == 1:
         starts = [jnp.reshape(windows.starts.get(axis, size(0)), ()) for axis in range(x.ndim)]
         old = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
@@ -172,7 +174,9 @@ def add_rows(table: Array, rows: Array, updates: Array) -> Array:
 
 def _update_in_place(x: Array, update: Array, starts: dict[int, Array]) -> Array:
     axes = range(max(starts) + 1)
-    windows = Windows(1, {axis: reshape(start, 1) for axis, start in starts.items()}, jnp.ones(1, bool))
+    windows = Windows(
+        1, {axis: reshape(start, 1) for axis, start in starts.items()}, jnp.ones(1, bool)
+    )
     rows = flat_rows(windows, axes, x.shape, update.shape)
     rest = math.prod(x.shape[len(axes) :])
     table = reshape(x, math.prod(x.shape[: len(axes)]), rest)

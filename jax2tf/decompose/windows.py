@@ -113,11 +113,18 @@ def _windowed(name: str, when: Any = None) -> Callable[[Callable[..., Any]], Cal
 def _separably(combine: Any, reduce: Any, x: Array, w: Window, identity: Any) -> Array:
     x = w.padded(x, identity)
     for axis in w.axes():
-        count, stride, gap, length = w.sizes[axis], w.strides[axis], w.dilation[axis], w.out_shape[axis]
+        count, stride, gap, length = (
+            w.sizes[axis],
+            w.strides[axis],
+            w.dilation[axis],
+            w.out_shape[axis],
+        )
         if count == x.shape[axis] and count != 1:
             x = lax.expand_dims(reduce(x, (axis,)), (axis,))
         elif dims.is_static(count) and count <= _MOST_SLICES:
-            x = functools.reduce(combine, [span(x, axis, i * gap, length, stride) for i in range(count)])
+            x = functools.reduce(
+                combine, [span(x, axis, i * gap, length, stride) for i in range(count)]
+            )
         else:
             gathered = take(x, grid((length, count), (stride, gap)), axis)
             x = reduce(reshape(gathered, *replaced(x.shape, axis, length, count)), (axis + 1,))
@@ -215,7 +222,9 @@ def reduce_window(
     window_dilation: Sequence[int],
     out_shape: Shape,
 ) -> Sequence[Array]:
-    w = Window(window_dimensions, window_strides, padding, base_dilation, window_dilation, out_shape)
+    w = Window(
+        window_dimensions, window_strides, padding, base_dilation, window_dilation, out_shape
+    )
     arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     contents = [w.contents(x, value) for x, value in zip(arrays, initial)]
     return reduce_leading_axis(jaxpr, consts, contents, initial)
@@ -250,7 +259,9 @@ def select_and_gather_add(
     window_dilation: Sequence[int],
     out_shape: Shape,
 ) -> Array:
-    w = Window(window_dimensions, window_strides, padding, base_dilation, window_dilation, out_shape)
+    w = Window(
+        window_dimensions, window_strides, padding, base_dilation, window_dilation, out_shape
+    )
     largest = select_prim.name == "ge"
     chosen = _chosen(w.contents(x, dtypes.extreme(x.dtype, highest=not largest)), largest)
     return reshape(_pick(w.contents(tangents, 0), chosen), *out_shape)

@@ -135,7 +135,10 @@ def exported_shardings(exported: jax.export.Exported) -> tuple[list[Any], list[A
         return list(exported.in_shardings_hlo), list(exported.out_shardings_hlo)
     return (
         [hlo_sharding(s, a.ndim) for s, a in zip(exported._in_named_shardings, exported.in_avals)],
-        [hlo_sharding(s, a.ndim) for s, a in zip(exported._out_named_shardings, exported.out_avals)],
+        [
+            hlo_sharding(s, a.ndim)
+            for s, a in zip(exported._out_named_shardings, exported.out_avals)
+        ],
     )
 
 
@@ -159,3 +162,9 @@ def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
         "out_shardings": of(jaxpr.jaxpr.outvars, call.outvars, call.params["out_shardings"]),
     }
     return {name: values for name, values in found.items() if any(s is not None for s in values)}
+
+
+def run_compiled(jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    """Evaluate under `jit`, with the jaxpr's constants passed in and not compiled in."""
+    run = jax.jit(lambda consts, args: core.eval_jaxpr(jaxpr.jaxpr, consts, *args))
+    return run(list(jaxpr.consts), list(args))

@@ -27,7 +27,7 @@ CALLS = {
 }
 STRUCTURAL = {*CALLS, "cond", "while", "scan", "shard_map", "custom_linear_solve", "linear_call"}
 # Hints about placement and accuracy, which do not change what a primitive means.
-_HINTS = {"sharding", "out_sharding", "weak_type", "accuracy", "precision"}
+_HINTS = {"sharding", "out_sharding", "weak_type", "accuracy", "precision", "_input_dtype"}
 _KEY_CASTS = {"random_wrap", "random_unwrap", "random_clone"}
 
 
@@ -139,6 +139,8 @@ def _import_equation(b: Builder, equation: Any, args: list[Value], locate: bool)
             region(params["cond_jaxpr"], args[:split]),
             region(params["body_jaxpr"], args[split:carried]),
         ]
+        if regions[0].outputs[0].shape:
+            regions = _until_all_finish(b, *regions)
         return b.add(name, args[carried:], results, {}, regions)
     if name == "scan":
         captured, carried = compat.scan_layout(equation)
@@ -157,6 +159,22 @@ def _import_equation(b: Builder, equation: Any, args: list[Value], locate: bool)
             return call(trace(_on_key_data(equation, impls), args), args)
     effect = name == "rng_uniform" or (bool(equation.effects) and not _is_collective(params))
     return b.add(name, args, results, params, effect=effect, primitive=_Original(equation))
+
+
+def _until_all_finish(b: Builder, condition: Graph, body: Graph) -> list[Graph]:
+    """A loop under `vmap` has one predicate for each example; those that are done stand still."""
+
+    def any_running(b: Builder, state: list[Value]) -> list[Value]:
+        (running,) = b.inline(condition, state)
+        return [b.op("reduce_or", running, shape=(), axes=tuple(range(running.ndim)))]
+
+    def step(b: Builder, state: list[Value]) -> list[Value]:
+        (running,) = b.inline(condition, state)
+        masks = [b.reshape(running, running.shape + (1,) * (x.ndim - running.ndim)) for x in state]
+        return [b.op("select", *choice) for choice in zip(masks, b.inline(body, state), state)]
+
+    types = [(value.shape, value.dtype) for value in body.inputs]
+    return [b.region(types, any_running), b.region(types, step)]
 
 
 class _Original:

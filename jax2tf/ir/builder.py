@@ -202,7 +202,13 @@ class Builder:
         return [values.get(value, value) for value in graph.outputs]
 
     def op(
-        self, op: str, /, *inputs: Value, shape: Shape | None = None, dtype: Any = None, **params: Any
+        self,
+        op: str,
+        /,
+        *inputs: Value,
+        shape: Shape | None = None,
+        dtype: Any = None,
+        **params: Any,
     ) -> Value:
         """A node with one result: by default elementwise, and of its first operand's dtype."""
         shape = broadcast_shape(inputs) if shape is None else shape

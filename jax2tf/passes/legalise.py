@@ -76,7 +76,9 @@ class _Legaliser:
         except NotImplementedError as refusal:
             obstacle = Obstacle(self.enclosing[0], str(node.source), str(refusal))
             results = [(value.shape, value.dtype) for value in node.outputs]
-            return b.add("refused", node.inputs, results, {"obstacle": obstacle}, effect=node.effect)
+            return b.add(
+                "refused", node.inputs, results, {"obstacle": obstacle}, effect=node.effect
+            )
         finally:
             self.enclosing.pop()
 
@@ -128,7 +130,12 @@ class _Legaliser:
     def _trace(self, candidate: Any, node: Node) -> compat.Jaxpr | None:
         values = node.inputs + node.outputs
         params = params_key(candidate.keywords)
-        key = (candidate.func, candidate.args, params, *((value.shape, value.dtype) for value in values))
+        key = (
+            candidate.func,
+            candidate.args,
+            params,
+            *((value.shape, value.dtype) for value in values),
+        )
         if params is not None and key in self.traces:
             return self.traces[key]
 

@@ -12,7 +12,7 @@ from jax2tf.targets import Target
 CLEANUP = Rewrites(CANONICAL, FOLD, SIMPLIFY)
 
 
-def lower(graph: Graph, target: Target, *, optimise: bool = True) -> Graph:
+def lower(graph: Graph, target: Target, *, optimise: bool = True, evaluate: object = None) -> Graph:
     """From an imported graph to one in which every node has a rule for `target`."""
     if not optimise:
         return legalise(graph, target, CANONICAL)

@@ -60,7 +60,9 @@ class Context:
         if (key := ("vector", *map(str, sizes))) not in self.known:
             values = [self.dim(dim) for dim in sizes]
             static = dims.is_static(*values)
-            self.known[key] = tf.constant(np.array(values, np.int32)) if static else tf.stack(values)
+            self.known[key] = (
+                tf.constant(np.array(values, np.int32)) if static else tf.stack(values)
+            )
         return self.known[key]
 
     def static_shape(self, shape: Shape) -> list[int | None]:

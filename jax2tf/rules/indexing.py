@@ -26,7 +26,9 @@ def add_rows(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
 
 
 @rule("extreme_rows", needs="TensorScatterMax")
-def extreme_rows(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor, *, largest: bool) -> Tensor:
+def extreme_rows(
+    ctx: Context, x: Tensor, rows: Tensor, updates: Tensor, *, largest: bool
+) -> Tensor:
     scatter = tf.tensor_scatter_nd_max if largest else tf.tensor_scatter_nd_min
     return scatter(x, _column(rows), updates)
 

@@ -65,7 +65,9 @@ def conv3d(
 
 
 @rule("conv2d_transpose", needs="Conv2DBackpropInput")
-def conv2d_transpose(ctx: Context, x: Tensor, weights: Tensor, *, strides: Any, padding: str) -> Tensor:
+def conv2d_transpose(
+    ctx: Context, x: Tensor, weights: Tensor, *, strides: Any, padding: str
+) -> Tensor:
     return tf.raw_ops.Conv2DBackpropInput(
         input_sizes=ctx.vector(ctx.result.shape),
         filter=weights,

@@ -15,7 +15,9 @@ from jax2tf.rules.context import Context, Tensor
 def reshape(ctx: Context, x: Tensor) -> Tensor:
     static = ctx.static_shape(ctx.result.shape)
     if static.count(None) == 1 and 0 not in static:  # No shape has to be computed.
-        return tf.raw_ops.Reshape(tensor=x, shape=ctx.vector(-1 if n is None else n for n in static))
+        return tf.raw_ops.Reshape(
+            tensor=x, shape=ctx.vector(-1 if n is None else n for n in static)
+        )
     return tf.raw_ops.Reshape(tensor=x, shape=ctx.vector(ctx.result.shape))
 
 
@@ -64,7 +66,9 @@ def slice_(
         return tf.raw_ops.Slice(input=x, begin=ctx.vector(start_indices), size=ctx.vector(sizes))
     limits = ctx.vector(0 if end else limit for end, limit in zip(to_end, limit_indices))
     mask = sum(end << axis for axis, end in enumerate(to_end))
-    return tf.strided_slice(x, ctx.vector(start_indices), limits, ctx.vector(strides), end_mask=mask)
+    return tf.strided_slice(
+        x, ctx.vector(start_indices), limits, ctx.vector(strides), end_mask=mask
+    )
 
 
 @rule("slice_at", needs="Slice")

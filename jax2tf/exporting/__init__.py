@@ -1,0 +1,7 @@
+"""`export`: trace, lower, write, reload and compare with JAX."""
+
+from jax2tf.exporting.api import check, convert_and_save_model, export
+from jax2tf.exporting.entry import Signature
+from jax2tf.exporting.report import Report
+
+__all__ = ["Report", "Signature", "check", "convert_and_save_model", "export"]

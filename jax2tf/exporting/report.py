@@ -1,0 +1,60 @@
+"""What an export tells its caller."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+_MOST_OPS_SHOWN = 12
+
+
+@dataclasses.dataclass
+class Report:
+    """`str()` gives the text for people, and `to_dict()` the same as JSON data."""
+
+    path: Path
+    to: str
+    size_bytes: int
+    # By signature: "inputs" and "outputs", each a mapping from name to spec.
+    signatures: dict[str, dict[str, dict[str, str]]]
+    op_counts: dict[str, int]
+    verified: bool
+    # What was run and where; or, if nothing was, how to get the runtime.
+    verification: str
+    # The largest difference from JAX, in the sense of `tolerance`, and as it stands.
+    max_error: float | None = None
+    max_abs_error: float | None = None
+    tolerance: float | None = None
+    jit_compile: bool | str = False
+    # Milliseconds for each candidate that jit_compile="auto" timed.
+    timings: dict[str, float] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self) | {"path": str(self.path)}
+        return {
+            k: str(v) if isinstance(v, float) and math.isinf(v) else v for k, v in fields.items()
+        }
+
+    def __str__(self) -> str:
+        size = self.size_bytes
+        amount = f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+        lines = [f"Exported {self.path} ({self.to}, {amount})"]
+        for name, sides in self.signatures.items():
+            inputs, outputs = (", ".join(map(": ".join, side.items())) for side in sides.values())
+            lines.append(f"  {name}({inputs}) -> {outputs}")
+        ops = [f"{op} {count}" for op, count in self.op_counts.items()]
+        more = f", and {len(ops) - _MOST_OPS_SHOWN} more" if len(ops) > _MOST_OPS_SHOWN else ""
+        lines.append(f"  ops: {', '.join(ops[:_MOST_OPS_SHOWN]) or 'none'}{more}")
+        if self.timings:
+            times = ", ".join(f"{name} {ms:.2f} ms" for name, ms in self.timings.items())
+            lines.append(
+                f"  timed: {times}; kept {min(self.timings, key=self.timings.__getitem__)}"
+            )
+        if self.verified:
+            limit = "quantised" if self.tolerance is None else f"tolerance {self.tolerance:g}"
+            lines.append(f"  verified: {self.verification}")
+            lines.append(f"  largest error: {self.max_error:.2g} ({limit})")
+        else:
+            lines.append(f"  not verified: {self.verification}")
+        return "\n".join(lines + [f"  warning: {warning}" for warning in self.warnings])

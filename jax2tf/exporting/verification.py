@@ -1,0 +1,158 @@
+"""Comparing an export's answers with JAX's, and finding where they part."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jax2tf import dtypes
+from jax2tf.errors import Jax2TfError, VerificationError
+from jax2tf.exporting.entry import Entry, Feeds, Signature
+from jax2tf.exporting.samples import Sample, run_jax
+from jax2tf.frontend import compat
+from jax2tf.frontend.importer import CALLS, physical
+from jax2tf.frontend.source import Source
+from jax2tf.program import trace_flat
+
+# Below this, values count as rounding noise; above the other, as masks such as -1e9.
+_SMALLEST_SCALE, _LARGEST_ORDINARY = 1e-3, 1e6
+_BYTES_PER_PROBE = 2**28
+_MOST_PROBES = 8
+_SIGN_AMBIGUOUS = {"eigh", "svd", "eig", "schur"}
+
+
+class Error(NamedTuple):
+    relative: float = 0.0
+    absolute: float = 0.0
+
+    def merged(self, other: "Error") -> "Error":
+        return Error(*map(max, self, other))
+
+
+def difference(got: np.ndarray, want: np.ndarray) -> Error:
+    """Each difference, over the size of its element plus the mean size of all; the largest.
+
+    Integers, booleans, shapes, NaN and infinities have to be equal.
+    """
+    if got.shape != want.shape:
+        return Error(np.inf, np.inf)
+    if not dtypes.is_inexact(want.dtype):
+        # Runtimes with no uint32 return its bits as int32.
+        equal = np.array_equal(got.astype(want.dtype) if want.dtype == np.uint32 else got, want)
+        return Error() if equal else Error(np.inf, np.inf)
+    wide = np.complex128 if want.dtype.kind == "c" else np.float64
+    got, want = got.astype(wide), want.astype(wide)
+    finite = np.isfinite(want)
+    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], want[~finite], True):
+        return Error(np.inf, np.inf)
+    gap, size = np.abs(got[finite] - want[finite]), np.abs(want[finite])
+    ordinary = size[size < _LARGEST_ORDINARY]
+    ordinary = ordinary if ordinary.any() else size
+    scale = max(ordinary.mean() if ordinary.size else 0, _SMALLEST_SCALE)
+    return Error(float((gap / (size + scale)).max(initial=0)), float(gap.max(initial=0)))
+
+
+def default_tolerance(entries: Sequence[Entry]) -> float:
+    """By the coarsest float type that the program computes in; sums are not in JAX's order."""
+    kinds = {
+        physical(var.aval)[1]
+        for entry in entries
+        for path in compat.equations(entry.jaxpr.jaxpr)
+        for var in path[-1].outvars
+    }
+    if any(dtypes.is_float(kind) and kind.itemsize < 4 for kind in kinds):
+        return 0.1 if any(kind.itemsize < 4 and kind.kind == "V" for kind in kinds) else 0.02
+    return 1e-3 if kinds & {dtypes.FLOAT32, dtypes.COMPLEX64} else 1e-8
+
+
+def compare(got: Mapping[str, np.ndarray], want: Mapping[str, np.ndarray]) -> dict[str, Error]:
+    if set(got) != set(want):
+        raise VerificationError(f"the export returns {sorted(got)}, and JAX {sorted(want)}")
+    return {name: difference(np.asarray(got[name]), np.asarray(want[name])) for name in want}
+
+
+def mismatch(
+    entry: Entry, sample: Sample, output: str, error: Error, limit: float, where: str
+) -> str:
+    amount = (
+        f"by {error.relative:.2g} (tolerance {limit:g}, absolute difference {error.absolute:.2g})"
+        if np.isfinite(error.relative)
+        else "in shape, in an integer, or in where it has NaN or infinity"
+    )
+    return f"{where}, '{output}' of {entry.name} differs from JAX's {amount}, on {sample.label}."
+
+
+def _steps(jaxpr: compat.Jaxpr, args: Sequence[Any], caller: Source | None = None) -> Any:
+    """Evaluate a jaxpr, yielding each primitive's name, source and results; return its outputs."""
+    jaxpr = compat.closed(jaxpr)
+    values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args]))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        source, operands = (
+            Source(equation.source_info.traceback, caller),
+            map(read, equation.invars),
+        )
+        if name in CALLS:
+            inner = next(params[key] for key in CALLS[name] if key in params)
+            results = yield from _steps(inner, list(operands), source)
+        else:
+            results = compat.bind(equation.primitive, list(operands), params)
+            yield name, source, [x for x in results if isinstance(x, jax.Array)]
+        values.update(zip(equation.outvars, results))
+    return list(map(read, jaxpr.jaxpr.outvars))
+
+
+def _probes(entry: Entry, feeds: Feeds) -> Iterator[tuple[Entry, dict[str, tuple[str, Source]]]]:
+    """The model again, returning one stretch of its intermediate values after another."""
+    jaxpr, _ = trace_flat(entry.call, [[*feeds.values()], entry.parameters.arrays])
+    jaxpr = compat.plain_arrays_only(jaxpr)
+    start, finished = 0, False
+    while not finished:
+        origins: dict[str, tuple[str, Source]] = {}
+
+        def stretch(params: Any, *inputs: Any, first: int = start, origins: Any = origins) -> Any:
+            nonlocal start, finished
+            arrays, values, held = entry.parameters.arrays_of(params), {}, 0
+            for index, (name, source, results) in enumerate(_steps(jaxpr, [*inputs, *arrays])):
+                for number, x in enumerate(results if index >= first else ()):
+                    values[key := f"step_{index:07}_{number:03}"] = x
+                    origins[key] = name, source
+                    held += x.size * x.dtype.itemsize
+                if held > _BYTES_PER_PROBE:
+                    start = index + 1
+                    return values
+            finished = True
+            return values
+
+        yield Entry(entry.name, Signature(stretch, feeds), entry.parameters), origins
+
+
+def first_divergence(
+    entry: Entry, sample: Sample, tolerance: float, run: Callable[[Entry, Feeds], Feeds]
+) -> str:
+    """Name the first equation whose result differs. `run` exports an entry and runs it."""
+    try:
+        for _, (probe, origins) in zip(range(_MOST_PROBES), _probes(entry, sample.feeds)):
+            arguments = [*sample.feeds.values()], entry.parameters.arrays
+            want = dict(zip(probe.outputs, run_jax(probe.call, *arguments)))
+            for key, error in compare(run(probe, sample.feeds), want).items():
+                if error.relative > tolerance:
+                    name, source = origins[key]
+                    hint = (
+                        " Its vectors are defined only up to sign and order: fix those in your code."
+                        if name in _SIGN_AMBIGUOUS
+                        else ""
+                    )
+                    return f"The first equation that diverges is {name} at {source}.{hint}"
+    except Jax2TfError as error:
+        return f"The equations could not be compared one by one: {error}"
+    return (
+        "No equation diverges when each is run unfused at fixed sizes, which points to rounding "
+        "in a fused kernel."
+    )

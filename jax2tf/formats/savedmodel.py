@@ -1,0 +1,105 @@
+"""Writing and running a SavedModel, and storing weights in it once."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from jax2tf.errors import ExportError
+from jax2tf.rules.context import Tensor
+
+_PLUMBING = {
+    "Const",
+    "Identity",
+    "IdentityN",
+    "NoOp",
+    "Placeholder",
+    "ReadVariableOp",
+    "StopGradient",
+}
+_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+
+
+class Weights:
+    """Constants as variables, which lie outside the graph's 2 GB. Equal ones share a variable."""
+
+    def __init__(self) -> None:
+        self.variables: list[tf.Variable] = []
+        self._similar: dict[Any, list[tf.Variable]] = {}
+
+    def __call__(self, array: np.ndarray) -> Tensor:
+        sample = array.flat[:: max(array.size // 64, 1)].tobytes()
+        similar = self._similar.setdefault((array.shape, array.dtype, sample), [])
+        with tf.init_scope():
+            equal = (v for v in similar if _same_bytes(v.numpy(), array))
+            if (variable := next(equal, None)) is None:
+                name = f"weight_{len(self.variables)}"
+                variable = tf.Variable(array, trainable=False, name=name)
+                similar.append(variable)
+                self.variables.append(variable)
+        return tf.convert_to_tensor(variable)
+
+
+def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(*(np.ascontiguousarray(x).view(np.uint8) for x in (a, b)))
+
+
+def release(variables: list[tf.Variable]) -> None:
+    """Free the memory of variables now; TensorFlow's function caches would hold on to it."""
+    for variable in variables:
+        tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
+        empty = tf.zeros([0], variable.dtype)
+        with contextlib.suppress(tf.errors.OpError):
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=empty)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without TensorFlow's notes on renamed inputs and retracing, which ask nothing of users."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(previous)
+
+
+def write(root: Any, signatures: Mapping[str, Any], path: Path, options: Any = None) -> None:
+    try:
+        with quietly():
+            tf.saved_model.save(root, str(path), signatures=dict(signatures), options=options)
+    except tf.errors.OpError as error:
+        reason = error.message.splitlines()[-1]
+        raise ExportError(f"cannot write the SavedModel: {reason}") from error
+
+
+def load(path: Path) -> Any:
+    with quietly():
+        return tf.saved_model.load(str(path))
+
+
+def run(function: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    try:
+        outputs = function(**{name: tf.constant(x) for name, x in feeds.items()})
+    except tf.errors.OpError as error:
+        reason = " ".join(error.message.strip().splitlines()[-3:])
+        raise ExportError(f"TensorFlow could not run the export: {reason[:600]}") from error
+    return {name: np.asarray(tensor.numpy()) for name, tensor in outputs.items()}
+
+
+def count_ops(functions: list[Any]) -> dict[str, int]:
+    """The ops that compute something, in concrete functions and in all that they call."""
+    nodes: list[Any] = []
+    library = {}
+    for function in functions:
+        graph = function.graph.as_graph_def()
+        nodes += graph.node
+        library |= {f.signature.name: f for f in graph.library.function}
+    nodes += [node for f in library.values() for node in f.node_def]
+    counts = Counter(node.op for node in nodes if node.op not in _PLUMBING | _CALLS)
+    return dict(counts.most_common())

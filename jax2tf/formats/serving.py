@@ -20,7 +20,10 @@ _MOST_WARMUP_REQUESTS = 1000  # The server refuses to load a version with more.
 def missing() -> str | None:
     """None if warm-up requests can be written here, else how to get the protos."""
     if importlib.util.find_spec("tensorflow_serving") is None:
-        return "tensorflow-serving-api is not installed: run `pip install 'jax2tf[serving]'`"
+        return (
+            "warm-up requests need jax2tf's `serving` extra, which is not installed: "
+            "run `pip install tensorflow-serving-api`"
+        )
     return None
 
 

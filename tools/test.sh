@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Sets up Python's packages (see setup.sh) and node's, then runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+venv=$(tools/setup.sh tensorflow,orbax,tflite,serving,hub,examples,test)
+if ! command -v npm >/dev/null; then
+  echo "The TF.js tests need Node.js and npm; install them, or run $venv/bin/pytest without" >&2
+  exit 1
+fi
+if [ ! node_modules/.package-lock.json -nt package-lock.json ]; then
+  npm ci --no-audit --no-fund
+fi
+# A file's tests share exports and runtimes, so each file stays in one worker.
+exec "$venv/bin/python" -m pytest -n 2 --dist loadfile "$@"

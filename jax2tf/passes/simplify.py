@@ -120,3 +120,27 @@ def slice_of_join(b: Builder, node: Node) -> Value | None:
             return part
         offset += part.shape[axis]
     return None
+
+
+@SIMPLIFY.on("dynamic_slice")
+def slice_at_known_place(b: Builder, node: Node) -> Value | None:
+    (x, *starts), sizes = node.inputs, node.output.shape
+    known = []
+    for start, dim, size in zip(starts, x.shape, sizes):
+        if dim != size and (start.const is None or not dims.is_static(dim - size)):
+            return None
+        known.append(0 if dim == size else min(max(int(scalar(start)), 0), dim - size))
+    limits = tuple(start + size for start, size in zip(known, sizes))
+    params = {"start_indices": tuple(known), "limit_indices": limits, "strides": (1,) * x.ndim}
+    return b.add("slice", [x], [(sizes, x.dtype)], params)[0]
+
+
+@SIMPLIFY.on("slice")
+def slice_before_transpose(b: Builder, node: Node) -> Value | None:
+    if not (inner := node.inputs[0].made_by("transpose")):
+        return None
+    order = inner.params["permutation"]
+    inverse = np.argsort(order)
+    params = {name: tuple(values[i] for i in inverse) for name, values in node.params.items()}
+    shape = tuple(node.output.shape[i] for i in inverse)
+    return b.transpose(b.add("slice", inner.inputs, [(shape, node.output.dtype)], params)[0], order)

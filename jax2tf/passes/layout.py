@@ -1,0 +1,168 @@
+"""Moving transposes and reshapes later, until they cancel or leave kernels next to each other."""
+
+import math
+
+import numpy as np
+
+from jax2tf.dims import Shape
+from jax2tf.ir import ops
+from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
+from jax2tf.ir.graph import Node, Value
+from jax2tf.passes.fold import is_own_constant
+
+LAYOUT = Rewrites()
+_PER_AXIS_PARAMS = ("start_indices", "limit_indices", "strides", "padding")
+
+
+def _order(value: Value) -> tuple[int, ...] | None:
+    node = value.made_by("transpose")
+    return tuple(node.params["permutation"]) if node else None
+
+
+def _undoes_freely(value: Value, order: tuple[int, ...]) -> bool:
+    if not value.shape or _order(value) == order or is_own_constant(value):
+        return True
+    moved = [order[axis] for axis, dim in enumerate(value.shape) if dim != 1]
+    return moved == sorted(moved)
+
+
+@LAYOUT.on(*ops.ELEMENTWISE, "concatenate", "slice", "pad_edges", "split", "rev")
+def transpose_later(b: Builder, node: Node) -> list[Value] | None:
+    whole = [
+        x for x in node.inputs if node.op not in ops.ELEMENTWISE or x.shape == node.output.shape
+    ]
+    order = next(filter(None, map(_order, whole)), None)
+    if order is None or not all(_undoes_freely(x, order) for x in node.inputs):
+        return None
+    inverse = np.argsort(order).tolist()
+    params = dict(node.params)
+    if node.op not in ops.ELEMENTWISE:
+        for name, value in node.params.items():
+            if name in _PER_AXIS_PARAMS:
+                params[name] = tuple(value[axis] for axis in inverse)
+            elif name in ("axis", "dimension"):
+                params[name] = order[value]
+            elif name == "dimensions":
+                params[name] = tuple(order[axis] for axis in value)
+    inputs = [b.transpose(x, inverse) if x.shape else x for x in node.inputs]
+    results = [(tuple(y.shape[axis] for axis in inverse), y.dtype) for y in node.outputs]
+    outputs = b.add(node.op, inputs, results, params, primitive=node.primitive)
+    return [b.transpose(y, order) for y in outputs]
+
+
+@LAYOUT.on(*ops.REDUCTIONS)
+def reduce_before_transpose(b: Builder, node: Node) -> Value | None:
+    if not (inner := node.inputs[0].made_by("transpose")):
+        return None
+    x, order = inner.inputs[0], inner.params["permutation"]
+    axes = tuple(sorted(order[axis] for axis in node.params["axes"]))
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    reduced = b.op(node.op, x, shape=tuple(x.shape[axis] for axis in kept), axes=axes)
+    return b.transpose(reduced, (kept.index(axis) for axis in order if axis not in axes))
+
+
+def _operand_shape(x: Value, shape: Shape, source: Shape) -> Shape | None:
+    """The shape in which `x` broadcasts against `source` as it did against `shape`."""
+    if not x.shape:
+        return ()
+    if x.shape == shape:
+        view = x.made_by("reshape")
+        # Towards lower rank only, or two reshaped operands would pull the node back and forth.
+        return (
+            source
+            if len(source) < len(shape) or (view and view.inputs[0].shape == source)
+            else None
+        )
+    for split in range(1, len(shape)):
+        if math.prod(shape[split:]) == source[-1]:
+            if x.shape == (1,) * split + shape[split:]:
+                return (1,) * (len(source) - 1) + source[-1:]
+            if x.shape == shape[:split] + (1,) * (len(shape) - split):
+                return (*source[:-1], 1)
+    return None
+
+
+@LAYOUT.on(*ops.ELEMENTWISE)
+def reshape_later(b: Builder, node: Node) -> Value | None:
+    shape = node.output.shape
+    for view in filter(None, (x.made_by("reshape") for x in node.inputs if x.shape == shape)):
+        if not (source := view.inputs[0].shape):
+            continue
+        shapes = [_operand_shape(x, shape, source) for x in node.inputs]
+        if None not in shapes:
+            inputs = [b.reshape(x, own) for x, own in zip(node.inputs, shapes) if own is not None]
+            (result,) = b.copy(node, inputs, [(broadcast_shape(inputs), node.output.dtype)])
+            return b.reshape(result, shape)
+    return None
+
+
+@LAYOUT.on(*ops.REDUCTIONS)
+def reduce_before_reshape(b: Builder, node: Node) -> Value | None:
+    x = node.inputs[0]
+    if not (view := x.made_by("reshape")) or tuple(node.params["axes"]) != (x.ndim - 1,):
+        return None
+    source = view.inputs[0]
+    if not 0 < source.ndim < x.ndim or source.shape[-1] != x.shape[-1]:
+        return None
+    reduced = b.op(node.op, source, shape=source.shape[:-1], axes=(source.ndim - 1,))
+    return b.reshape(reduced, node.output.shape)
+
+
+@LAYOUT.on("transpose")
+def product_the_other_way(b: Builder, node: Node) -> Value | None:
+    """A transpose that keeps the last axis copies whole rows, and is several times faster."""
+    product, order = node.inputs[0].made_by("matmul"), node.params["permutation"]
+    rank = len(order)
+    if not product or product.output.uses > 1 or order[-1] != rank - 2:
+        return None
+    shape = product.output.shape
+    swapped = b.op(
+        "matmul",
+        *product.inputs[::-1],
+        shape=(*shape[:-2], shape[-1], shape[-2]),
+        transpose_a=not product.params["transpose_b"],
+        transpose_b=not product.params["transpose_a"],
+    )
+    exchange = {rank - 1: rank - 2, rank - 2: rank - 1}
+    return b.transpose(swapped, (exchange.get(axis, axis) for axis in order))
+
+
+@LAYOUT.on("matmul")
+def transposed_operands(b: Builder, node: Node) -> Value | None:
+    """The kernel takes transposed matrices as they are; constant weights are turned beforehand."""
+    rank = node.output.ndim
+    turn = (*range(rank - 2), rank - 1, rank - 2)
+    for position, flag in enumerate(("transpose_a", "transpose_b")):
+        x = node.inputs[position]
+        if _order(x) == turn or (node.params[flag] and is_own_constant(x)):
+            inputs = [
+                b.transpose(x, turn) if i == position else y for i, y in enumerate(node.inputs)
+            ]
+            params = {**node.params, flag: not node.params[flag]}
+            return b.op("matmul", *inputs, shape=node.output.shape, **params)
+    return None
+
+
+@LAYOUT.on("transpose")
+def transpose_without_unit_axes(b: Builder, node: Node) -> Value | None:
+    x, order = node.inputs[0], node.params["permutation"]
+    long_axes = [axis for axis, dim in enumerate(x.shape) if dim != 1]
+    view = x.made_by("reshape")
+    if not view or view.inputs[0].shape != tuple(x.shape[axis] for axis in long_axes):
+        return None
+    turned = b.transpose(view.inputs[0], (long_axes.index(a) for a in order if a in long_axes))
+    return b.reshape(turned, node.output.shape)
+
+
+@LAYOUT.on("add")
+def add_before_splitting(b: Builder, node: Node) -> Value | None:
+    """The gates of a recurrent cell: one sum and one split, which the other gates then share."""
+    left, right = (x.made_by("split") for x in node.inputs)
+    if not left or not right or left.params != right.params:
+        return None
+    part = left.outputs.index(node.inputs[0])
+    if right.outputs[part] is not node.inputs[1] or left.inputs[0].shape != right.inputs[0].shape:
+        return None
+    if any(value.uses > 1 for value in left.outputs + right.outputs):
+        return None
+    return b.copy(left, [b.op("add", left.inputs[0], right.inputs[0])])[part]

@@ -1,0 +1,102 @@
+"""Per-channel scales and shifts: into the weights before them, or into one kernel each."""
+
+import numpy as np
+
+from jax2tf import dims, dtypes
+from jax2tf.ir.builder import Builder, Rewrites
+from jax2tf.ir.graph import Node, Value
+from jax2tf.passes.fold import is_own_constant
+
+LINEAR = Rewrites()
+PRODUCTS = ("matmul", "conv2d", "conv3d", "depthwise_conv2d", "conv2d_transpose")
+# Beyond these a folded scale could overflow or flush a weight that the original order did not.
+_MILDEST_SCALE, _STRONGEST_SCALE = 1e-12, 1e12
+
+
+def _per_channel(b: Builder, node: Node, *, commutes: bool) -> tuple[Value, Value] | None:
+    """The whole operand of a binary node, and the other as a vector over the last axis."""
+    shape = node.output.shape
+    if len(shape) < 2 or node.output.dtype not in dtypes.FLOATS | dtypes.HALVES:
+        return None
+    for x, other in [node.inputs, node.inputs[::-1]][: 1 + commutes]:
+        if x.shape == shape and other.shape == (1,) * (len(shape) - 1) + shape[-1:]:
+            if other.shape == shape and not x.made_by(*PRODUCTS, "bias_add"):
+                continue
+            return x, b.reshape(other, shape[-1:])
+        if (
+            x.shape == shape
+            and other.const is not None
+            and not other.shape
+            and dims.is_static(shape[-1])
+        ):
+            return x, b.constant(np.full(shape[-1:], other.const))
+    return None
+
+
+def _sole(value: Value, *ops: str) -> Node | None:
+    return value.made_by(*ops) if value.uses <= 1 else None
+
+
+def _bias_add(b: Builder, x: Value, bias: Value) -> Value:
+    return b.op("bias_add", x, bias, shape=x.shape)
+
+
+@LINEAR.on("add", "sub")
+def shift(b: Builder, node: Node) -> Value | None:
+    if not (found := _per_channel(b, node, commutes=node.op == "add")):
+        return None
+    x, amount = found
+    earlier = _sole(x, "bias_add")
+    if earlier and amount.const is not None and earlier.inputs[1].const is not None:
+        return _bias_add(b, earlier.inputs[0], b.op(node.op, earlier.inputs[1], amount))
+    if any(not operand.shape for operand in node.inputs) and not _sole(x, *PRODUCTS):
+        return None
+    if node.op == "add" and (fused := _batch_norm(b, x, amount)):
+        return fused
+    if node.op == "sub" and amount.const is None:
+        return None
+    return _bias_add(b, x, b.op("neg", amount) if node.op == "sub" else amount)
+
+
+def _batch_norm(b: Builder, scaled: Value, offset: Value) -> Value | None:
+    """`(x - mean) * scale + offset` in one pass, where the weights cannot take it in."""
+    product = _sole(scaled, "mul")
+    if not product or scaled.dtype != dtypes.FLOAT32 or scaled.ndim != 4:
+        return None
+    if not dims.is_static(scaled.shape[-1]) or not (
+        found := _per_channel(b, product, commutes=True)
+    ):
+        return None
+    x, scale = found
+    mean = b.constant(np.zeros(scale.shape, scale.dtype))
+    if bias := _sole(x, "bias_add"):
+        x, mean = bias.inputs[0], b.op("neg", bias.inputs[1])
+    elif (centring := _sole(x, "sub")) and (found := _per_channel(b, centring, commutes=False)):
+        x, mean = found
+    return b.op("batch_norm", x, scale, offset, mean, shape=x.shape)
+
+
+@LINEAR.on("mul", "div")
+def scale_into_weights(b: Builder, node: Node) -> Value | None:
+    if node.output.dtype not in dtypes.FLOATS:  # In half floats, it would round differently.
+        return None
+    if not (found := _per_channel(b, node, commutes=node.op == "mul")) or found[1].const is None:
+        return None
+    x, factor = found[0], found[1].const
+    with np.errstate(all="ignore"):
+        factor = 1 / factor if node.op == "div" else factor
+    size = np.abs(factor)
+    if not np.all((factor == 0) | ((size > _MILDEST_SCALE) & (size < _STRONGEST_SCALE))):
+        return None
+    bias = _sole(x, "bias_add")
+    product = _sole(bias.inputs[0] if bias else x, *PRODUCTS)
+    if not product or (weights := product.inputs[1]).const is None or not is_own_constant(weights):
+        return None
+    if product.op == "depthwise_conv2d":
+        aligned = factor.reshape(weights.shape[2:])
+    elif product.op == "conv2d_transpose" or product.params.get("transpose_b"):
+        aligned = factor[:, None]
+    else:
+        aligned = factor
+    (result,) = b.copy(product, [product.inputs[0], b.constant(weights.const * aligned)])
+    return _bias_add(b, result, b.op("mul", bias.inputs[1], b.constant(factor))) if bias else result

@@ -111,7 +111,7 @@ _NUMBERS = _FLOAT32 | _INT32
 _SMALL_RUNTIME_ROWS = (
     (f"{_MOVES} {_COMPARISONS} AddV2 Sub Maximum Minimum Max Min Sum Cumsum", _NUMBERS),
     ("ArgMax ArgMin TopKV2 ScatterNd", _NUMBERS),
-    (_LOGIC, BOOLS),
+    (f"{_LOGIC} Transpose BroadcastTo ConcatV2 Slice GatherV2", BOOLS),
     ("FloorDiv", _INT32),
     (
         "Mul Neg Abs Square RealDiv FloorMod Pow Floor Ceil Round Sqrt Tanh Sigmoid Sin Cos",

@@ -1,0 +1,367 @@
+"""Scores jax2tf on the primitive test cases that ship inside the jax wheel.
+
+    python tools/conformance.py plain xla native --output results.jsonl
+    python tools/conformance.py tfjs tflite --per-group 5
+    python tools/conformance.py tflite --group gather sort --shard 1/4
+
+A case is ok; refused (an UnsupportedError while converting); wrong (another value, shape or dtype
+than JAX's); or crashed (any other error, or the death of the process). TF.js and TFLite get the
+float32, int32 and bool cases, with assume_finite=False. The exit status is 1 if any case is wrong
+or crashed.
+
+Results are JSON lines, so the files of several shards are merged by joining them. A run that is
+given an existing --output goes on where that one stopped.
+"""
+
+import argparse
+import faulthandler
+import functools
+import gc
+import json
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MODES: dict[str, dict[str, Any]] = {
+    "plain": {"enable_xla": False},
+    "xla": {},
+    "native": {"native_serialization": True},
+}
+SMALL_RUNTIMES = ("tfjs", "tflite")
+TARGETS = (*MODES, *SMALL_RUNTIMES)
+VERDICTS = ("ok", "refused", "wrong", "crashed")
+
+_SMALL_DTYPES = ("float32", "int32", "bool")
+_SECONDS_PER_CASE = 120
+_TOLERANCES = {"bfloat16": 4e-2, "float16": 6e-3, "float32": 1e-4, "complex64": 1e-4}
+# These iterate or factorise, so their rounding depends on the algorithm.
+_ITERATIVE = {
+    *("cholesky", "custom_linear_solve", "eig", "eigh", "lu", "qr", "svd", "triangular_solve"),
+    *("igamma", "igammac", "random_gamma", "regularized_incomplete_beta"),
+}
+_ITERATIVE_TOLERANCE = 2e-3
+
+Arrays = list[np.ndarray]
+
+
+class Case(NamedTuple):
+    name: str
+    group: str
+    dtype: str
+
+
+class Result(NamedTuple):
+    target: str
+    group: str
+    name: str
+    # One of VERDICTS, or "skipped" where JAX itself cannot run the case.
+    verdict: str
+    detail: str = ""
+    jax: str = ""
+
+
+def read_results(paths: Iterable[Path]) -> list[Result]:
+    """Of several results for one case and target, the last counts."""
+    lines = [line for path in paths for line in path.read_text().splitlines()]
+    results = [Result(**json.loads(line)) for line in lines]
+    return list({(result.target, result.name): result for result in results}.values())
+
+
+def summary(results: Iterable[Result]) -> str:
+    counts = Counter(result.verdict for result in results)
+    judged = sum(counts[verdict] for verdict in VERDICTS)
+    others = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS[1:])
+    return f"{counts['ok']}/{judged} ok ({counts['ok'] / max(judged, 1):.1%}), {others}"
+
+
+# Comparing with JAX.
+
+
+def _adjoint(matrices: np.ndarray) -> np.ndarray:
+    return matrices.conj().swapaxes(-1, -2)
+
+
+def _eig_invariants(params: dict[str, Any], values: np.ndarray, *vectors: np.ndarray) -> Arrays:
+    found = [np.sort(values.real), np.sort(values.imag)]
+    for position, basis in enumerate(vectors):
+        left = position == 0 and params["compute_left_eigenvectors"]
+        scaled = basis * (values.conj() if left else values)[..., None, :]
+        found.append(scaled @ np.linalg.inv(basis))
+    return found
+
+
+def _ties_in_order(params: dict[str, Any], operands: Arrays) -> Arrays:
+    """An unstable sort fixes the order of the keys, and which other elements go with each."""
+    axis = params["dimension"]
+    order = np.lexsort(operands[::-1], axis)
+    return operands[: params["num_keys"]] + [np.take_along_axis(x, order, axis) for x in operands]
+
+
+def invariants(group: str, params: dict[str, Any], results: Arrays) -> Arrays:
+    """What is unique about results that are defined only up to sign, order or ties."""
+    if not all(x.size for x in results):
+        return results
+    if group == "cholesky":
+        return [np.tril(results[0])]
+    if group == "qr":
+        q, r = results[:2]
+        return [np.abs(r), q @ r, _adjoint(q) @ q]
+    if group == "svd" and len(results) == 3:
+        s, u, vh = results
+        rank = s.shape[-1]
+        product = (u[..., :rank] * s[..., None, :]) @ vh[..., :rank, :]
+        return [s, product, _adjoint(u) @ u, vh @ _adjoint(vh)]
+    if group == "eigh":
+        vectors, values = results
+        product = (vectors * values[..., None, :]) @ _adjoint(vectors)
+        return [values, product, _adjoint(vectors) @ vectors]
+    if group == "eig":
+        return _eig_invariants(params, *results)
+    if group == "approx_top_k":
+        return results[:1]
+    if group == "sort" and not params["is_stable"] and len(results) > params["num_keys"]:
+        return _ties_in_order(params, results)
+    return results
+
+
+def difference(harness: Any, got: Arrays, want: Arrays) -> str | None:
+    """How `got` differs from JAX's answer, if it does."""
+    types = [[f"{x.dtype}{list(x.shape)}" for x in side] for side in (got, want)]
+    if types[0] != types[1]:
+        return f"{types[0]} instead of {types[1]}"
+    group = harness.group_name
+    try:
+        pairs = list(zip(*(invariants(group, harness.params, side) for side in (got, want))))
+    except np.linalg.LinAlgError as error:
+        return str(error)
+    for a, b in pairs:
+        if b.dtype.kind in "biu":
+            differs = a != b
+        else:
+            kinds = (b.dtype.name, np.dtype(harness.dtype).name)
+            limit = max(_TOLERANCES.get(kind, 1e-9) for kind in kinds)
+            limit = max(limit, _ITERATIVE_TOLERANCE) if group in _ITERATIVE else limit
+            a, b = (x.astype(np.complex128 if b.dtype.kind == "c" else np.float64) for x in (a, b))
+            differs = ~np.isclose(a, b, limit, limit, equal_nan=True)
+        if differs.any():
+            share = f"{differs.sum()} of {differs.size} differ"
+            return f"{share}: {a[differs][:4]} instead of {b[differs][:4]}"
+    return None
+
+
+# Running a case. This happens in a worker process, which a runtime may kill.
+
+
+@functools.cache
+def _harnesses() -> dict[str, Any]:
+    from jax._src.internal_test_util.test_harnesses import all_harnesses
+
+    warnings.simplefilter("ignore")
+    found: dict[str, Any] = {}
+    for harness in all_harnesses:
+        if harness.filter(device_under_test="cpu"):
+            name = harness.fullname
+            while name in found:
+                name += "'"
+            found[name] = harness
+    return found
+
+
+def _cases() -> list[Case]:
+    return [Case(n, h.group_name, np.dtype(h.dtype).name) for n, h in sorted(_harnesses().items())]
+
+
+@functools.lru_cache(maxsize=1)
+def _jax_answer(name: str) -> tuple[Arrays, Arrays]:
+    import jax
+
+    harness = _harnesses()[name]
+    arguments = list(map(np.asarray, harness.dyn_args_maker(np.random.RandomState(0))))
+    return arguments, list(map(np.asarray, jax.tree.leaves(jax.jit(harness.dyn_fun)(*arguments))))
+
+
+def _on_tensorflow(mode: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
+    import jax
+    import tensorflow as tf
+
+    import jax2tf
+
+    tensors = list(map(tf.constant, arguments))
+    converted = jax2tf.convert(fn, **MODES[mode])
+    traced = tf.function(converted, autograph=False, jit_compile=mode != "plain")
+    function = traced.get_concrete_function(*tensors)
+    if mode == "plain":
+        graph = function.graph.as_graph_def()
+        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+        if foreign := {n.op for n in nodes if n.op.startswith("Xla") or "PyFunc" in n.op}:
+            raise RuntimeError(f"a plain graph holds {sorted(foreign)}")
+    return {mode: [np.asarray(x.numpy()) for x in jax.tree.leaves(function(*tensors))]}
+
+
+@functools.cache
+def _node() -> Any:
+    from jax2tf.formats import tfjs_runtime
+
+    return tfjs_runtime.Runtime(timeout=_SECONDS_PER_CASE / 2)
+
+
+def _on_small_runtime(to: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
+    """Through export's own writers, without the inputs that export would make up."""
+    import jax
+
+    from jax2tf.exporting import writers
+    from jax2tf.exporting.entry import Entry, Parameters, Signature
+    from jax2tf.exporting.plan import Settings
+    from jax2tf.formats import tflite
+
+    feeds = {f"x{i}": x for i, x in enumerate(arguments)} or {"unused": np.zeros(1, np.float32)}
+    signature = Signature(lambda _, *xs: jax.tree.leaves(fn(*xs[: len(arguments)])), feeds)
+    entry = Entry("serving_default", signature, Parameters(None))
+    settings = Settings(to, assume_finite=False)
+    feeds = {name: np.asarray(x, entry.inputs[name][1]) for name, x in feeds.items()}
+    feeds = writers.carried(feeds, settings.target)
+    with tempfile.TemporaryDirectory() as folder:
+        path = writers.write([entry], {}, settings, Path(folder, "case")).path
+        if to == "tflite":
+            runs = {"LiteRT": tflite.run(path, entry.name, feeds)}
+        else:
+            runs = {backend: _node().run(path, feeds, backend) for backend in ("cpu", "wasm")}
+
+    def uncarried(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """In JAX's dtype, unless that would hide an integer that is out of its range."""
+        narrow = x.astype(dtype)
+        fits = dtype.kind not in "iu" or dtype.itemsize == 4 or np.array_equal(narrow, x)
+        return narrow if fits and x.dtype == settings.target.physical(dtype) else x
+
+    return {
+        where: [uncarried(outputs[name], dtype) for name, (_, dtype) in entry.outputs.items()]
+        for where, outputs in runs.items()
+    }
+
+
+def _judge(name: str, target: str) -> tuple[str, str]:
+    from jax2tf.errors import UnsupportedError
+
+    harness = _harnesses()[name]
+    try:
+        arguments, want = _jax_answer(name)
+    except Exception as error:
+        return "skipped", f"JAX cannot run it: {error}"
+    try:
+        run = _on_tensorflow if target in MODES else _on_small_runtime
+        answers = run(target, harness.dyn_fun, arguments)
+    except UnsupportedError as error:
+        return "refused", "; ".join(dict.fromkeys(each.reason for each in error.obstacles))
+    except Exception as error:
+        return "crashed", f"{type(error).__name__}: {error}"
+    for where, got in answers.items():
+        if text := difference(harness, got, want):
+            return "wrong", f"on {where}, {text}"
+    return "ok", ""
+
+
+def _score(case: Case, target: str) -> Result:
+    import jax
+
+    faulthandler.dump_traceback_later(_SECONDS_PER_CASE, exit=True)
+    verdict, detail = _judge(case.name, target)
+    faulthandler.cancel_dump_traceback_later()
+    # The SavedModel writer collects garbage, and would walk all of TensorFlow and JAX each time.
+    gc.collect()
+    gc.freeze()
+    detail = " ".join(detail.split())[:400]
+    return Result(target, case.group, case.name, verdict, detail, jax.__version__)
+
+
+# Choosing the cases, and outliving the worker.
+
+
+def choose(cases: Sequence[Case], target: str, options: argparse.Namespace) -> list[Case]:
+    groups = defaultdict(list)
+    for case in cases:
+        wanted = not options.group or case.group in options.group
+        if wanted and (target in MODES or case.dtype in _SMALL_DTYPES):
+            groups[case.group].append(case)
+    rng = random.Random(options.seed)
+    chosen = [
+        case
+        for members in groups.values()
+        for case in rng.sample(members, min(len(members), options.per_group or len(members)))
+    ]
+    chosen = rng.sample(chosen, min(len(chosen), options.sample or len(chosen)))
+    shard, shards = options.shard
+    return sorted(chosen)[shard - 1 :: shards]
+
+
+def run(options: argparse.Namespace, known: Sequence[Result]) -> Iterator[Result]:
+    """The results of the chosen cases, but for those that `known` settles."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    settled = {(r.name, r.target) for r in known if r.verdict == "ok" or not options.retry}
+    start = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    worker = start()
+    try:
+        cases = worker.submit(_cases).result()
+        if unknown := set(options.group or ()) - {case.group for case in cases}:
+            sys.exit(f"JAX has no cases in the groups {sorted(unknown)}")
+        jobs = [(c, target) for target in options.targets for c in choose(cases, target, options)]
+        # By case, so that JAX's answer serves every target.
+        for case, target in sorted(jobs):
+            if (case.name, target) in settled:
+                continue
+            try:
+                yield worker.submit(_score, case, target).result()
+            except BrokenProcessPool:
+                yield Result(target, case.group, case.name, "crashed", "the process died or hung")
+                worker = start()
+    finally:
+        worker.shutdown()
+
+
+def _shard(text: str) -> tuple[int, int]:
+    shard, shards = map(int, text.split("/"))
+    if not 1 <= shard <= shards:
+        raise argparse.ArgumentTypeError("shards count from 1/N to N/N")
+    return shard, shards
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("targets", nargs="+", choices=TARGETS)
+    parser.add_argument("--group", nargs="+", help="only these groups of cases")
+    parser.add_argument("--per-group", type=int, metavar="N", help="at most N cases of each group")
+    parser.add_argument("--sample", type=int, metavar="N", help="at most N cases for each target")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shard", type=_shard, default=(1, 1), metavar="K/N")
+    parser.add_argument("--output", type=Path, help="the file to which results are added")
+    parser.add_argument("--retry", action="store_true", help="run again what is not ok in --output")
+    options = parser.parse_args()
+
+    known = read_results([options.output]) if options.output and options.output.exists() else []
+    results = {(result.target, result.name): result for result in known}
+    with open(options.output or os.devnull, "a") as output:
+        for result in run(options, known):
+            results[result.target, result.name] = result
+            print(json.dumps(result._asdict()), file=output, flush=True)
+            if result.verdict in ("wrong", "crashed"):
+                print(f"{result.verdict}, {result.target}: {result.name}\n    {result.detail}")
+    scored = [result for result in results.values() if result.target in options.targets]
+    for target in options.targets:
+        print(f"{target}: {summary(result for result in scored if result.target == target)}")
+    return int(any(result.verdict in ("wrong", "crashed") for result in scored))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -7,6 +7,7 @@ from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Graph, Node, Value
 
 HOIST = Rewrites()
+LAST_STEP = Rewrites()
 # How much larger than its input a projection may be: all of its steps are then held at once.
 _MOST_GROWTH = 32
 
@@ -49,7 +50,7 @@ def project_before_the_loop(b: Builder, node: Node) -> list[Value] | None:
     return b.add("scan", node.inputs + stacked, results, node.params, [region])
 
 
-@HOIST.on("slice")
+@LAST_STEP.on("slice")
 def only_the_last_step(b: Builder, node: Node) -> Value | None:
     """The last of a scan's stacked outputs, where that is also its final state."""
     stacked = node.inputs[0]

@@ -86,7 +86,7 @@ def _operand_shape(x: Value, shape: Shape, source: Shape) -> Shape | None:
 def reshape_later(b: Builder, node: Node) -> Value | None:
     shape = node.output.shape
     for view in filter(None, (x.made_by("reshape") for x in node.inputs if x.shape == shape)):
-        if not (source := view.inputs[0].shape):
+        if not shape or not (source := view.inputs[0].shape):
             continue
         shapes = [_operand_shape(x, shape, source) for x in node.inputs]
         if None not in shapes:

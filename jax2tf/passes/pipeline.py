@@ -9,12 +9,13 @@ from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, rewrite
 from jax2tf.ir.graph import Graph, Node, Value, prune
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.fold import FOLD, worth_folding
-from jax2tf.passes.hoist import HOIST
+from jax2tf.passes.hoist import HOIST, LAST_STEP
 from jax2tf.passes.layout import LAYOUT
 from jax2tf.passes.legalise import legalise
 from jax2tf.passes.linear import LINEAR
 from jax2tf.passes.loops import drop_dead_state
 from jax2tf.passes.merge import merge_products
+from jax2tf.passes.pairs import split_complex
 from jax2tf.passes.recover import ACTIVATIONS, RECOVER
 from jax2tf.passes.simplify import SIMPLIFY
 from jax2tf.targets import Target
@@ -55,10 +56,13 @@ def lower(
     graph: Graph, target: Target, *, optimise: bool = True, evaluate: Evaluate | None = None
 ) -> Graph:
     """From an imported graph to one in which every node has a rule for `target`."""
+    graph = split_complex(graph, target)
     if not optimise:
         return legalise(graph, target, CANONICAL)
     graph = _without_dead_state(rewrite(graph, CLEANUP))
-    recover = Rewrites(CLEANUP, RECOVER, HOIST)
+    recover = Rewrites(CLEANUP, RECOVER, LAST_STEP)
+    if not target.compiled:  # XLA fuses the read of each row into the step, and stops vectorising.
+        recover = Rewrites(recover, HOIST)
     if target.assume_finite:
         recover = Rewrites(recover, ACTIVATIONS)
     if evaluate:

@@ -1,10 +1,12 @@
 """Removing work that changes nothing: reshape and transpose chains, broadcasts, identities."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from jax2tf import dims, dtypes
+from jax2tf.dims import Shape
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
 from jax2tf.ir.graph import Node, Value
@@ -122,6 +124,12 @@ def slice_of_join(b: Builder, node: Node) -> Value | None:
     return None
 
 
+def _slice_from(b: Builder, x: Value, starts: Sequence[int], sizes: Shape) -> Value:
+    limits = tuple(start + size for start, size in zip(starts, sizes))
+    params = {"start_indices": tuple(starts), "limit_indices": limits, "strides": (1,) * x.ndim}
+    return b.add("slice", [x], [(sizes, x.dtype)], params)[0]
+
+
 @SIMPLIFY.on("dynamic_slice")
 def slice_at_known_place(b: Builder, node: Node) -> Value | None:
     (x, *starts), sizes = node.inputs, node.output.shape
@@ -130,9 +138,20 @@ def slice_at_known_place(b: Builder, node: Node) -> Value | None:
         if dim != size and (start.const is None or not dims.is_static(dim - size)):
             return None
         known.append(0 if dim == size else min(max(int(scalar(start)), 0), dim - size))
-    limits = tuple(start + size for start, size in zip(known, sizes))
-    params = {"start_indices": tuple(known), "limit_indices": limits, "strides": (1,) * x.ndim}
-    return b.add("slice", [x], [(sizes, x.dtype)], params)[0]
+    return _slice_from(b, x, known, sizes)
+
+
+@SIMPLIFY.on("gather")
+def gather_of_one_known_window(b: Builder, node: Node) -> Value | None:
+    """How JAX indexes with a constant when another dimension is free."""
+    (x, indices), sizes = node.inputs, tuple(node.params["slice_sizes"])
+    if indices.const is None or indices.ndim != 1:
+        return None
+    given = dict(zip(node.params["dimension_numbers"].start_index_map, indices.const.tolist()))
+    starts = [given.get(axis, 0) for axis in range(x.ndim)]
+    if not all(a >= 0 and dims.at_least(n, a + size) for a, n, size in zip(starts, x.shape, sizes)):
+        return None
+    return b.reshape(_slice_from(b, x, starts, sizes), node.output.shape)
 
 
 @SIMPLIFY.on("slice")

@@ -95,6 +95,11 @@ def parse_inputs(
     drafts = {}
     for name, value in inputs.items():
         check_input_name(name)
+        if twins := [other for other in drafts if other.lower() == name.lower()]:
+            raise InputError(
+                f"the inputs '{twins[0]}' and '{name}' differ only in case, which a SavedModel "
+                "cannot tell apart; rename one"
+            )
         try:
             drafts[name] = _draft(value)
         except InputError as error:

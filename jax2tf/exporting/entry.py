@@ -1,8 +1,10 @@
 """One function of an export, traced, with names for its inputs and outputs."""
 
 import dataclasses
+import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,11 +22,12 @@ from jax2tf.program import trace_flat
 from jax2tf.specs import parse_inputs
 
 Feeds = dict[str, np.ndarray]
+DEFAULT_SIGNATURE = "serving_default"
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """A further function of the same weights. The fields are `export`'s arguments of those names."""
+    """A further function of the same weights. The fields are as `export`'s arguments."""
 
     fn: Callable[..., Any]
     inputs: Mapping[str, Any]
@@ -39,16 +42,38 @@ def path_name(path: Sequence[Any], separator: str) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=separator)
 
 
+def _names_and_roles(params: Any) -> Iterator[tuple[str, bool]]:
+    """For each leaf, its name, and whether Flax would train it rather than keep it as state."""
+    nnx = sys.modules.get("flax.nnx")
+
+    def is_box(node: Any) -> bool:
+        return nnx is not None and isinstance(node, nnx.Variable)
+
+    nodes = jax.tree_util.tree_leaves_with_path(params, is_leaf=is_box)
+    collections = [path_name(path[:1], "") for path, _ in nodes]
+    is_flax = "params" in collections
+    for (path, node), collection in zip(nodes, collections):
+        if nnx is not None and is_box(node):
+            learned = isinstance(node, nnx.Param)
+        else:
+            learned = collection == "params" if is_flax else collection != "batch_stats"
+        for inner, _ in jax.tree_util.tree_leaves_with_path(node):
+            yield path_name(path + inner[1:], "/") or "params", learned
+
+
 class Parameters:
     """The arrays in a tree of parameters. Its other leaves are constants of the program."""
 
     def __init__(self, params: Any) -> None:
-        paths, self._tree = jax.tree_util.tree_flatten_with_path(plain_containers(params))
+        params = plain_containers(params)
+        paths, self._tree = jax.tree_util.tree_flatten_with_path(params)
         self._leaves = [leaf.numpy() if tf.is_tensor(leaf) else leaf for _, leaf in paths]
         self._places = [
             i for i, leaf in enumerate(self._leaves) if isinstance(leaf, np.ndarray | jax.Array)
         ]
-        self.names = [path_name(paths[i][0], "/") or "params" for i in self._places]
+        roles = list(_names_and_roles(params))
+        self.names = [roles[i][0] for i in self._places]
+        self.learned = [roles[i][1] for i in self._places]
         self.arrays = [self._leaves[i] for i in self._places]
 
     def with_arrays(self, arrays: Sequence[Any]) -> Any:
@@ -98,11 +123,25 @@ def _with_field_names(outputs: Any) -> Any:
     return jax.tree.map(as_dict, outputs, is_leaf=is_named)
 
 
+def _check_callable(fn: Any, inputs: Sequence[str]) -> None:
+    call = f"fn({', '.join(['params', *inputs])})"
+    if not callable(fn):
+        raise InputError(f"export takes a function, to call as {call}, not {type(fn).__name__}")
+    if hasattr(fn, "apply") and hasattr(fn, "init"):
+        raise InputError(f"export takes a function, to call as {call}; pass the module's .apply")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(None, *inputs)
+    except ValueError:  # A built-in that does not tell its parameters.
+        pass
+    except TypeError as error:
+        raise InputError(
+            f"export calls {call}, even if params is None, and the function does not take that: "
+            f"{error}. Wrap it in a lambda that does"
+        ) from None
+
+
 class Entry:
     def __init__(self, name: str, signature: Signature, parameters: Parameters) -> None:
-        if not callable(signature.fn):
-            kind = type(signature.fn).__name__
-            raise InputError(f"export takes a function fn(params, *inputs), not {kind}")
         self.name, self.signature, self.parameters = name, signature, parameters
         given = signature.inputs
         self._key_impls = {
@@ -114,6 +153,7 @@ class Entry:
             keys = {name: jax.ShapeDtypeStruct(*physical(given[name])) for name in self._key_impls}
             given = {**given, **keys}
         specs = parse_inputs(given, signature.constraints)
+        _check_callable(signature.fn, list(specs))
         # Without x64, JAX computes in 32 bits whatever it is given.
         self.inputs: dict[str, Result] = {
             name: (spec.shape, np.dtype(jax.dtypes.canonicalize_dtype(spec.dtype)))

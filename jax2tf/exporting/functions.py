@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf import dtypes, gradients
-from jax2tf.emit import Store, emit
+from jax2tf.emit import LARGEST_INLINE_CONSTANT, Store, emit
 from jax2tf.errors import InputError
 from jax2tf.exporting.entry import Entry, Parameters, output_names
 from jax2tf.exporting.samples import model_inputs
+from jax2tf.frontend import compat
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.pipeline import lower
-from jax2tf.program import Mode, Program, run_checked
+from jax2tf.program import Mode, Program, run_checked, trace_flat
 from jax2tf.rules.context import Tensor
 from jax2tf.sizes import Sizes
 from jax2tf.targets import TENSORFLOW, Target
@@ -67,31 +68,49 @@ def without_gradient(body: Body) -> Body:
 
 
 def named_variables(parameters: Parameters, train: bool = True) -> list[tf.Variable]:
-    """Where there is a "params" collection, as in Flax, only that one is trained."""
-    collections = [name.split("/")[0] for name in parameters.names]
+    """Copies of the parameters, under their names in the tree."""
     variables = []
-    for name, collection, array in zip(parameters.names, collections, parameters.host_arrays()):
-        trained = collection == "params" if "params" in collections else collection != "batch_stats"
+    for name, learned, array in zip(parameters.names, parameters.learned, parameters.host_arrays()):
         legal = re.sub(r"[^A-Za-z0-9_./-]", "_", name)
         variables.append(
             tf.Variable(
                 array,
-                trainable=train and trained and dtypes.is_inexact(array.dtype),
+                trainable=train and learned and dtypes.is_inexact(array.dtype),
                 name=legal if legal[0].isalnum() else f"v{legal}",
             )
         )
     return variables
 
 
+def _with_weights_as_arguments(jaxpr: compat.Jaxpr) -> tuple[compat.Jaxpr, list[np.ndarray]]:
+    """As constants, closed-over weights would be stored again, transposed, for the gradient."""
+    large = {
+        i: x
+        for i, x in enumerate(jaxpr.consts)
+        if not compat.key_impl(x) and getattr(x, "nbytes", 0) > LARGEST_INLINE_CONSTANT
+    }
+    if not large:
+        return jaxpr, []
+
+    def run(args: list[Any], weights: dict[int, Any]) -> Any:
+        fixed = jax.lax.stop_gradient(weights)
+        consts = [fixed.get(i, x) for i, x in enumerate(jaxpr.consts)]
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *args)
+
+    arrays = [np.asarray(x, jax.typeof(x).dtype) for x in large.values()]
+    return trace_flat(run, [list(jaxpr.in_avals), large])[0], arrays
+
+
 def trainable_body(
     entry: Entry, variables: Sequence[tf.Variable], target: Target, store: Store, compile: bool
 ) -> Body:
-    program = Program(entry.jaxpr, list(entry.inputs), Mode(target), store)
+    jaxpr, closed_over = _with_weights_as_arguments(entry.jaxpr)
+    program = Program(jaxpr, list(entry.inputs), Mode(target), store)
     # Now, so that every constant is a tracked variable by the time that saving traces gradients.
     program.store_constants()
 
     def run(*inputs: Tensor) -> list[Tensor]:
-        return program(*inputs, *map(tf.convert_to_tensor, variables))
+        return program(*inputs, *map(tf.convert_to_tensor, variables), *map(store, closed_over))
 
     if not compile:
         return run
@@ -157,6 +176,21 @@ def signature_function(entry: Entry, model: Any) -> Any:
     return by_name(raw_specs(entry) or model.input_signature, serve)
 
 
+def processed_sides(entry: Entry, signature: Any) -> dict[str, dict[str, str]]:
+    """Specs of the signature's inputs and outputs, where they are not the model's own."""
+
+    def text(x: Any) -> str:
+        sizes = ["..."] if x.shape.rank is None else ["?" if n is None else str(n) for n in x.shape]
+        return f"{x.dtype.name}[{','.join(sizes)}]"
+
+    sides = {}
+    if entry.signature.preprocess is not None:
+        sides["inputs"] = {spec.name: text(spec) for spec in raw_specs(entry)}
+    if entry.signature.postprocess is not None:
+        sides["outputs"] = {name: text(x) for name, x in signature.structured_outputs.items()}
+    return sides
+
+
 def reusable_object(variables: list[tf.Variable]) -> Any:
     """An object with the attributes of the Reusable SavedModel interface."""
     root = tf.__internal__.tracking.AutoTrackable()
@@ -172,8 +206,7 @@ def saved_object(
     """Calling it runs the first entry's model."""
     root = reusable_object(variables)
     root.models = {entry.name: model for entry, model in zip(entries, models)}
-    # Tables and variables that the pre- and post-processing use have to be reachable to be saved.
-    root.processing = _resources(entries, signatures)
+    root.processing = _resources(signatures)
     entry, model = entries[0], models[0]
     names, specs = list(entry.inputs), list(model.input_signature)
 
@@ -192,14 +225,10 @@ def saved_object(
     return root
 
 
-def _resources(entries: Sequence[Entry], signatures: Sequence[Any]) -> list[Any]:
+def _resources(signatures: Sequence[Any]) -> list[Any]:
+    """The variables and tables that the signatures use, which have to be reachable to be saved."""
     found = [variable for signature in signatures for variable in signature.variables]
-    for entry in entries:
-        for step in (entry.signature.preprocess, entry.signature.postprocess):
-            function = getattr(step, "python_function", step)
-            nearby = [function, getattr(function, "__self__", None)]
-            if inspect.isfunction(function):
-                closure = inspect.getclosurevars(function)
-                nearby += [*closure.nonlocals.values(), *closure.globals.values()]
-            found += [x for x in nearby if isinstance(x, tf.__internal__.tracking.Trackable)]
-    return found
+    handles = [handle for signature in signatures for handle in signature.captured_inputs]
+    # The link through which TensorFlow itself names an untracked table in its error message.
+    owners = [x._parent_trackable() for x in handles if hasattr(x, "_parent_trackable")]
+    return found + [owner for owner in owners if owner is not None]

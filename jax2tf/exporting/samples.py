@@ -1,8 +1,9 @@
 """Inputs on which to compare an export with JAX, and JAX's answers to them."""
 
+import itertools
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +41,30 @@ def run_jax(function: Callable[..., Any], *args: Any) -> list[np.ndarray]:
 
 def _answers(entry: Entry, feeds: Feeds) -> Feeds:
     return dict(zip(entry.outputs, run_jax(entry.call, [*feeds.values()], entry.parameters.arrays)))
+
+
+def nearby_answers(entry: Entry, feeds: Feeds, distance: float, pairs: int) -> Iterator[Feeds]:
+    """JAX's answers with every float input and weight moved by a fraction of about `distance`.
+
+    The moves come in opposite pairs, so that one of each pair crosses any tie that lies close.
+    """
+    compiled = jax.jit(lambda *args: jax.tree.leaves(entry.call(*args)))
+
+    def moved(x: Any, step: int, rng: np.random.Generator) -> Any:
+        if compat.key_impl(x) or not dtypes.is_float(x.dtype):
+            return x
+        size = max(distance, float(jax.numpy.finfo(x.dtype).eps))
+        noise = rng.integers(-1, 2, x.shape, np.int8) * np.float32(step * size)
+        return (np.asarray(x) + np.asarray(x) * noise).astype(x.dtype)
+
+    for seed, step in itertools.product(range(pairs), (1, -1)):
+        rng = np.random.default_rng(seed)
+        groups = feeds.values(), entry.parameters.arrays
+        with jax.default_matmul_precision("highest"):
+            results = compiled(*([moved(x, step, rng) for x in group] for group in groups))
+        yield {
+            n: np.array(physical_array(x, jax.typeof(x))) for n, x in zip(entry.outputs, results)
+        }
 
 
 def free_dims(entry: Entry) -> list[Any]:
@@ -100,7 +125,13 @@ def random_feeds(entry: Entry, sizes: Assignment, seed: int, gentle: bool = Fals
             values = rng.uniform(0.1, 0.9, size) if gentle else rng.normal(size=size)
             values = values + 1j * rng.normal(size=size) if dtype.kind == "c" else values
         else:
-            limit = 2 if gentle or dtype == bool or seed == 0 else 256 if dtype == np.uint8 else 8
+            limit = (
+                2
+                if gentle or dtype == dtypes.BOOL or seed == 0
+                else 256
+                if dtype == np.uint8
+                else 8
+            )
             values = rng.integers(0, limit, size)
         feeds[name] = np.asarray(values).astype(dtype)
     return feeds
@@ -140,16 +171,31 @@ def model_inputs(entry: Entry, prepared: Any) -> list[Any]:
     return values
 
 
+def _raw_array(name: str, value: Any, spec: tf.TensorSpec) -> np.ndarray:
+    try:
+        tensor = tf.ensure_shape(tf.constant(value, spec.dtype), spec.shape)
+    except (TypeError, ValueError, tf.errors.InvalidArgumentError):
+        raise InputError(f"the example for {name} does not fit preprocess's {spec}") from None
+    return np.asarray(tensor.numpy(), spec.dtype.as_numpy_dtype)
+
+
 def collect(entry: Entry, raw_names: Sequence[str] = ()) -> list[Sample]:
     samples = []
     examples = entry.signature.examples
+    if not isinstance(examples, Mapping | Iterable) or hasattr(examples, "shape"):
+        raise InputError(f"examples is a list of dicts with the keys {list(entry.inputs)}")
     for number, example in enumerate([examples] if isinstance(examples, Mapping) else examples, 1):
         raw = None
-        if raw_names and isinstance(example, Mapping) and set(example) == set(raw_names):
+        if raw_names and not (
+            isinstance(example, Mapping) and set(example) in (set(raw_names), set(entry.inputs))
+        ):
+            raise InputError(
+                f"an example is a dict with the keys of preprocess, {list(raw_names)}, "
+                f"or of the model, {list(entry.inputs)}"
+            )
+        if raw_names and set(example) == set(raw_names):
             specs = entry.signature.preprocess.input_signature
-            raw = {
-                n: tf.constant(example[n], spec.dtype).numpy() for n, spec in zip(raw_names, specs)
-            }
+            raw = {n: _raw_array(n, example[n], spec) for n, spec in zip(raw_names, specs)}
             prepared = model_inputs(entry, entry.signature.preprocess(*raw.values()))
             example = dict(zip(entry.inputs, prepared))
         feeds = _checked_example(entry, example)

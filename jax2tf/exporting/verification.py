@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 from jax2tf import dtypes
 from jax2tf.errors import Jax2TfError, VerificationError
 from jax2tf.exporting.entry import Entry, Feeds, Signature
-from jax2tf.exporting.samples import Sample, run_jax
+from jax2tf.exporting.samples import Sample, nearby_answers, run_jax
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import CALLS, physical
 from jax2tf.frontend.source import Source
@@ -20,6 +20,8 @@ from jax2tf.program import trace_flat
 _SMALLEST_SCALE, _LARGEST_ORDINARY = 1e-3, 1e6
 _BYTES_PER_PROBE = 2**28
 _MOST_PROBES = 8
+# How far, as a share of the tolerance, inputs are moved in search of ties; and how many times.
+_TIE_WIDTH, _TIE_PAIRS = 1 / 30, 8
 _SIGN_AMBIGUOUS = {"eigh", "svd", "eig", "schur"}
 
 
@@ -31,27 +33,57 @@ class Error(NamedTuple):
         return Error(*map(max, self, other))
 
 
-def difference(got: np.ndarray, want: np.ndarray) -> Error:
-    """Each difference, over the size of its element plus the mean size of all; the largest.
+def _gaps(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each difference over the size of its element plus the mean size of all, and as it stands.
 
-    Integers, booleans, shapes, NaN and infinities have to be equal.
+    Integers, booleans, NaN and infinities are equal or infinitely far apart.
     """
-    if got.shape != want.shape:
-        return Error(np.inf, np.inf)
     if not dtypes.is_inexact(want.dtype):
         # Runtimes with no uint32 return its bits as int32.
-        equal = np.array_equal(got.astype(want.dtype) if want.dtype == np.uint32 else got, want)
-        return Error() if equal else Error(np.inf, np.inf)
+        equal = (got.astype(want.dtype) if want.dtype == np.uint32 else got) == want
+        gap = np.where(equal, 0, np.inf)
+        return gap, gap
     wide = np.complex128 if want.dtype.kind == "c" else np.float64
     got, want = got.astype(wide), want.astype(wide)
-    finite = np.isfinite(want)
-    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], want[~finite], True):
+    finite = np.isfinite(want) & np.isfinite(got)
+    equal = (got == want) | (np.isnan(got) & np.isnan(want))
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = np.where(finite, np.abs(got - want), np.where(equal, 0, np.inf))
+    size = np.where(finite, np.abs(want), 0)
+    ordinary = size[finite & (size < _LARGEST_ORDINARY)]
+    ordinary = ordinary if ordinary.any() else size[finite]
+    return gap / (size + max(ordinary.mean() if ordinary.size else 0, _SMALLEST_SCALE)), gap
+
+
+def difference(got: np.ndarray, want: np.ndarray) -> Error:
+    if got.shape != want.shape:
         return Error(np.inf, np.inf)
-    gap, size = np.abs(got[finite] - want[finite]), np.abs(want[finite])
-    ordinary = size[size < _LARGEST_ORDINARY]
-    ordinary = ordinary if ordinary.any() else size
-    scale = max(ordinary.mean() if ordinary.size else 0, _SMALLEST_SCALE)
-    return Error(float((gap / (size + scale)).max(initial=0)), float(gap.max(initial=0)))
+    return Error(*(float(np.max(gaps, initial=0)) for gaps in _gaps(got, want)))
+
+
+def with_ties_resolved(
+    entry: Entry, sample: Sample, got: Feeds, tolerance: float
+) -> tuple[Feeds, dict[str, int]]:
+    """JAX's answers, with close calls decided as in `got`; and how many there were, by output.
+
+    An argmax, a comparison or a sampled token can go either way on a rounding error. A value is a
+    close call only if JAX itself gives it when the inputs and weights move by that much.
+    """
+    expected = dict(sample.expected)
+    if any(got[name].shape != x.shape for name, x in expected.items()):
+        return expected, {}
+    wrong = {name: _gaps(got[name], x)[0] > tolerance for name, x in expected.items()}
+    counts = {name: int(mask.sum()) for name, mask in wrong.items() if mask.any()}
+    for answers in nearby_answers(entry, sample.feeds, tolerance * _TIE_WIDTH, _TIE_PAIRS):
+        for name in counts:
+            # A jump, and not a drift, which would only stretch the tolerance.
+            jumped = _gaps(answers[name], sample.expected[name])[0] > tolerance
+            close = wrong[name] & jumped & (_gaps(got[name], answers[name])[0] <= tolerance)
+            expected[name] = np.where(close, answers[name], expected[name])
+            wrong[name] = wrong[name] & ~close
+        if not any(mask.any() for mask in wrong.values()):
+            return expected, counts
+    return sample.expected, {}
 
 
 def default_tolerance(entries: Sequence[Entry]) -> float:
@@ -94,10 +126,8 @@ def _steps(jaxpr: compat.Jaxpr, args: Sequence[Any], caller: Source | None = Non
 
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
-        source, operands = (
-            Source(equation.source_info.traceback, caller),
-            map(read, equation.invars),
-        )
+        source = Source(equation.source_info.traceback, caller)
+        operands = map(read, equation.invars)
         if name in CALLS:
             inner = next(params[key] for key in CALLS[name] if key in params)
             results = yield from _steps(inner, list(operands), source)
@@ -145,7 +175,7 @@ def first_divergence(
                 if error.relative > tolerance:
                     name, source = origins[key]
                     hint = (
-                        " Its vectors are defined only up to sign and order: fix those in your code."
+                        " Its vectors are defined up to sign and order: fix those in your code."
                         if name in _SIGN_AMBIGUOUS
                         else ""
                     )

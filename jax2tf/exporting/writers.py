@@ -34,6 +34,8 @@ class Written:
     jit_compile: bool | str = False
     timings: dict[str, float] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
+    # By signature, the "inputs" or "outputs" that pre- or post-processing put in the model's place.
+    processed: dict[str, dict[str, dict[str, str]]] = dataclasses.field(default_factory=dict)
 
 
 def write(
@@ -93,6 +95,7 @@ def _write_saved_model(
         models[-1].get_concrete_function()
     signatures = [functions.signature_function(*pair) for pair in zip(entries, models)]
     by_name = {entry.name: signature for entry, signature in zip(entries, signatures)}
+    written.processed = {e.name: functions.processed_sides(e, by_name[e.name]) for e in entries}
     written.op_counts = savedmodel.count_ops(signatures)
     if settings.jit_compile is False and any(op.startswith("Xla") for op in written.op_counts):
         raise ExportError("a rule made XLA ops in a plain graph; export with jit_compile=True")

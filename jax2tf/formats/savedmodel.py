@@ -50,7 +50,10 @@ def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def release(variables: list[tf.Variable]) -> None:
-    """Free the memory of variables now; TensorFlow's function caches would hold on to it."""
+    """Free the memory of variables now; TensorFlow's function caches would hold on to it.
+
+    Only for variables that the export made or loaded: any other would be left empty.
+    """
     for variable in variables:
         tf.raw_ops.DestroyResourceOp(resource=variable.handle, ignore_lookup_error=True)
         empty = tf.zeros([0], variable.dtype)
@@ -61,12 +64,18 @@ def release(variables: list[tf.Variable]) -> None:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Without TensorFlow's notes on renamed inputs and retracing, which ask nothing of users."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    loggers = [logging.getLogger("absl"), tf.get_logger()]
+    for logger in loggers:
+        logger.addFilter(is_error)
     try:
         yield
     finally:
-        logging.disable(previous)
+        for logger in loggers:
+            logger.removeFilter(is_error)
 
 
 def write(root: Any, signatures: Mapping[str, Any], path: Path, options: Any = None) -> None:

@@ -1,0 +1,58 @@
+"""`convert_and_save_model`, for scripts written against JAX's example of that name."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from jax2tf.conversion import convert
+from jax2tf.errors import InputError
+from jax2tf.exporting import functions
+from jax2tf.exporting.entry import DEFAULT_SIGNATURE, Parameters
+from jax2tf.formats import destination, savedmodel
+
+
+def convert_and_save_model(
+    jax_fn: Callable[..., Any],
+    params: Any,
+    model_dir: str | os.PathLike[str],
+    *,
+    input_signatures: Sequence[tf.TensorSpec],
+    polymorphic_shapes: str | None = None,
+    with_gradient: bool = False,
+    enable_xla: bool = True,
+    compile_model: bool = True,
+    saved_model_options: tf.saved_model.SaveOptions | None = None,
+) -> None:
+    """Save `jax_fn(params, inputs)` as JAX's example of this name does, without verification.
+
+    The model can be called on each of `input_signatures`; the first is its serving signature.
+    """
+    if not input_signatures:
+        raise InputError("input_signatures needs at least one TensorSpec")
+    if polymorphic_shapes is not None and len(input_signatures) > 1:
+        raise InputError(
+            "with polymorphic_shapes, give one input signature, with None for free sizes"
+        )
+    path = Path(model_dir).resolve()
+    destination.check_destination(path, "savedmodel", overwrite=True)
+    parameters = Parameters(params)
+    variables = functions.named_variables(parameters, train=with_gradient)
+    converted = convert(
+        lambda arrays, inputs: jax_fn(parameters.with_arrays(arrays), inputs),
+        polymorphic_shapes=[None, polymorphic_shapes],
+        with_gradient=with_gradient,
+        enable_xla=enable_xla,
+    )
+    root = functions.reusable_object(variables)
+    root.__call__ = tf.function(
+        lambda inputs: converted(variables, inputs), autograph=False, jit_compile=compile_model
+    )
+    traces = [root.__call__.get_concrete_function(spec) for spec in input_signatures]
+    with destination.workspace(path, "savedmodel") as folder:
+        savedmodel.write(
+            root, {DEFAULT_SIGNATURE: traces[0]}, folder / "export", saved_model_options
+        )
+        destination.put_in_place(folder / "export", path, "savedmodel", overwrite=True)

@@ -46,14 +46,12 @@ def _table(*rows: tuple[str, frozenset[np.dtype]]) -> OpTable:
 
 _FLOAT32 = frozenset({dtypes.FLOAT32})
 _INT32 = frozenset({dtypes.INT32})
-_MOVES = (
-    "Transpose BroadcastTo ConcatV2 SplitV Slice StridedSlice PadV2 ReverseV2 GatherV2 SelectV2"
-)
+_MOVES = "Transpose BroadcastTo ConcatV2 SplitV Slice StridedSlice ReverseV2 GatherV2 SelectV2"
 _COMPARISONS = "Equal NotEqual Less LessEqual Greater GreaterEqual"
 _LOGIC = "LogicalAnd LogicalOr LogicalNot All Any"
 
 _TENSORFLOW_ROWS = (
-    (f"{_MOVES} StridedSlice:steps TensorScatterUpdate Equal NotEqual Bitcast", STANDARD),
+    (f"{_MOVES} PadV2 StridedSlice:steps TensorScatterUpdate Equal NotEqual Bitcast", STANDARD),
     (_LOGIC, BOOLS),
     (f"{_COMPARISONS} Maximum Minimum Max Min", INTEGERS | FLOATS),
     ("AddV2 Sub Mul", INTEGERS | FLOATS | COMPLEX),
@@ -113,10 +111,7 @@ _SMALL_RUNTIME_ROWS = (
     ("ArgMax ArgMin TopKV2 ScatterNd", _NUMBERS),
     (f"{_LOGIC} Transpose BroadcastTo ConcatV2 Slice GatherV2", BOOLS),
     ("FloorDiv", _INT32),
-    (
-        "Mul Neg Abs Square RealDiv FloorMod Pow Floor Ceil Round Sqrt Tanh Sigmoid Sin Cos",
-        _FLOAT32,
-    ),
+    ("Mul Neg Abs Square RealDiv FloorMod Floor Ceil Round Tanh Sigmoid PadV2", _FLOAT32),
     ("Prod Mean MatMul BiasAdd Relu Relu6 Softmax MaxPool AvgPool Gelu", _FLOAT32),
     ("Conv2D Conv2D:explicit Conv2DBackpropInput DepthwiseConv2dNative Conv3D", _FLOAT32),
 )
@@ -127,7 +122,11 @@ TFJS = Target(
         *_SMALL_RUNTIME_ROWS,
         ("TensorScatterUpdate", _NUMBERS),
         # On wasm, a slice with steps turns integers into floats.
-        ("StridedSlice:steps Exp Log Rsqrt Expm1 Tan Asin Acos Atan Atan2 Cumprod", _FLOAT32),
+        ("StridedSlice:steps", _FLOAT32),
+        # On wasm, the padding value passes through float32.
+        ("PadV2:small", _INT32),
+        # On wasm, Sin and Cos lose their digits near zero and far from it. Tan does not.
+        ("Exp Log Sqrt Rsqrt Expm1 Tan Asin Acos Atan Atan2 Cumprod Pow:javascript", _FLOAT32),
     ),
     dtypes=_NUMBERS | BOOLS,
     carriers=_SMALL_RUNTIME_CARRIERS,
@@ -139,9 +138,14 @@ TFLITE = replace(
     name="TFLite",
     ops=_table(
         *_SMALL_RUNTIME_ROWS,
-        ("StridedSlice:steps Bitcast", _NUMBERS),
-        ("Mul Neg TruncateDiv BitwiseXor", _INT32),
-        ("Exp:finite Log:finite Conv2D:grouped MatMul:transposed", _FLOAT32),
+        ("StridedSlice:steps Bitcast PadV2", _NUMBERS),
+        ("Mul Neg TruncateDiv BitwiseXor RightShift", _INT32),
+        ("Exp:finite Log:finite Pow Sin Cos Conv2D:grouped MatMul:transposed", _FLOAT32),
+        # Spellings that survive the converter's own rewrites; each rule says how.
+        ("Sqrt:fenced MatMul:by_column", _FLOAT32),
+        ("Mul:by_subtracting", _NUMBERS),
+        ("NotEqual:negating", BOOLS),
+        ("Transpose:fenced", _NUMBERS | BOOLS),
     ),
 )
 

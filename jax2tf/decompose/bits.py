@@ -141,7 +141,7 @@ def shift_right_arithmetic(x: Array, count: Array) -> Array:
 @_of_int32("shift_right_logical")
 def shift_right_logical(x: Array, count: Array) -> Array:
     sign_fill = choose(x < 0, _power_of_two(lambda n: 32 - n, count), 0)
-    return shift_right_arithmetic(x, count) + sign_fill
+    return lax.shift_right_arithmetic(x, count) + sign_fill
 
 
 def _doubling_widths(x: Array) -> list[int]:

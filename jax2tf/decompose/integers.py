@@ -68,7 +68,7 @@ def shift_left(x: Array, count: Array) -> Array:
     return where(_within_width(count), binary("left_shift", x, count), like(x, 0))
 
 
-@decomposition("shift_right_logical", when=has("RightShift"))
+@decomposition("shift_right_logical", when=has("LeftShift"))
 def shift_right_logical(x: Array, count: Array) -> Array:
     unsigned = dtypes.unsigned(x.dtype)
     shifted = binary("right_shift", x.astype(unsigned), count.astype(unsigned))

@@ -79,6 +79,14 @@ def pad(
     return window(x, [max_dim(-low, 0) for low, _ in edges], out_shape)
 
 
+@decomposition("pad_edges")
+def pad_by_joining(x: Array, value: Array, *, padding: Sequence[tuple[Dim, Dim]]) -> Array:
+    for axis, edges in enumerate(padding):
+        low, high = (lax.broadcast(value, replaced(x.shape, axis, edge)) for edge in edges)
+        x = lax.concatenate([low, x, high], axis)
+    return x
+
+
 @decomposition("slice")
 def slice_by_gathering(
     x: Array,

@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from jax2tf import dtypes
+from jax2tf.decompose.approximation import is_negative
 from jax2tf.decompose.common import (
     arange,
     flatten,
     has,
     is_complex,
-    lacks,
     like,
     reshape,
     span,
@@ -37,9 +37,17 @@ def _keys_from_bits(x: Array) -> list[Array]:
 
 
 def _keys_from_values(x: Array) -> list[Array]:
-    # Infinities go into a key of their own: TF.js compares by subtracting.
-    kind = where(jnp.isnan(x), np.int32(2), (x == np.inf).astype(np.int32) - (x == -np.inf))
-    return [kind, where(kind == 0, x, like(x, 0))]
+    # Infinities and the sign go into a key of their own: TF.js compares by subtracting.
+    finite = lax.is_finite(x)
+    kind = where(finite, np.int32(1), where(jnp.isnan(x), np.int32(3), np.int32(2)))
+    return [where(is_negative(x), -kind, kind), where(finite, x, like(x, 0))]
+
+
+def _keys_of_finite_values(x: Array) -> list[Array]:
+    """One key, so one pass: infinities become the extreme floats, and -0 the one next below 0."""
+    limits = np.finfo(x.dtype)
+    x = where(lax.abs(x) == np.inf, where(x > 0, limits.max, limits.min), x)
+    return [where((x == 0) & is_negative(x), -limits.tiny, x)]
 
 
 def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
@@ -49,7 +57,7 @@ def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
     if not dtypes.is_float(x.dtype):
         return [x.astype(np.int32) if x.dtype.itemsize < 4 else x]
     x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
-    if not total_order and float_keys is _keys_from_bits:
+    if not total_order:
         x = where(jnp.isnan(x), like(x, np.nan), where(x == 0, like(x, 0), x))
     return float_keys(x)
 
@@ -128,7 +136,9 @@ def approx_top_k(
 
 
 for _function in (sort, top_k, approx_top_k):
-    for _float_keys, _when in ((_keys_from_bits, has), (_keys_from_values, lacks)):
-        decomposition(_function.__name__, when=_when("Bitcast"))(
-            functools.partial(_function, _float_keys)
-        )
+    for _float_keys, _when in (
+        (_keys_from_values, None),
+        (_keys_of_finite_values, lambda _, target: target.assume_finite),
+        (_keys_from_bits, has("Bitcast")),
+    ):
+        decomposition(_function.__name__, when=_when)(functools.partial(_function, _float_keys))

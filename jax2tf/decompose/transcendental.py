@@ -13,6 +13,7 @@ from jax2tf.decompose.approximation import (
     quarter_turns,
     times_sign,
 )
+from jax2tf.decompose.common import has
 from jax2tf.registry import decomposition
 
 _LN2 = math.log(2)
@@ -66,6 +67,24 @@ def cbrt(x: Array) -> Array:
     root = size ** (1 / 3)
     root = root + (size / (root * root) - root) / 3
     return choose((size == 0) | (size == math.inf), x, choose(x < 0, -root, root))
+
+
+def _tangent_of_half(x: Array) -> Array:
+    # A GPU can reach the pole.
+    t = lax.tan(0.5 * x)
+    return choose(lax.abs(t) > _LARGE, _LARGE, t)
+
+
+@decomposition("sin", when=has("Tan"))
+def sin(x: Array) -> Array:
+    t = _tangent_of_half(x)
+    return 2 * t / (1 + t * t)
+
+
+@decomposition("cos", when=has("Tan"))
+def cos(x: Array) -> Array:
+    t = _tangent_of_half(x)
+    return one_minus_square(t) / (1 + t * t)
 
 
 @decomposition("tan")

@@ -18,6 +18,8 @@ _INHERITED_KEYS = re.compile(
     r"__\w+__|constructor|hasOwnProperty|isPrototypeOf|propertyIsEnumerable"
     r"|toLocaleString|toString|valueOf"
 )
+_PRODUCTS = {"MatMul", "BatchMatMulV2", "_FusedMatMul"}
+_VIEWS = {"Reshape", "Squeeze", "ExpandDims"}
 
 
 def write(function: Any, path: Path, *, quantize: str | None = None) -> dict[str, int]:
@@ -34,6 +36,7 @@ def write(function: Any, path: Path, *, quantize: str | None = None) -> dict[str
     bodies = main.with_nested()
     for body in bodies:
         tfjs_fuse.fuse(body)
+        _copy_reshaped_factors(body)
         body.results = [
             _copy(value) if body is main or _needs_copy(value) else value for value in body.results
         ]
@@ -100,6 +103,13 @@ def _needs_copy(result: Value) -> bool:
     """
     node = result.node
     return node.op == "Const" or node.output_count > 1 or bool(node.bodies)
+
+
+def _copy_reshaped_factors(body: Body) -> None:
+    """wasm keeps the right factor of a product packed, by its buffer and whatever its shape."""
+    for node in body.nodes():
+        if node.op in _PRODUCTS and node.inputs[1].node.op in _VIEWS:
+            node.inputs[1] = _copy(node.inputs[1])
 
 
 def _copy(value: Value) -> Value:

@@ -16,7 +16,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.errors import ExportError, InputError, MissingDependencyError
+# TensorFlow's copy of the schema, so that writing does not need LiteRT.
+from tensorflow.lite.python import schema_py_generated as schema
+
+from jax2tf.errors import (
+    ExportError,
+    InputError,
+    MissingDependencyError,
+    Obstacle,
+    UnsupportedError,
+)
 
 Feeds = Mapping[str, np.ndarray]
 
@@ -26,7 +35,7 @@ QUANTIZATIONS = ("float16", "dynamic", "int8")
 def missing() -> str | None:
     """None if TFLite models can be run here, else how to get the runtime."""
     if importlib.util.find_spec("ai_edge_litert") is None:
-        return "LiteRT is not installed: run `pip install 'jax2tf[tflite]'`"
+        return "LiteRT (jax2tf's `tflite` extra) is not installed: run `pip install ai-edge-litert`"
     return None
 
 
@@ -73,6 +82,8 @@ def write(
             f"the model needs ops that are not TFLite builtins: {', '.join(foreign)};"
             " export it as a SavedModel instead"
         )
+    if obstacles := list(_empty_outputs(model)):
+        raise UnsupportedError("TFLite", obstacles)
     path.write_bytes(model)
     return counts
 
@@ -97,10 +108,21 @@ def _samples(calibration: Mapping[str, Sequence[Feeds]]) -> Iterator[tuple[str, 
             yield signature, {name: np.asarray(x, order="C") for name, x in feeds.items()}
 
 
-def _count_ops(model: bytes) -> dict[str, int]:
-    # TensorFlow's copy of the schema, so that writing does not need LiteRT.
-    from tensorflow.lite.python import schema_py_generated as schema
+def _empty_outputs(model: bytes) -> Iterator[Obstacle]:
+    root = schema.Model.GetRootAs(model)
+    for signature in map(root.SignatureDefs, range(root.SignatureDefsLength())):
+        graph = root.Subgraphs(signature.SubgraphIndex())
+        for output in map(signature.Outputs, range(signature.OutputsLength())):
+            tensor = graph.Tensors(output.TensorIndex())
+            if 0 in map(tensor.Shape, range(tensor.ShapeLength())):
+                yield Obstacle(
+                    f"the output {output.Name().decode()!r}",
+                    signature.SignatureKey().decode(),
+                    "LiteRT cannot return an array that is always empty; leave it out",
+                )
 
+
+def _count_ops(model: bytes) -> dict[str, int]:
     builtins = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
     root = schema.Model.GetRootAs(model)
 

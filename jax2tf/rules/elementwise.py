@@ -8,8 +8,11 @@ import tensorflow as tf
 from jax import lax
 
 from jax2tf import dtypes
+from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.pattern import scalar
 from jax2tf.registry import rule
 from jax2tf.rules.context import Context, Tensor
+from jax2tf.targets import Target
 
 _UNARY = """
     neg:Neg abs:Abs square:Square floor:Floor ceil:Ceil exp:Exp expm1:Expm1 log:Log log1p:Log1p
@@ -44,10 +47,50 @@ rule("abs", needs="ComplexAbs")(lambda ctx, x: tf.abs(x))
 rule("complex", needs="Complex")(lambda ctx, real, imag: tf.complex(real, imag))
 rule("relu", needs="Relu")(lambda ctx, x: tf.nn.relu(x))
 rule("relu6", needs="Relu6")(lambda ctx, x: tf.nn.relu6(x))
-rule("pow", needs="Pow", when=lambda node, _: node.inputs[0].dtype == node.inputs[1].dtype)(
-    _binary(tf.raw_ops.Pow)
-)
 rule("xor", needs="LogicalAnd")(lambda ctx, x, y: tf.math.logical_xor(x, y))
+rule("exp", needs="Exp:finite", when=lambda _, target: target.assume_finite)(_unary(tf.raw_ops.Exp))
+
+
+def _of_one_dtype(node: Node, target: Target) -> bool:
+    return node.inputs[0].dtype == node.inputs[1].dtype
+
+
+rule("pow", needs="Pow", when=_of_one_dtype)(_binary(tf.raw_ops.Pow))
+
+
+@rule("pow", needs="Pow:javascript", when=_of_one_dtype)
+def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    """In JavaScript, 1 ** NaN and (-1) ** Infinity are NaN. In JAX they are 1."""
+    exponent = scalar(ctx.node.inputs[1])
+    if ctx.target.assume_finite or (exponent is not None and np.isfinite(exponent)):
+        return tf.pow(x, y)
+    is_one = tf.equal(x, 1.0) | (tf.equal(x, -1.0) & tf.equal(tf.abs(y), np.inf))
+    return tf.where(is_one, 1.0, tf.pow(x, y))
+
+
+@rule("not", needs="NotEqual:negating", when=lambda _, target: not target.assume_finite)
+def negation(ctx: Context, x: Tensor) -> Tensor:
+    """TFLite's converter would turn `not (x > y)` into `x <= y`, which differs on NaN."""
+    return tf.not_equal(x, True)
+
+
+def _is_zero(value: Value) -> bool:
+    return value.const is not None and not value.const.any()
+
+
+@rule("mul", needs="Mul:by_subtracting", when=lambda node, _: any(map(_is_zero, node.inputs)))
+def times_zero(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    """TFLite's converter would fold the product, and lose NaN and the size of a free dimension."""
+    zeros, other = (x, y) if _is_zero(ctx.node.inputs[0]) else (y, x)
+    return zeros + (other - other)
+
+
+@rule("sqrt", needs="Sqrt:fenced")
+def fenced_sqrt(ctx: Context, x: Tensor) -> Tensor:
+    """TFLite's converter would turn a division by a bare root into Rsqrt, which is NaN at 0."""
+    if ctx.target.assume_finite:
+        return tf.abs(tf.sqrt(x))
+    return tf.where(tf.equal(x, 0.0), x, tf.sqrt(x))
 
 
 @rule("conj", needs="Conj")

@@ -1,10 +1,25 @@
-"""The two linear algebra kernels of TensorFlow that keep JAX's meaning and never raise."""
+"""The linear algebra kernels of TensorFlow that keep JAX's meaning and never raise."""
 
 import tensorflow as tf
 from tensorflow import Tensor
 
+from jax2tf.ir.graph import Node
 from jax2tf.registry import rule
 from jax2tf.rules.context import Context
+from jax2tf.targets import Target
+
+
+def _has_one_row(node: Node, target: Target) -> bool:
+    return node.output.ndim == 2 and node.output.shape[0] == 1 and node.inputs[1].const is None
+
+
+@rule("matmul", needs="MatMul:by_column", when=_has_one_row)
+def row_times_matrix(
+    ctx: Context, a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool
+) -> Tensor:
+    """TFLite's converter drops the reshapes around a row, and then rejects the bare vector."""
+    column = tf.matmul(b, tf.reshape(a, [-1, 1]), transpose_a=not transpose_b)
+    return tf.reshape(column, [1, -1])
 
 
 # On failure the complex kernel returns uninitialised memory instead of NaN.

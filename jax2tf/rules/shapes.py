@@ -7,8 +7,10 @@ import tensorflow as tf
 
 from jax2tf import dims
 from jax2tf.dims import Dim
+from jax2tf.ir.graph import Node
 from jax2tf.registry import rule
 from jax2tf.rules.context import Context, Tensor
+from jax2tf.targets import Target
 
 
 @rule("reshape")
@@ -24,6 +26,18 @@ def reshape(ctx: Context, x: Tensor) -> Tensor:
 @rule("transpose", needs="Transpose")
 def transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> Tensor:
     return tf.raw_ops.Transpose(x=x, perm=ctx.vector(permutation))
+
+
+@rule("transpose", needs="Transpose:fenced")
+def fenced_transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> Tensor:
+    """Keeps a transpose in a loop or a branch apart from the elementwise ops around it.
+
+    TFLite's converter would swap them, and move the permutation out of its other users' reach.
+    """
+    if len(ctx.known.maps) == 1:
+        return transpose(ctx, x, permutation=permutation)
+    order = (0, *(axis + 1 for axis in permutation))
+    return reshape(ctx, transpose(ctx, tf.expand_dims(x, 0), permutation=order))
 
 
 @rule("broadcast", needs="BroadcastTo")
@@ -76,6 +90,12 @@ def slice_at(ctx: Context, x: Tensor, starts: Tensor) -> Tensor:
     return tf.raw_ops.Slice(input=x, begin=starts, size=ctx.vector(ctx.result.shape))
 
 
+def _pads_with_small_number(node: Node, target: Target) -> bool:
+    value = node.inputs[1].const
+    return value is not None and abs(int(value)) <= 2**24
+
+
+@rule("pad_edges", needs="PadV2:small", when=_pads_with_small_number)
 @rule("pad_edges", needs="PadV2")
 def pad_edges(ctx: Context, x: Tensor, value: Tensor, *, padding: Any) -> Tensor:
     amounts = tf.convert_to_tensor([[ctx.dim(edge) for edge in pair] for pair in padding], tf.int32)

@@ -1,0 +1,110 @@
+"""Complex arithmetic and Fourier transforms from real parts, for runtimes with no complex type."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax2tf import dims, dtypes
+from jax2tf.decompose.common import is_complex, reshape, span, where
+from jax2tf.dims import Dim
+from jax2tf.ir.graph import Node
+from jax2tf.registry import decomposition
+from jax2tf.targets import Target
+
+# Transforms up to the first length are one matrix product; longer ones are factorised.
+_LONGEST_DIRECT, _LARGEST_FACTOR = 512, 2048
+
+
+def _in_pairs(node: Node, target: Target) -> bool:
+    values = node.inputs + node.outputs
+    return dtypes.COMPLEX64 not in target.dtypes and any(is_complex(v.dtype) for v in values)
+
+
+_of_pairs = functools.partial(decomposition, when=_in_pairs)
+
+
+def _bilinear(product: Callable[[Any, Any], Array], x: Any, y: Any) -> Array:
+    if not is_complex(x.dtype):
+        return lax.complex(product(x, y.real), product(x, y.imag))
+    if not is_complex(y.dtype):
+        return lax.complex(product(x.real, y), product(x.imag, y))
+    real = product(x.real, y.real) - product(x.imag, y.imag)
+    return lax.complex(real, product(x.real, y.imag) + product(x.imag, y.real))
+
+
+_of_pairs("mul")(lambda x, y: _bilinear(lax.mul, x, y))
+_of_pairs("eq")(lambda x, y: (x.real == y.real) & (x.imag == y.imag))
+_of_pairs("ne")(lambda x, y: (x.real != y.real) | (x.imag != y.imag))
+
+
+@_of_pairs("conj")
+def conjugate(z: Array, *, input_dtype: Any = None) -> Array:
+    return lax.complex(z.real, -z.imag) if is_complex(z.dtype) else NotImplemented
+
+
+@_of_pairs("div")
+def divide(x: Array, y: Array) -> Array:
+    # Scaled, so that the squares neither overflow nor vanish.
+    scale = lax.max(lax.abs(y.real), lax.abs(y.imag))
+    real, imag = y.real / scale, y.imag / scale
+    product, norm = x * lax.complex(real, -imag), real * real + imag * imag
+    parts = (product.real, x.real), (product.imag, x.imag)
+    return lax.complex(*(where(scale == 0, own, part / norm) / scale for part, own in parts))
+
+
+@_of_pairs("dot_general")
+def dot_general(
+    lhs: Array, rhs: Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: Any
+) -> Array:
+    if preferred_element_type is not None and not is_complex(np.dtype(preferred_element_type)):
+        return NotImplemented
+    lhs, rhs = (x if is_complex(x.dtype) else x.astype(np.float32) for x in (lhs, rhs))
+    if not (is_complex(lhs.dtype) or is_complex(rhs.dtype)):
+        return lax.dot_general(lhs, rhs, dimension_numbers).astype(np.complex64)
+    return _bilinear(lambda x, y: lax.dot_general(x, y, dimension_numbers), lhs, rhs)
+
+
+def _roots_of_unity(rows: int, columns: int, order: int, sign: int) -> np.ndarray:
+    powers = np.outer(np.arange(rows), np.arange(columns)) % order
+    return np.exp(sign * 2j * np.pi * powers / order).astype(np.complex64)
+
+
+def _transform(x: Array, sign: int, count: int) -> Array:
+    """The first `count` terms of the unscaled transform along the last axis (Cooley and Tukey)."""
+    *batch, length = x.shape
+    rows = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+    if rows == 1 and length > _LARGEST_FACTOR:
+        raise NotImplementedError(
+            f"its length has the large prime factor {length}; pad it to a power of two"
+        )
+    if rows == 1 or length <= _LONGEST_DIRECT:
+        return _bilinear(jnp.matmul, x, _roots_of_unity(length, count, length, sign))
+    columns = length // rows
+    x = _transform(reshape(x, math.prod(batch), rows, columns).mT, sign, rows).mT
+    x = _transform(x * _roots_of_unity(rows, columns, length, sign), sign, columns)
+    return span(reshape(x.mT, *batch, length), len(batch), 0, count)
+
+
+@_of_pairs("fft")
+def fft(x: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[Dim]) -> Array:
+    if not dims.is_static(*fft_lengths):
+        raise NotImplementedError("its length is free; fix it, or transform frames of a fixed size")
+    last, length = x.ndim - 1, fft_lengths[-1]
+    inverse = fft_type in (lax.FftType.IFFT, lax.FftType.IRFFT)
+    sign = 1 if inverse else -1
+    if fft_type != lax.FftType.IRFFT:
+        x = _transform(x, sign, length // 2 + 1 if fft_type == lax.FftType.RFFT else length)
+    for axis in range(x.ndim - len(fft_lengths), last):
+        x = jnp.moveaxis(_transform(jnp.moveaxis(x, axis, -1), sign, x.shape[axis]), -1, axis)
+    if fft_type == lax.FftType.IRFFT:
+        mirrored = lax.rev(lax.conj(span(x, last, 1, (length - 1) // 2)), (last,))
+        x = _transform(lax.concatenate([x, mirrored], last), sign, length).real
+    if not inverse:
+        return x
+    total = math.prod(fft_lengths)
+    return lax.complex(x.real / total, x.imag / total) if is_complex(x.dtype) else x / total

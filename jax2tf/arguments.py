@@ -70,11 +70,12 @@ def spec_of(value: Any) -> Spec:
     else:
         shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
     try:
-        if isinstance(dtype, tf.DType) and isinstance(shape, tf.TensorShape):
+        is_dense = not isinstance(value, tf.RaggedTensor | tf.SparseTensor)
+        if is_dense and isinstance(dtype, tf.DType) and isinstance(shape, tf.TensorShape):
             canonical = jax.typeof(np.zeros((), dtype.as_numpy_dtype)).dtype
             return Spec(None if shape.rank is None else tuple(shape), canonical)
         aval = jax.typeof(value)
-    except (TypeError, OverflowError, KeyError):
+    except (TypeError, ValueError, OverflowError, KeyError):
         kind = type(value).__name__ + (f" of {dtype.name}" if dtype is not None else "")
         raise InputError(
             f"a converted function takes numeric tensors, variables, arrays and scalars, not {kind}; "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +10,8 @@ import tensorflow as tf
 from tensorflow.python.compiler.xla.experimental import xla_sharding
 
 from jax2tf.arguments import as_tensor, plain_containers, spec_of, with_free_dims
-from jax2tf.errors import InputError
+from jax2tf.calling_tf import STAND_INS, StandIns, variables_in
+from jax2tf.errors import InputError, Jax2TfError
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import physical
 from jax2tf.native import NativeOptions
@@ -75,33 +76,62 @@ def _native_options(
     return NativeOptions(tuple(platforms) if platforms else None, tuple(disabled_checks))
 
 
+class _Conversion(NamedTuple):
+    program: Program
+    result_tree: Any
+    # Those that `call_tf` uses. They follow the arguments, so that they get their gradients.
+    variables: list[Any]
+
+
+def _traced(function: Callable[..., Any], specs: Any, mode: Mode) -> _Conversion:
+    jaxpr, results = trace_flat(lambda args, kwargs: function(*args, **kwargs), specs)
+    if variables := variables_in(jaxpr):
+
+        def with_stand_ins(args: Any, kwargs: Any, values: list[Any]) -> Any:
+            with STAND_INS(StandIns(variables, values)):
+                return function(*args, **kwargs)
+
+        stand_ins = with_free_dims(list(map(spec_of, variables)), None, (), "variables")
+        jaxpr, results = trace_flat(with_stand_ins, (*specs, stand_ins))
+    names = [
+        ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+        for path, _ in jax.tree_util.tree_leaves_with_path(specs)
+    ]
+    return _Conversion(Program(jaxpr, names, mode), jax.tree.structure(results), variables)
+
+
 def convert_in_mode(
     function: Callable[..., Any], mode: Mode, shapes: Any = None, constraints: Sequence[str] = ()
 ) -> Callable[..., Any]:
-    programs: dict[Hashable, tuple[Program, Any]] = {}
+    by_arguments: dict[Hashable, _Conversion] = {}
+    # Arguments of many sizes have the same specs once their dimensions are free.
+    by_specs: dict[Hashable, _Conversion] = {}
 
-    def build(arguments: Any) -> tuple[Program, Any]:
-        args, kwargs = jax.tree.map(spec_of, arguments)
-        specs = (
-            with_free_dims(args, shapes, constraints, "args"),
-            with_free_dims(kwargs, None, (), "kwargs"),
-        )
-        jaxpr, results = trace_flat(lambda args, kwargs: function(*args, **kwargs), specs)
-        names = [
-            ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
-            for path, _ in jax.tree_util.tree_leaves_with_path(specs)
-        ]
-        return Program(jaxpr, names, mode), jax.tree.structure(results)
+    def conversion_for(leaves: list[Any], tree: Any) -> _Conversion:
+        known = tuple(map(spec_of, leaves))
+        context = (tree, compat.trace_settings())
+        if (context, known) not in by_arguments:
+            args, kwargs = tree.unflatten(known)
+            specs = (
+                with_free_dims(args, shapes, constraints, "args"),
+                with_free_dims(kwargs, None, (), "kwargs"),
+            )
+            key = (context, *((str(s.shape), s.dtype, s.weak_type) for s in jax.tree.leaves(specs)))
+            if key not in by_specs:
+                by_specs[key] = _traced(function, specs, mode)
+            by_arguments[context, known] = by_specs[key]
+        return by_arguments[context, known]
 
     def converted(*args: Any, **kwargs: Any) -> Any:
-        arguments = plain_containers((args, kwargs))
-        leaves, tree = jax.tree.flatten(arguments)
-        key = (tree, *map(spec_of, leaves), compat.trace_settings())
-        if key not in programs:
-            programs[key] = build(arguments)
-        program, result_tree = programs[key]
-        tensors = map(as_tensor, leaves, program.jaxpr.in_avals)
-        return jax.tree.unflatten(result_tree, program(*tensors))
+        leaves, tree = jax.tree.flatten(plain_containers((args, kwargs)))
+        try:
+            program, result_tree, variables = conversion_for(leaves, tree)
+            tensors = map(as_tensor, [*leaves, *variables], program.jaxpr.in_avals)
+            return jax.tree.unflatten(result_tree, program(*tensors))
+        except Jax2TfError as error:
+            # AutoGraph would replace it with an error of its own class.
+            vars(error)["ag_pass_through"] = True
+            raise
 
     # Not functools.wraps: tf.function would then bind arguments by the wrapped signature.
     converted.__name__ = getattr(function, "__name__", "converted").strip("<>")

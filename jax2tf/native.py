@@ -1,5 +1,6 @@
 """Native mode: a graph of one node, which holds the whole function as StableHLO."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +14,22 @@ from jax2tf.frontend.refusals import REFUSALS
 from jax2tf.frontend.source import Source
 from jax2tf.ir.builder import Builder
 from jax2tf.ir.graph import Graph
-from jax2tf.passes.stablehlo import CALLED_FUNCTIONS, export_module
+from jax2tf.passes.stablehlo import export_module
+from jax2tf.registry import DECOMPOSITIONS
 
 _NAME = "native serialization"
+CALL_TF = "jax2tf_call_tf"
 
 
 @dataclass(frozen=True)
 class NativeOptions:
     platforms: tuple[str, ...] | None
     disabled_checks: tuple[Any, ...]
+
+
+def calls_tensorflow(jaxpr: compat.Jaxpr) -> bool:
+    """StableHLO cannot hold TensorFlow's ops and variables, so such a function is not one module."""
+    return any(path[-1].primitive.name == CALL_TF for path in compat.equations(jaxpr.jaxpr))
 
 
 def _source(path: Sequence[Any]) -> str:
@@ -37,6 +45,7 @@ def _obstacles(jaxpr: compat.Jaxpr, options: NativeOptions) -> list[Obstacle]:
         Obstacle(name, _source(path), REFUSALS[name])
         for path in compat.equations(jaxpr.jaxpr)
         if (name := path[-1].primitive.name) in REFUSALS
+        and not DECOMPOSITIONS.get(name)
         and path[-1].params.get("target_name", "") not in allowed
     ]
 
@@ -62,8 +71,13 @@ def _blame(jaxpr: compat.Jaxpr, options: NativeOptions, error: Exception) -> Obs
 
 
 def native_graph(jaxpr: compat.Jaxpr, options: NativeOptions) -> Graph:
+    jaxpr = compat.plain_arrays_only(jaxpr)
     if obstacles := _obstacles(jaxpr, options):
         raise UnsupportedError(_NAME, obstacles)
+    for path in compat.equations(jaxpr.jaxpr):
+        if path[-1].primitive.name == "debug_print":
+            message = f"jax.debug.print at {_source(path)} is left out: StableHLO cannot print"
+            warnings.warn(message, stacklevel=1)
 
     def on_tensors(*data: jax.Array) -> list[jax.Array]:
         args = [
@@ -75,8 +89,6 @@ def native_graph(jaxpr: compat.Jaxpr, options: NativeOptions) -> Graph:
     builder = Builder()
     inputs = [builder.input(*physical(aval)) for aval in jaxpr.in_avals]
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
-    functions: list[Any] = []
-    token = CALLED_FUNCTIONS.set(functions)
     try:
         exported = export_module(
             jax.jit(on_tensors, **compat.outer_shardings(jaxpr)),
@@ -86,8 +98,6 @@ def native_graph(jaxpr: compat.Jaxpr, options: NativeOptions) -> Graph:
         )
     except (NotImplementedError, ValueError) as error:
         raise UnsupportedError(_NAME, [_blame(jaxpr, options, error)]) from error
-    finally:
-        CALLED_FUNCTIONS.reset(token)
-    params = {"exported": exported, "functions": functions}
+    params = {"exported": exported}
     outputs = builder.add("call_module", inputs, map(physical, jaxpr.out_avals), params)
     return builder.finish(inputs, outputs)

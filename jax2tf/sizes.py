@@ -44,6 +44,11 @@ class Sizes:
         self._axes = [
             axis for entry in zip(names, shapes, tensors, strict=True) for axis in _axes(*entry)
         ]
+        self._unranked = [
+            (name, len(shape), tf.rank(tensor))
+            for name, shape, tensor in zip(names, shapes, tensors)
+            if tensor.shape.rank is None
+        ]
         # Known sizes first, so that as much as possible is settled while tracing.
         ordered = sorted(self._axes, key=lambda axis: not isinstance(axis.size, int))
         while any([self._solve(axis) for axis in ordered]):  # noqa: C419 (each must be tried)
@@ -67,20 +72,22 @@ class Sizes:
         return True
 
     def _conditions(self) -> Iterator[tuple[Any, str, Any]]:
+        for name, declared, rank in self._unranked:
+            yield rank == declared, f"{name} is declared with rank {declared}, but it has", rank
         for name, axis in self._origins.items():
-            text = f"{axis.label} is declared as '{axis.spec}', where {name} must be at least 1"
+            text = f"{axis.label} is declared as {axis.spec}, where {name} must be at least 1"
             yield self.values[name] >= 1, f"{text}, but its size is", axis.size
         for axis in self._axes:
             if (origin := self._origins.get(str(axis.spec))) is not axis:
                 wanted = dims.evaluate(axis.spec, self.values, ON_TENSORS)
                 same = f", the size of {origin.label}" if origin else ""
-                text = f"{axis.label} is declared as '{axis.spec}'{same}, but its size is"
+                text = f"{axis.label} is declared as {axis.spec}{same}, but its size is"
                 yield axis.size == wanted, text, axis.size
         for text, left, relation, right in self._constraints():
             if (names := dims.variables([left, right])) and set(names) <= set(self.values):
                 axis = self._origins[names[0]]
                 sides = (dims.evaluate(side, self.values, ON_TENSORS) for side in (left, right))
-                message = f"the constraint '{text}' does not hold: {axis.label} has size"
+                message = f"the constraint {text} does not hold: {axis.label} has size"
                 yield _RELATIONS[relation](*sides), message, axis.size
 
     def _constraints(self) -> Iterator[tuple[str, str, str, str]]:

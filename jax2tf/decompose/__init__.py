@@ -16,6 +16,7 @@ from jax2tf.decompose import (  # noqa: F401
     integers,
     layers,
     linalg,
+    ordering,
     random,
     reductions,
     rounding,

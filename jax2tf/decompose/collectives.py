@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax2tf.decompose.common import reshape
 from jax2tf.dims import Shape
 from jax2tf.registry import decomposition
 
@@ -42,7 +41,7 @@ def _exchange(
     concat_axis: int = 0,
 ) -> Array:
     """With nobody to exchange with, at most an axis of size one comes or goes."""
-    return reshape(x, *out_shape)
+    return lax.reshape(x, out_shape)
 
 
 for _name in (
@@ -55,3 +54,8 @@ for _name in (
 @decomposition("ppermute")
 def ppermute(x: Array, *, axis_name: Any, perm: Sequence[tuple[int, int]]) -> Array:
     return x if perm else jnp.zeros_like(x)
+
+
+@decomposition("axis_index")
+def axis_index(*, axis_name: Any) -> Array:
+    return jnp.zeros((), "int32")

@@ -34,6 +34,27 @@ def equations(jaxpr: Jaxpr) -> Iterator[tuple[Any, ...]]:
             yield from ((equation, *path) for path in equations(inner))
 
 
+def substitute(jaxpr: Jaxpr, meaning: Callable[[Any], Callable[..., Any] | None]) -> Jaxpr:
+    """Replace each equation, at any depth, for which `meaning` gives a function."""
+
+    def param(value: Any) -> Any:
+        if isinstance(value, core.Jaxpr | ClosedJaxpr):
+            return substitute(value, meaning)
+        return tuple(map(param, value)) if type(value) is tuple else value
+
+    def replaced(equation: Any) -> Any:
+        if (function := meaning(equation)) is None:
+            return equation.replace(params={k: param(v) for k, v in equation.params.items()})
+        (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
+        return equation.replace(primitive=call.primitive, params=call.params)
+
+    if not any(meaning(path[-1]) for path in equations(jaxpr)):
+        return jaxpr
+    if not isinstance(jaxpr, core.Jaxpr):
+        return jaxpr.replace(jaxpr=substitute(jaxpr.jaxpr, meaning))
+    return jaxpr.replace(eqns=list(map(replaced, jaxpr.eqns)))
+
+
 def scan_layout(equation: Any) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "ft_in" not in equation.params:
@@ -131,7 +152,7 @@ def custom_call_targets(exported: jax.export.Exported) -> set[str]:
 
 def exported_shardings(exported: jax.export.Exported) -> tuple[list[Any], list[Any]]:
     """XLA's shardings of a module's arguments and results; None for each that has none."""
-    if not exported._has_named_shardings:
+    if not getattr(exported, "_has_named_shardings", True):
         return list(exported.in_shardings_hlo), list(exported.out_shardings_hlo)
     return (
         [hlo_sharding(s, a.ndim) for s, a in zip(exported._in_named_shardings, exported.in_avals)],

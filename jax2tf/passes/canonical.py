@@ -26,7 +26,12 @@ def identity(b: Builder, node: Node) -> list[Value]:
     return node.inputs[: len(node.outputs)]
 
 
-@CANONICAL.on("empty", "empty2", "zeros_like", "create_token", "after_all", "axis_index")
+@CANONICAL.on("tie")
+def second_operand(b: Builder, node: Node) -> Value:
+    return node.inputs[1]
+
+
+@CANONICAL.on("empty", "empty2", "zeros_like", "create_token", "after_all")
 def zeros(b: Builder, node: Node) -> Value:
     return filled(b, node.output)
 

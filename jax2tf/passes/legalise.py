@@ -1,7 +1,6 @@
 """Rewriting what a target lacks into what it has, until only nodes with a rule remain."""
 
 import functools
-import inspect
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, params_key, rewrite
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.passes.loops import scan_as_while
 from jax2tf.passes.rank import reduce_rank
-from jax2tf.passes.stablehlo import call_module
+from jax2tf.passes.stablehlo import call_module, keywords, with_params
 from jax2tf.passes.widen import widen
 from jax2tf.registry import DECOMPOSITIONS, RULES, Handler
 from jax2tf.targets import TENSORFLOW, Target
@@ -49,14 +48,14 @@ def legalise(
     graph = rewrite(graph, rewrites)
     # Only what the results depend on stands in the way.
     obstacles = [node.params["obstacle"] for node in graph.walk() if node.op == "refused"]
+    obstacles += [
+        Obstacle("a result", "", _missing_dtype(value, target))
+        for value in graph.outputs
+        if value.node is None and target.physical(value.dtype) not in target.dtypes
+    ]
     if obstacles and not only:
         raise UnsupportedError(target.name, obstacles)
     return graph
-
-
-@functools.cache
-def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
 
 
 class _Legaliser:
@@ -87,13 +86,15 @@ class _Legaliser:
         for value in node.inputs + node.outputs:
             if target.physical(value.dtype) not in target.dtypes:
                 raise NotImplementedError(_missing_dtype(value, target))
-        if node.op in REFUSALS:
+        if node.op in REFUSALS and not (RULES.get(node.op) or DECOMPOSITIONS.get(node.op)):
             raise NotImplementedError(REFUSALS[node.op])
         if len(self.enclosing) > _DEEPEST_REWRITE:
             raise NotImplementedError(f"its decomposition leads back to itself, through {node.op}")
         if rule := find_rule(node, target):
             _check_params(node, rule.function)
             return reduce_rank(b, node, target.max_rank)
+        if _ties_are_xlas(node) and "XlaCallModule" in target.ops and node.primitive:
+            return call_module(b, node.primitive, node.inputs, node.outputs)
         if (widened := widen(b, node)) is not None:
             return widened
         try:
@@ -107,12 +108,7 @@ class _Legaliser:
         for handler in DECOMPOSITIONS.get(node.op, ()):
             if handler.applies(node, self.target):
                 _check_params(node, handler.function)
-                params = dict(node.params)
-                if "out_shape" in _keywords(handler.function):
-                    params["out_shape"] = node.output.shape
-                if "out_dtype" in _keywords(handler.function):
-                    params["out_dtype"] = node.output.dtype
-                yield functools.partial(handler.function, **params)
+                yield with_params(handler.function, node)
         original = node.primitive
         if original and (function := compat.lowering_in_jax(original.primitive)):
             yield functools.partial(function, **original.params)
@@ -165,9 +161,15 @@ class _Declined(Exception):
     pass
 
 
+def _ties_are_xlas(node: Node) -> bool:
+    """An unstable sort leaves equal keys in an order that only XLA's own sort can reproduce."""
+    params = node.params
+    return node.op == "sort" and not params["is_stable"] and len(node.inputs) > params["num_keys"]
+
+
 def _check_params(node: Node, function: Callable[..., Any]) -> None:
     """A parameter that a later JAX adds must stop the conversion, and not be ignored."""
-    if unknown := sorted(set(node.params) - _keywords(function)):
+    if unknown := sorted(set(node.params) - keywords(function)):
         raise NotImplementedError(
             f"its parameters {unknown} are unknown to its rule; "
             "upgrade jax2tf, or use native_serialization=True"

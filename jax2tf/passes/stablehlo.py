@@ -1,9 +1,9 @@
 """Part of a program, or all of it, as one StableHLO module that TensorFlow's XLA can compile."""
 
 import functools
+import inspect
 import re
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jax2tf import dims, dtypes
-from jax2tf.decompose import nan_safe
+from jax2tf.decompose import collectives, nan_safe
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import meaningful_params, physical
 from jax2tf.ir.builder import Builder
@@ -24,29 +24,74 @@ _LIBRARY_CALLS = """
     cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu
     lu_pivots_to_permutation ormqr qr schur spsolve svd symmetric_product triangular_solve
     tridiagonal tridiagonal_solve"""
+# These have library calls too, beside a lowering that serves every platform.
+_SPARSE = ("bcoo_", "bcsr_", "coo_", "csr_")
+_EVERY_PLATFORM = ("cpu", "cuda", "rocm", "tpu")
 _KNOWN_CUSTOM_CALL = re.compile(
     r"Sharding|SPMD\w+|xla\.sdy\..*|shape_assertion|(stablehlo|mhlo)\..*|ApproxTopK|tpu_custom_call"
-    r"|tf\.call_tf_function|annotate_device_placement|LayoutConstraint|__gpu\$xla\.gpu\.triton"
+    r"|annotate_device_placement|LayoutConstraint|__gpu\$xla\.gpu\.triton"
 )
 
 
 def _from_decomposition(primitive: Any) -> Callable[..., Any]:
-    def meaning(*args: jax.Array, **params: Any) -> list[jax.Array]:
-        params = meaningful_params(primitive.name, params)
-        node = Node(primitive.name, [Value(*physical(x)) for x in args], params, [])
+    def meaning(results: Sequence[Any], *args: jax.Array, **params: Any) -> list[jax.Array]:
+        inputs, outputs = ([Value(*physical(x)) for x in side] for side in (args, results))
+        node = Node(primitive.name, inputs, meaningful_params(primitive.name, params), outputs)
         for handler in DECOMPOSITIONS[primitive.name]:
             if handler.applies(node, XLA):
                 with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-                    results = handler.function(*args, **params)
-                if results is not NotImplemented:
-                    return jax.tree.leaves(results)
+                    values = with_params(handler.function, node)(*args)
+                if values is not NotImplemented:
+                    return jax.tree.leaves(values)
         raise NotImplementedError(f"{primitive.name} has no form that TensorFlow's XLA can run")
 
-    return mlir.lower_fun(meaning, multiple_results=True)
+    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+        function = functools.partial(meaning, ctx.avals_out, **params)
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
+
+    return lower
+
+
+@functools.cache
+def keywords(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def with_params(function: Callable[..., Any], node: Node) -> functools.partial[Any]:
+    """A decomposition as a function of a node's operands alone."""
+    params = dict(node.params)
+    if "out_shape" in keywords(function):
+        params["out_shape"] = node.output.shape
+    if "out_dtype" in keywords(function):
+        params["out_dtype"] = node.output.dtype
+    return functools.partial(function, **params)
+
+
+def _home(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__module__", "")
+
+
+def _own_overrides(jaxpr: compat.Jaxpr) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """Lowerings for the primitives of one program, where JAX's would not run in TensorFlow."""
+    equations = [path[-1] for path in compat.equations(jaxpr.jaxpr)]
+    meshes = [e.params["mesh"] for e in equations if e.primitive.name == "shard_map"]
+    one_device = all(mesh.size == 1 for mesh in meshes)
+    for primitive in dict.fromkeys(equation.primitive for equation in equations):
+        homes = [_home(handler.function) for handler in DECOMPOSITIONS.get(primitive.name, ())]
+        is_users = any(not home.startswith("jax2tf.") for home in homes)
+        if is_users or (one_device and collectives.__name__ in homes):
+            yield primitive, _from_decomposition(primitive)
+        elif primitive.name.startswith(_SPARSE) and (rule := compat.own_lowering(primitive)):
+            yield primitive, rule
 
 
 def _keeping_nan(primitive: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    guarded = mlir.lower_fun(function, multiple_results=False)
+    def without_calls(*args: jax.Array, **params: Any) -> Any:
+        # A call would need the free dimensions, which a window's reducer does not have.
+        with jax.disable_jit():
+            return function(*args, **params)
+
+    guarded = mlir.lower_fun(without_calls, multiple_results=False)
 
     def lower(ctx: Any, *args: Any, **params: Any) -> Any:
         if dtypes.is_float(ctx.avals_out[0].dtype):
@@ -54,12 +99,6 @@ def _keeping_nan(primitive: Any, function: Callable[..., Any]) -> Callable[..., 
         return compat.own_lowering(primitive)(ctx, *args, **params)  # type: ignore[misc]
 
     return lower
-
-
-# Lowerings that the package's own primitives have inside an export.
-EXPORT_LOWERINGS: dict[Any, Callable[..., Any]] = {}
-# The TensorFlow functions that the module under construction calls, by index.
-CALLED_FUNCTIONS: ContextVar[list[Any]] = ContextVar("called_functions")
 
 
 @functools.cache
@@ -81,12 +120,13 @@ def export_module(
     disabled_checks: Sequence[Any] = (),
 ) -> jax.export.Exported:
     """Raises NotImplementedError where the module would save, and then fail when called."""
-    own_checks = [jax.export.DisabledSafetyCheck.custom_call("tf.call_tf_function")]
+    jitted: Any = function if hasattr(function, "lower") else jax.jit(function)
+    overrides = (*_own_overrides(jitted.trace(*specs).jaxpr), *_overrides())
     exported = jax.export.export(
-        function if hasattr(function, "lower") else jax.jit(function),  # type: ignore[arg-type]
+        jitted,
         platforms=platforms,
-        disabled_checks=[*disabled_checks, *own_checks],
-        _override_lowering_rules=(*_overrides(), *EXPORT_LOWERINGS.items()),
+        disabled_checks=disabled_checks,
+        _override_lowering_rules=overrides,
     )(*specs)
     allowed = {check.is_custom_call() for check in disabled_checks}
     for name in compat.custom_call_targets(exported):
@@ -107,9 +147,14 @@ def call_module(
     sizes = [jax.export.symbolic_shape(name, scope=free[0].scope) for name in dims.variables(free)]
     operands = [*inputs, *(b.broadcast(b.constant(0, np.int32), (0, *size)) for size in sizes)]
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-    try:
-        exported = export_module(lambda *args: function(*args[: len(inputs)]), specs)
-    except Exception as error:
-        raise NotImplementedError(str(error).strip().split("\n")[0]) from error
     results = [(value.shape, value.dtype) for value in outputs]
-    return b.add("call_module", operands, results, {"exported": exported})
+    jitted = jax.jit(lambda *args: function(*args[: len(inputs)]))
+    # Like the ops around it, the module runs anywhere if it can; else where JAX now runs.
+    for platforms in (_EVERY_PLATFORM, None):
+        try:
+            exported = export_module(jitted, specs, platforms=platforms)
+        except Exception as error:
+            reason = str(error).strip().split("\n")[0]
+        else:
+            return b.add("call_module", operands, results, {"exported": exported})
+    raise NotImplementedError(reason)

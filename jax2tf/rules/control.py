@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from jax2tf.dims import Shape
 from jax2tf.registry import rule
+from jax2tf.rules.checks import being_compiled
 from jax2tf.rules.context import Context, Tensor
 
 
@@ -60,10 +61,10 @@ def debug_print(
     np_printoptions: Any,
     logging_record: Any,
 ) -> list[Tensor]:
-    if "PrintV2" not in ctx.target.ops or ctx.target.compiled:
+    if "PrintV2" not in ctx.target.ops or being_compiled():
         warnings.warn(
-            f"jax.debug.print at {ctx.node.source} is left out: {ctx.target.name} cannot print. "
-            "It prints with enable_xla=False, outside jit_compile.",
+            f"jax.debug.print at {ctx.node.source} is left out: "
+            "only TensorFlow itself can print, and only outside jit_compile",
             stacklevel=1,
         )
         return []

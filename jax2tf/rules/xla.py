@@ -124,9 +124,7 @@ def sharding_constraint(ctx: Context, x: Tensor, *, sharding: Any) -> Tensor:
 
 
 @rule("call_module")
-def call_module(
-    ctx: Context, *operands: Tensor, exported: jax.export.Exported, functions: Any = ()
-) -> list[Tensor]:
+def call_module(ctx: Context, *operands: Tensor, exported: jax.export.Exported) -> list[Tensor]:
     version = exported.calling_convention_version
     if version > xla.call_module_maximum_supported_version():
         raise MissingDependencyError(
@@ -141,7 +139,6 @@ def call_module(
         Tout=[ctx.dtype(value) for value in ctx.node.outputs],
         Sout=[ctx.static_shape(value.shape) for value in ctx.node.outputs],
         platforms=[platform.upper() for platform in exported.platforms],
-        function_list=list(functions),
         disabled_checks=[str(check) for check in exported.disabled_safety_checks],
         use_shardy_partitioner=jax.config.jax_use_shardy_partitioner,
     )

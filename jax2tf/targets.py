@@ -120,7 +120,7 @@ TFJS = Target(
     name="TF.js",
     ops=_table(
         *_SMALL_RUNTIME_ROWS,
-        ("TensorScatterUpdate", _NUMBERS),
+        ("TensorScatterUpdate TensorScatterUpdate:overwriting", _NUMBERS),
         # On wasm, a slice with steps turns integers into floats.
         ("StridedSlice:steps", _FLOAT32),
         # On wasm, the padding value passes through float32.

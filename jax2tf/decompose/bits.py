@@ -6,6 +6,8 @@ Only what is exact on TF.js's cpu and wasm backends alike is used:
 - `small_mul` wraps provided that the true product is a double, as cpu computes it in doubles.
 - `floor_div` is exact below 2^24 and an estimate above, as wasm computes it in float32.
 - Neg and Abs go through float32, so a negation is written `0 - x`.
+
+WebGL holds integers in floats, so small operands should not give large intermediate values.
 """
 
 import functools
@@ -58,14 +60,14 @@ def _halves(x: Array) -> tuple[Array, Array]:
 
 
 def _unsigned_halves(x: Array) -> tuple[Array, Array]:
-    high, low = _halves(x + _MIN)
-    return high + _HALF // 2, low
+    high, low = _halves(x)
+    return choose(high < 0, high + _HALF, high), low
 
 
 def wrapping_multiply(a: Array, b: Array) -> Array:
     """`a * b` modulo 2^32."""
-    high, low = _halves(b)
-    return _times(a, low) + _times(_times(a, high), _HALF)
+    high, low = _halves(b + _HALF // 2)
+    return _times(a, low - _HALF // 2) + _times(_times(a, high), _HALF)
 
 
 def exact_divide(a: Array, b: Array) -> Array:
@@ -101,7 +103,7 @@ def _and_of_halves(a: Array, b: Array) -> Array:
 @_of_int32("and")
 def bitwise_and(a: Array, b: Array) -> Array:
     high, low = map(_and_of_halves, _unsigned_halves(a), _unsigned_halves(b))
-    return _times(high, _HALF) + low
+    return _times(choose(high < _HALF // 2, high, high - _HALF), _HALF) + low
 
 
 @_of_int32("or")

@@ -9,7 +9,9 @@ from jax2tf import dtypes
 from jax2tf.decompose import bits
 from jax2tf.decompose.common import has, lacks, like, on, where
 from jax2tf.decompose.elementwise import binary
+from jax2tf.ir.graph import Node
 from jax2tf.registry import decomposition
+from jax2tf.targets import Target
 
 _for_integers = functools.partial(decomposition, when=on(dtypes.is_integer))
 
@@ -46,6 +48,15 @@ def divide_without_kernel(x: Array, y: Array) -> Array:
 @_for_integers("mul")
 def multiply(x: Array, y: Array) -> Array:
     return bits.wrapping_multiply(x, y)
+
+
+def _by_small_constant(node: Node, target: Target) -> bool:
+    """Whether the product fits in a double, in which TF.js computes it before wrapping."""
+    known = [x.const for x in node.inputs if x.const is not None and x.dtype == np.int32]
+    return any(np.abs(factor.astype(np.int64)).max(initial=0) < 2**21 for factor in known)
+
+
+decomposition("mul", when=_by_small_constant)(lambda x, y: binary("small_mul", x, y))
 
 
 @_for_integers("neg")

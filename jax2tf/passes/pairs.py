@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import jax2tf.decompose.pairs  # noqa: F401 (registers the decompositions)
-from jax2tf import dtypes
+from jax2tf import dims, dtypes
 from jax2tf.errors import Obstacle
 from jax2tf.frontend.importer import inline_jaxpr, trace
 from jax2tf.ir import ops
@@ -57,6 +57,8 @@ def _split(target: Target, b: Builder, node: Node) -> list[Value] | None:
     if node.op in ("complex", "refused") or not (operands or any(map(_is_complex, node.outputs))):
         return None
     if not all(z.const is not None or z.made_by("complex") for z in operands):
+        return None
+    if all(dims.is_empty(y.shape) for y in node.outputs):
         return None
     if node.op in _PARTS:
         return [_part(b, operands[0], node.op)]

@@ -20,6 +20,12 @@ def set_rows(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return tf.tensor_scatter_nd_update(x, _column(rows), updates)
 
 
+@rule("set_rows", needs="TensorScatterUpdate:overwriting")
+def set_rows_of_copy(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    """TF.js's cpu kernel writes into its operand, and there an Identity shares its buffer."""
+    return set_rows(ctx, x * 1, rows, updates)
+
+
 @rule("add_rows", needs="TensorScatterAdd")
 def add_rows(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return tf.tensor_scatter_nd_add(x, _column(rows), updates)

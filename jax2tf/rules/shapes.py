@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from jax2tf import dims
 from jax2tf.dims import Dim
-from jax2tf.ir.graph import Node
+from jax2tf.ir import ops
+from jax2tf.ir.graph import Node, Value
 from jax2tf.registry import rule
 from jax2tf.rules.context import Context, Tensor
 from jax2tf.targets import Target
@@ -28,13 +29,35 @@ def transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> Tensor:
     return tf.raw_ops.Transpose(x=x, perm=ctx.vector(permutation))
 
 
+def _mover(value: Value) -> Node | None:
+    """The node that made `value`, looking through elementwise ops with one live operand."""
+    while (node := value.node) and node.op in ops.ELEMENTWISE:
+        live = [x for x in node.inputs if x.const is None]
+        if len(live) != 1:
+            break
+        value = live[0]
+    return node
+
+
+def _is_free_view_of_transpose(value: Value) -> bool:
+    view = _mover(value)
+    if not view or view.op != "reshape" or dims.is_static(*value.shape):
+        return False
+    if not (source := _mover(view.inputs[0])):
+        return False
+    # TFLite computes a product with weights on the left as the transpose of the other one.
+    return source.op == "transpose" or (source.op == "matmul" and source.inputs[1].const is None)
+
+
 @rule("transpose", needs="Transpose:fenced")
 def fenced_transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> Tensor:
-    """Keeps a transpose in a loop or a branch apart from the elementwise ops around it.
+    """Sets a transpose apart, with a spare axis, where TFLite's converter would move it wrongly.
 
-    TFLite's converter would swap them, and move the permutation out of its other users' reach.
+    In a loop or a branch, it takes the permutation out of its other users' reach. Across a reshape
+    with a free dimension, it crashes.
     """
-    if len(ctx.known.maps) == 1:
+    in_region = len(ctx.known.maps) > 1
+    if not in_region and not _is_free_view_of_transpose(ctx.node.inputs[0]):
         return transpose(ctx, x, permutation=permutation)
     order = (0, *(axis + 1 for axis in permutation))
     return reshape(ctx, transpose(ctx, tf.expand_dims(x, 0), permutation=order))

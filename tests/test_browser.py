@@ -1,0 +1,90 @@
+"""Exported models on a page in real Chromium, on each backend of TF.js."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import normal
+
+import jax2tf
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
+DRIVER = Path(__file__).with_name("browser.cjs")
+HAS_DRIVER = shutil.which("node") and (DRIVER.parents[1] / "node_modules/playwright-core").exists()
+# WebGL holds integers in floats, so it cannot compute the generator's 32-bit words.
+RUNS = [("reader", "cpu"), ("reader", "wasm"), ("reader", "webgl")]
+RUNS += [("sampler", "cpu"), ("sampler", "wasm")]
+
+pytestmark = [
+    pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"),
+    pytest.mark.skipif(not HAS_DRIVER, reason="playwright-core is not installed; run `npm ci`"),
+]
+
+
+class Reader(nn.Module):
+    """Convolutions, a loop over the columns of the image, and attention."""
+
+    @nn.compact
+    def __call__(self, image):
+        x = nn.max_pool(nn.relu(nn.Conv(4, (3, 3))(image)), (2, 2), (2, 2))
+        x = nn.gelu(nn.Conv(8, (3, 3), feature_group_count=2)(x)).mean(1)
+        x = nn.RNN(nn.GRUCell(8))(x + jnp.sin(x))
+        x = nn.LayerNorm()(x + nn.MultiHeadDotProductAttention(2)(x))
+        scores = nn.softmax(nn.Dense(5)(x[:, -1]))
+        best = jax.lax.top_k(scores, 2)[1]
+        return {"scores": scores, "best": best, "code": (best * (best - 900) & -2) // 7}
+
+
+def sampler(_, seed, logits):
+    return {"token": jax.random.categorical(jax.random.key(seed), logits)}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """By model: its report and JAX's outputs. By model and backend: the page's outputs."""
+    folder, image = tmp_path_factory.mktemp("site"), normal(3, 8, 8, 1)
+    models = {
+        "reader": (
+            Reader().apply,
+            jax.jit(Reader().init)(jax.random.key(0), image),
+            {"image": "float32[b,8,8,1]"},
+            {"image": image},
+        ),
+        "sampler": (
+            sampler,
+            None,
+            {"seed": "int32[]", "logits": "float32[b,20]"},
+            {"seed": np.int32(7), "logits": normal(9, 20)},
+        ),
+    }
+    found, inputs = {}, {}
+    for name, (fn, params, specs, feeds) in models.items():
+        report = jax2tf.export(fn, params, folder / name, inputs=specs, to="tfjs")
+        found[name] = report, jax.jit(fn)(params, *feeds.values())
+        inputs[name] = {key: (x.tolist(), x.dtype.name) for key, x in feeds.items()}
+    calls = [{"model": name, "backend": backend, "inputs": inputs[name]} for name, backend in RUNS]
+    command = ["node", DRIVER, CHROMIUM, folder]
+    done = subprocess.run(
+        command, input=json.dumps(calls), capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return found | dict(zip(RUNS, json.loads(done.stdout), strict=True))
+
+
+@pytest.mark.parametrize(("model", "backend"), RUNS)
+def test_the_page_gives_jax_s_answer(results, model, backend):
+    got, (_, want) = results[model, backend], results[model]
+    assert got.keys() == want.keys()
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=1e-4, err_msg=name)
+
+
+def test_only_the_model_that_webgl_cannot_run_is_warned_of(results):
+    assert any("WebGL" in warning for warning in results["sampler"][0].warnings)
+    assert not results["reader"][0].warnings

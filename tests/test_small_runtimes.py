@@ -1,0 +1,277 @@
+"""Exports to TF.js and TFLite, run on the real runtimes, where those have traps of their own."""
+
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import normal
+from jax import lax
+
+import jax2tf
+from jax2tf.errors import UnsupportedError
+from jax2tf.exporting import writers
+from jax2tf.exporting.entry import Entry, Parameters, Signature
+from jax2tf.exporting.plan import Settings
+from jax2tf.formats import tfjs_runtime, tflite
+
+INF, NAN = np.inf, np.nan
+FLOATS = np.float32([0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-6, 100, -1e4, INF, -INF, NAN])
+INTEGERS = np.int32([0, 1, -1, 7, -7, 33, 2**24 + 1, -(2**24) - 3, 2**31 - 1, -(2**31)])
+
+
+def needing(to, *values):
+    reason = writers.missing_runtime(to)
+    return pytest.param(to, *values, marks=pytest.mark.skipif(bool(reason), reason=str(reason)))
+
+
+@pytest.fixture(params=[needing("tfjs"), needing("tflite")])
+def to(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def node():
+    with tfjs_runtime.Runtime(timeout=120) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def check(to, tmp_path, request):
+    """Writes `fn` as export does, and compares element by element. "b" is a free leading size."""
+
+    def check(fn, *args, free=True, assume_finite=False, rtol=1e-4, atol=1e-5):
+        feeds = {f"x{i}": x for i, x in enumerate(args)}
+        specs = {
+            name: f"{x.dtype}[{','.join(map(str, ('b', *x.shape[1:])))}]" if free else x
+            for name, x in feeds.items()
+        }
+        signature = Signature(lambda _, *xs: fn(*xs), specs)
+        entry = Entry("serving_default", signature, Parameters(None))
+        settings = Settings(to, assume_finite=assume_finite)
+        written = writers.write([entry], {}, settings, tmp_path / "export")
+        feeds = writers.carried(feeds, settings.target)
+        if to == "tflite":
+            runs = {"LiteRT": tflite.run(written.path, entry.name, feeds)}
+        else:
+            node = request.getfixturevalue("node")
+            runs = {backend: node.run(written.path, feeds, backend) for backend in node.backends}
+        expected = dict(zip(entry.outputs, map(np.asarray, jax.tree.leaves(jax.jit(fn)(*args)))))
+        for where, outputs in runs.items():
+            for name, want in writers.carried(expected, settings.target).items():
+                limits = (rtol, atol) if want.dtype.kind == "f" else (0, 0)
+                label = f"{name} on {where}"
+                np.testing.assert_allclose(outputs[name], want, *limits, err_msg=label, strict=True)
+        return written.op_counts
+
+    return check
+
+
+def all_pairs(values):
+    return [side.ravel() for side in np.meshgrid(values, values)]
+
+
+def test_unary_functions_at_their_edges(check):
+    names = "sign sqrt rsqrt exp expm1 log log1p sin cos tan asin acos atan erf logistic round"
+    # With no absolute slack, so that small results count.
+    check(lambda x: {name: getattr(lax, name)(x) for name in names.split()}, FLOATS, atol=1e-30)
+
+
+def test_binary_functions_at_their_edges(check):
+    def fn(x, y):
+        results = {n: getattr(lax, n)(x, y) for n in ("div", "pow", "rem", "atan2", "max", "min")}
+        return results | {"negated": ~(x > y), "by_root": x / jnp.sqrt(y), "by_zero": 0 * x}
+
+    check(fn, *all_pairs(FLOATS))
+
+
+def test_orders_with_nan_infinity_and_signed_zero(check):
+    def fn(x):
+        return x.max(1), x.argmax(1), x.argmin(1), jnp.sort(x), jnp.argsort(x), lax.top_k(x, 2)
+
+    check(fn, np.stack(all_pairs(FLOATS), 1))
+
+
+def test_top_k_of_masked_values_takes_one_pass(check):
+    x = np.float32([[-INF, -0.0, 0, -INF, 3, -1, 3, -INF]])
+    counts = check(lambda x: lax.top_k(x, 7), x, assume_finite=True)
+    assert counts.get("TopKV2", counts.get("TOPK_V2")) == 1
+
+
+def test_integers_are_exact_over_their_whole_range(check):
+    def fn(x, y):
+        shifts = lax.shift_left, lax.shift_right_arithmetic, lax.shift_right_logical
+        return {
+            "arithmetic": (x * y, lax.div(x, y), lax.rem(x, y), -x, abs(x)),
+            "bits": (x & y, x | y, x ^ y, [shift(x, y) for shift in shifts]),
+            "moves": (lax.pad(x, y[-1] + 1, [(1, 2, 0)]), x[::3], x[::-1], jnp.sort(x)),
+            "narrow": (x.astype(jnp.uint8) + y.astype(jnp.uint8), x.astype(jnp.int16)),
+        }
+
+    check(fn, *all_pairs(INTEGERS))
+
+
+def test_casts_saturate(check):
+    check(lambda x: [x.astype(t) for t in (jnp.int32, jnp.uint32, jnp.int8, bool)], FLOATS * 1e6)
+
+
+def test_indices_out_of_range(check):
+    def fn(x, index):
+        at, update = x.at[index], index[:, None] * jnp.float32([1, -1])
+        writes = at.set(update), at.add(update), at.max(update), at.mul(update, mode="clip")
+        return x[index], jnp.take(x, index, 0), writes
+
+    x = normal(6, 2)
+    x[1] = NAN, INF
+    check(fn, x, np.int32([1, 6, 99, -2, -7, 0]))
+
+
+def test_booleans_move_and_loop(check):
+    def fn(p, q):
+        looped = lax.scan(lambda state, row: (state ^ row, state), q[0], p)
+        moved = p[::-1], p[::2], p.T, jnp.pad(p, 1), jnp.split(p, 3, 1), jnp.full_like(p, q[0, 0])
+        return looped, moved, jnp.where(p, q, q[:1]), p == q
+
+    check(fn, normal(4, 3) > 0, normal(4, 3, seed=1) > 0)
+
+
+def test_ranks_above_the_limit(check):
+    def fn(x, y):
+        z = jnp.where(x > y, x * y, x - y)
+        return z.transpose(6, 4, 2, 0, 5, 3, 1)[..., ::-1], z.sum((0, 2, 4, 6))
+
+    check(fn, normal(2, 1, 3, 1, 2, 1, 2), normal(2, 2, 1, 2, 1, 3, 1))
+
+
+def test_products_of_vectors_and_of_views_of_one_array(check):
+    def fn(x, y):
+        return x[0] @ y, y @ x[0], y @ x, y.ravel() @ x.ravel()
+
+    check(fn, normal(3, 3), normal(3, 3, seed=1), free=False)
+
+
+def test_transposes_inside_and_outside_a_loop(check):
+    def fn(x):
+        def step(i, y):
+            return lax.switch(i, [lambda: jnp.tanh(y + x @ x).T, lambda: x, lambda: y * 2])
+
+        return lax.fori_loop(0, (x[0, 0] < 9) * 4, step, x.T), x.T
+
+    check(fn, normal(3, 3), free=False)
+
+
+def test_resizing_with_a_free_batch(check):
+    check(lambda x: jax.image.resize(x, (x.shape[0], 7, 9, 2), "bilinear"), normal(2, 4, 4, 2))
+
+
+def test_exact_gelu(check):
+    weights = normal(3, 5)
+    check(lambda x: jax.nn.gelu(x @ weights, False), normal(2, 3), assume_finite=True)
+
+
+def test_random_bits_and_samples_are_jax_s(check):
+    def fn(data, logits):
+        key = jax.random.wrap_key_data(data[0])
+
+        def step(key, row):
+            key, draw = jax.random.split(key)
+            return key, jax.random.categorical(draw, row)
+
+        tokens = lax.scan(step, key, logits)[1]
+        return tokens, jax.random.bits(key, logits.shape), jax.random.uniform(key, logits.shape)
+
+    check(fn, np.uint32([[3, 2**32 - 5]] * 6), normal(6, 11), rtol=0, atol=0)
+
+
+def test_fourier_transforms(check):
+    def fn(x):
+        spectrum = jnp.fft.rfft(x)
+        return {
+            "magnitude": abs(spectrum),
+            "filtered": jnp.fft.irfft(spectrum * spectrum.conj() / (2 + 1j)),
+            "factorised": jnp.fft.fft(x, 1200).imag,
+            "image": jnp.fft.irfft2(jnp.fft.rfft2(x.reshape(-1, 5, 6)), (5, 7)),
+        }
+
+    # Sums of up to 1,200 terms, in another order than JAX's.
+    check(fn, normal(2, 30), atol=1e-4)
+
+
+def classifier(params, x):
+    return {"logits": jax.nn.relu(x @ params["hidden"]) @ params["head"]}
+
+
+PARAMS = {"hidden": normal(64, 256) / 8, "head": normal(256, 16) / 16}
+INPUTS = {"x": "float32[b,64]"}
+
+
+@pytest.mark.parametrize(
+    ("to", "quantize", "share_of_size", "largest_error"),
+    [
+        needing("tfjs", "float16", 0.6, 0.01),
+        needing("tfjs", "uint8", 0.35, 0.2),
+        needing("tflite", "float16", 0.6, 0.01),
+        needing("tflite", "dynamic", 0.4, 0.2),
+        needing("tflite", "int8", 0.4, 1.0),
+    ],
+)
+def test_quantisation_shrinks_and_reports_its_error(
+    to, quantize, share_of_size, largest_error, tmp_path
+):
+    options = {"inputs": INPUTS, "examples": [{"x": normal(256, 64)}], "quantize": quantize}
+    report = jax2tf.export(classifier, PARAMS, tmp_path / "model", to=to, **options)
+    assert report.verified
+    assert 1e-5 < report.max_error < largest_error
+    assert report.size_bytes < share_of_size * sum(x.nbytes for x in PARAMS.values())
+
+
+@pytest.mark.parametrize("to", [needing("tflite")])
+def test_named_signatures_share_their_weights(to, tmp_path):
+    embed = jax2tf.Signature(lambda params, x: {"hidden": x @ params["hidden"]}, INPUTS)
+    path, x = tmp_path / "model.tflite", normal(5, 64)
+    jax2tf.export(classifier, PARAMS, path, inputs=INPUTS, to=to, signatures={"embed": embed})
+    for name, fn in (("serving_default", classifier), ("embed", embed.fn)):
+        ((output, want),) = fn(PARAMS, x).items()
+        np.testing.assert_allclose(tflite.run(path, name, {"x": x})[output], want, atol=1e-4)
+    assert path.stat().st_size < 1.2 * sum(x.nbytes for x in PARAMS.values())
+
+
+def test_a_refusal_names_the_source_line(to, tmp_path):
+    def fn(_, x):
+        return jnp.abs(jnp.linalg.eigvals(x))
+
+    line = fn.__code__.co_firstlineno + 1
+    with pytest.raises(UnsupportedError, match=rf"test_small_runtimes.py:{line}\b.*SavedModel"):
+        jax2tf.export(fn, None, tmp_path / "model", inputs={"x": "float32[3,3]"}, to=to)
+    assert not list(tmp_path.iterdir())
+
+
+def test_tflite_refuses_an_output_that_is_always_empty(tmp_path):
+    with pytest.raises(UnsupportedError, match="always empty"):
+        jax2tf.export(lambda _, x: x[:0], None, tmp_path / "model", inputs=INPUTS, to="tflite")
+
+
+def test_tflite_refuses_two_gigabytes_before_the_slow_part(tmp_path):
+    weights, steps = np.broadcast_to(np.float32(1), (64, 2**23)), []
+    options = {"inputs": INPUTS, "to": "tflite", "progress": steps.append}
+    with pytest.raises(UnsupportedError, match="2 GB"):
+        jax2tf.export(lambda w, x: x @ w, weights, tmp_path / "model", **options)
+    assert steps == ["Tracing"]
+
+
+def test_tfjs_without_node_is_written_but_not_verified(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    report = jax2tf.export(classifier, PARAMS, tmp_path / "model", inputs=INPUTS, to="tfjs")
+    assert not report.verified
+    assert "not verified" in str(report) and "npm install" in str(report)
+    assert "logits" in json.loads((report.path / "model.json").read_text())["signature"]["outputs"]
+
+
+def test_tflite_without_litert_is_written_but_not_verified(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    report = jax2tf.export(classifier, PARAMS, tmp_path / "model", inputs=INPUTS, to="tflite")
+    assert not report.verified
+    assert "not verified" in str(report) and "pip install ai-edge-litert" in str(report)
+    assert report.path.read_bytes()[4:8] == b"TFL3"

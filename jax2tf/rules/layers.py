@@ -5,8 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from jax2tf.ir.graph import Node
 from jax2tf.registry import rule
 from jax2tf.rules.context import Context, Tensor
+from jax2tf.targets import TFJS, TFLITE, Target
 
 _EXACT_EPSILON = 2.0**-10
 
@@ -20,12 +22,18 @@ def matmul(ctx: Context, a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b
     return tf.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
-@rule("bias_add", needs="BiasAdd")
+def _fuses_safely(node: Node, target: Target) -> bool:
+    """TensorFlow fuses these into a convolution before them, and then fails if it is grouped."""
+    conv = node.inputs[0].made_by("conv2d")
+    return not conv or conv.inputs[0].shape[-1] == conv.inputs[1].shape[-2]
+
+
+@rule("bias_add", needs="BiasAdd", when=_fuses_safely)
 def bias_add(ctx: Context, x: Tensor, bias: Tensor) -> Tensor:
     return tf.raw_ops.BiasAdd(value=x, bias=bias)
 
 
-@rule("batch_norm", needs="FusedBatchNormV3")
+@rule("batch_norm", needs="FusedBatchNormV3", when=_fuses_safely)
 def batch_norm(ctx: Context, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor) -> Tensor:
     """`scale` already holds the variance, so the kernel is given one that sums to exactly 1."""
     variance = tf.fill(ctx.vector(ctx.result.shape[-1:]), 1 - _EXACT_EPSILON)
@@ -53,7 +61,12 @@ def conv2d(
 def depthwise_conv2d(
     ctx: Context, x: Tensor, weights: Tensor, *, strides: Any, dilations: Any, padding: str
 ) -> Tensor:
-    # This wrapper handles dilation, which the CPU kernel silently ignores.
+    if ctx.target.name in (TFJS.name, TFLITE.name):
+        settings = {"strides": _spatial(strides), "dilations": _spatial(dilations)}
+        return tf.raw_ops.DepthwiseConv2dNative(
+            input=x, filter=weights, padding=padding, **settings
+        )
+    # This wrapper handles dilation, which TensorFlow's CPU kernel silently ignores.
     return tf.nn.depthwise_conv2d(x, weights, _spatial(strides), padding, dilations=list(dilations))
 
 

@@ -1,0 +1,110 @@
+"""The converter's own time and memory. Each row is measured in a fresh process.
+
+python tools/converter_cost.py            # every row
+python tools/converter_cost.py weights    # rows whose name starts so
+"""
+
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+
+def peak_bytes():
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def traced(convert, fn, params, spec):
+    """Seconds, and growth of peak memory, to build the graph of `fn` over variables."""
+    import jax
+    import tensorflow as tf
+
+    variables = jax.tree.map(lambda x: tf.Variable(tf.zeros(x.shape, x.dtype)), params)
+    tf.function(convert(jax.numpy.sin)).get_concrete_function(tf.TensorSpec([]))  # Imports.
+    before, start = peak_bytes(), time.perf_counter()
+    converted = convert(fn, polymorphic_shapes=[None, "b, ..."])
+    tf.function(lambda x: converted(variables, x), autograph=False).get_concrete_function(spec)
+    return f"{time.perf_counter() - start:.2f} s, {(peak_bytes() - before) / 1e6:.0f} MB"
+
+
+def network(module, shape, dtype, upstream=False):
+    import jax
+    import tensorflow as tf
+    from benchmark_models import example
+    from jax.experimental import jax2tf as theirs
+
+    import jax2tf
+
+    params = jax.eval_shape(module.init, jax.random.key(0), example(shape, dtype, 1))
+    convert = (theirs if upstream else jax2tf).convert
+    return traced(convert, module.apply, params, tf.TensorSpec((None, *shape), dtype))
+
+
+def transformer(layers):
+    from benchmark_models import Encoder
+
+    return network(Encoder(layers, width=96), (128,), "int32")
+
+
+def scan(steps):
+    from benchmark_models import Lstm
+
+    return network(Lstm(), (steps, 128), "float32")
+
+
+def resnet(upstream):
+    import benchmark_models
+
+    return network(
+        benchmark_models.ConvNet(benchmark_models.resnet), (224, 224, 3), "float32", upstream
+    )
+
+
+def weights(closed_over):
+    """The whole process's peak, while 3 GB of gated layers are exported and verified."""
+    import jax
+    import numpy as np
+
+    import jax2tf
+
+    width, rng = 4096, np.random.default_rng(0)
+    layers = [
+        [jax.numpy.asarray(rng.standard_normal((width, width), np.float32) / 64) for _ in range(3)]
+        for _ in range(15)
+    ]
+
+    def apply(layers, x):
+        for gate, value, out in layers:
+            x += 0.1 * ((jax.nn.sigmoid(x @ gate) * (x @ value)) @ out)
+        return x
+
+    fn, params = (lambda _, x: apply(layers, x), None) if closed_over else (apply, layers)
+    size, start = sum(x.nbytes for x in jax.tree.leaves(layers)), time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        report = jax2tf.export(fn, params, f"{folder}/model", inputs={"x": f"f32[b,{width}]"})
+    return (
+        f"{time.perf_counter() - start:.0f} s, peak {peak_bytes() / size:.2f} times "
+        f"{size / 1e9:.2f} GB, {report.size_bytes / 1e9:.2f} GB on disk"
+    )
+
+
+ROWS = {
+    "transformer, 12 layers": lambda: transformer(12),
+    "transformer, 120 layers": lambda: transformer(120),
+    "scan, 100 steps": lambda: scan(100),
+    "scan, 10,000 steps": lambda: scan(10_000),
+    "resnet50, jax2tf": lambda: resnet(upstream=False),
+    "resnet50, JAX's exporter": lambda: resnet(upstream=True),
+    "weights as parameters": lambda: weights(closed_over=False),
+    "weights closed over": lambda: weights(closed_over=True),
+}
+
+if __name__ == "__main__":
+    wanted = sys.argv[1] if len(sys.argv) > 1 else ""
+    if wanted in ROWS:
+        print(f"{wanted:28}{ROWS[wanted]()}", flush=True)
+    else:
+        for name in ROWS:
+            if name.startswith(wanted):
+                subprocess.run([sys.executable, __file__, name], check=True)

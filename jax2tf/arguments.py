@@ -78,8 +78,8 @@ def spec_of(value: Any) -> Spec:
     except (TypeError, ValueError, OverflowError, KeyError):
         kind = type(value).__name__ + (f" of {dtype.name}" if dtype is not None else "")
         raise InputError(
-            f"a converted function takes numeric tensors, variables, arrays and scalars, not {kind}; "
-            "bind other arguments beforehand, with functools.partial"
+            f"a converted function takes numeric tensors, variables, arrays and scalars, "
+            f"not {kind}; bind other arguments beforehand, with functools.partial"
         ) from None
     return Spec(aval.shape, aval.dtype, aval.weak_type)
 

@@ -28,7 +28,7 @@ class NativeOptions:
 
 
 def calls_tensorflow(jaxpr: compat.Jaxpr) -> bool:
-    """StableHLO cannot hold TensorFlow's ops and variables, so such a function is not one module."""
+    """StableHLO cannot hold TensorFlow's ops and variables, so such a function is no module."""
     return any(path[-1].primitive.name == CALL_TF for path in compat.equations(jaxpr.jaxpr))
 
 

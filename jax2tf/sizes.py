@@ -55,8 +55,8 @@ class Sizes:
             pass
         if unknown := set(dims.variables(axis.spec for axis in ordered)) - set(self.values):
             raise InputError(
-                f"the free dimensions {sorted(unknown)} cannot be worked out from the input shapes; "
-                "each has to appear in some dimension as 'k*name + c', beside names already known"
+                f"the free dimensions {sorted(unknown)} cannot be worked out from the input "
+                "shapes; each has to appear in some dimension as 'k*name + c', beside known names"
             )
 
     def _solve(self, axis: _Axis) -> bool:

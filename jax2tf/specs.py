@@ -92,7 +92,7 @@ def parse_inputs(
             f"but is a {type(inputs).__name__}"
         )
     constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
-    drafts = {}
+    drafts: dict[str, _Draft] = {}
     for name, value in inputs.items():
         check_input_name(name)
         if twins := [other for other in drafts if other.lower() == name.lower()]:

@@ -149,6 +149,14 @@ def test_names_keep_their_case_and_unused_inputs_stay(export):
     assert len({tensor.name for tensor in signature.inputs.values()}) == len(inputs)
 
 
+@pytest.mark.parametrize(
+    "fn", [jax.jit(lambda _, x, mask: x - mask), lambda _, x, scale=1, *, mask: scale * x - mask]
+)
+def test_inputs_named_after_parameters_go_to_them(export, fn):
+    _, call = export(fn, None, {"mask": "f32[]", "x": "f32[]"})
+    assert call(x=5.0, mask=1.0)["output"] == 4
+
+
 def test_no_inputs_and_constant_or_repeated_outputs(export):
     _, call = export(lambda p: {"w": p["w"], "again": p["w"], "n": 3}, PARAMS, {})
     assert_trees_close(call(), {"w": PARAMS["w"], "again": PARAMS["w"], "n": np.int32(3)})
@@ -299,6 +307,9 @@ def test_a_frozen_export_refuses_to_be_differentiated(export):
         ({"fn": lambda p, x: {"a_b": x, "a": {"b": x}}}, "several outputs"),
         ({"inputs": ["float32[b,4]"]}, "must map names"),
         ({"inputs": {"x": X, "X": X}}, "only in case"),
+        ({"fn": lambda p, a, x: x, "inputs": {"x": X, "y": X}}, "reorder the inputs"),
+        ({"params": jax.eval_shape(lambda: PARAMS)}, "without values"),
+        ({"postprocess": "argmax"}, "is a function"),
         ({"examples": X}, "list of dicts"),
         ({"examples": [{"y": X}]}, r"keys \['x'\]"),
         ({"examples": [{"x": X[0]}]}, "does not fit"),

@@ -48,6 +48,19 @@ def test_anything_else_is_never_replaced(tmp_path, files):
     assert snapshot(tmp_path) == before
 
 
+def test_an_address_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(jax2tf.InputError, match="then upload"):
+        export("store://bucket/model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_odd_characters_in_the_path(tmp_path):
+    assert export(tmp_path / "modèle 100% {a}?").verified
+    with pytest.raises(jax2tf.InputError, match="brackets"):
+        export(tmp_path / "run[lr=0.1]" / "model")
+
+
 def test_a_link_is_followed_and_kept(tmp_path):
     (tmp_path / "real").mkdir()
     (tmp_path / "link").symlink_to("real")

@@ -89,6 +89,18 @@ def test_fine_tuning_in_keras_3(path):
     assert_it_learns(keras, keras.layers.TFSMLayer(path, call_endpoint="serving_default"))
 
 
+def test_quantised_weights_are_kept_and_not_trained(tmp_path):
+    params = {"codes": np.arange(-3, 3).astype(jax.numpy.int4), "scale": np.ones(6, np.float32)}
+
+    def fn(params, x):
+        return x * params["codes"].astype(np.float32) * params["scale"]
+
+    jax2tf.export(fn, params, tmp_path, inputs={"x": "f32[]"}, trainable=True)
+    loaded = tf.saved_model.load(tmp_path)
+    assert names(loaded.trainable_variables) == ["scale"]
+    assert_trees_close(loaded(2.0), fn(params, 2.0))
+
+
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_nnx_state_with_several_inputs(tmp_path, jit_compile):
     norm = nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0))

@@ -37,7 +37,7 @@ def export(options: argparse.Namespace, console: Console) -> int:
         path,
         inputs=inputs,
         to=to,
-        jit_compile={"true": True, "false": False, "auto": "auto"}[options.jit_compile],
+        jit_compile="auto" if options.jit_compile == "auto" else options.jit_compile == "true",
         trainable=options.trainable,
         overwrite=options.overwrite,
         constraints=options.constraint,

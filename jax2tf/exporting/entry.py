@@ -1,7 +1,6 @@
 """One function of an export, traced, with names for its inputs and outputs."""
 
 import dataclasses
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ import tensorflow as tf
 from jax2tf import dims
 from jax2tf.arguments import plain_containers
 from jax2tf.errors import InputError
+from jax2tf.exporting.binding import takes_keywords
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import import_jaxpr, physical, physical_array
 from jax2tf.ir.builder import Builder, Result
@@ -66,8 +66,11 @@ class Parameters:
 
     def __init__(self, params: Any) -> None:
         params = plain_containers(params)
+        self._tree: Any
         paths, self._tree = jax.tree_util.tree_flatten_with_path(params)
         self._leaves = [leaf.numpy() if tf.is_tensor(leaf) else leaf for _, leaf in paths]
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self._leaves):
+            raise InputError("params holds shapes without values; initialise or restore it first")
         self._places = [
             i for i, leaf in enumerate(self._leaves) if isinstance(leaf, np.ndarray | jax.Array)
         ]
@@ -123,23 +126,6 @@ def _with_field_names(outputs: Any) -> Any:
     return jax.tree.map(as_dict, outputs, is_leaf=is_named)
 
 
-def _check_callable(fn: Any, inputs: Sequence[str]) -> None:
-    call = f"fn({', '.join(['params', *inputs])})"
-    if not callable(fn):
-        raise InputError(f"export takes a function, to call as {call}, not {type(fn).__name__}")
-    if hasattr(fn, "apply") and hasattr(fn, "init"):
-        raise InputError(f"export takes a function, to call as {call}; pass the module's .apply")
-    try:
-        inspect.signature(fn, follow_wrapped=False).bind(None, *inputs)
-    except ValueError:  # A built-in that does not tell its parameters.
-        pass
-    except TypeError as error:
-        raise InputError(
-            f"export calls {call}, even if params is None, and the function does not take that: "
-            f"{error}. Wrap it in a lambda that does"
-        ) from None
-
-
 class Entry:
     def __init__(self, name: str, signature: Signature, parameters: Parameters) -> None:
         self.name, self.signature, self.parameters = name, signature, parameters
@@ -153,7 +139,7 @@ class Entry:
             keys = {name: jax.ShapeDtypeStruct(*physical(given[name])) for name in self._key_impls}
             given = {**given, **keys}
         specs = parse_inputs(given, signature.constraints)
-        _check_callable(signature.fn, list(specs))
+        self._by_name = takes_keywords(signature.fn, list(specs))
         # Without x64, JAX computes in 32 bits whatever it is given.
         self.inputs: dict[str, Result] = {
             name: (spec.shape, np.dtype(jax.dtypes.canonicalize_dtype(spec.dtype)))
@@ -170,7 +156,7 @@ class Entry:
         abstract = [jax.ShapeDtypeStruct(*result) for result in self.inputs.values()]
         self.jaxpr, results = trace_flat(self.call, [abstract, parameters.arrays])
         self.outputs = dict(zip(output_names(results), map(physical, self.jaxpr.out_avals)))
-        self.output_tree = jax.tree.structure(results)
+        self.output_tree: Any = jax.tree.structure(results)
 
     def call(self, inputs: Sequence[Any], arrays: Sequence[Any]) -> Any:
         typed = [
@@ -179,7 +165,9 @@ class Entry:
             else x
             for name, x in zip(self.inputs, inputs)
         ]
-        return _with_field_names(self.signature.fn(self.parameters.with_arrays(arrays), *typed))
+        args, kwargs = ([], dict(zip(self.inputs, typed))) if self._by_name else (typed, {})
+        params = self.parameters.with_arrays(arrays)
+        return _with_field_names(self.signature.fn(params, *args, **kwargs))
 
     def frozen_graph(self) -> Graph:
         """The imported graph, with the parameters as constants."""

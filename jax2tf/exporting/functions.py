@@ -74,7 +74,7 @@ def named_variables(parameters: Parameters, train: bool = True) -> list[tf.Varia
         legal = re.sub(r"[^A-Za-z0-9_./-]", "_", name)
         variables.append(
             tf.Variable(
-                array,
+                array.astype(TENSORFLOW.physical(array.dtype), copy=False),
                 trainable=train and learned and dtypes.is_inexact(array.dtype),
                 name=legal if legal[0].isalnum() else f"v{legal}",
             )

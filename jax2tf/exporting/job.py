@@ -32,7 +32,7 @@ class Job:
 
     def run(self, tolerance: float | None) -> Report:
         """The report's path lies in the workspace."""
-        settings, limit = self.settings, tolerance
+        settings, limit = self.settings, None if tolerance is None else float(tolerance)
         strict = verification.default_tolerance(self.entries) if limit is None else limit
         missing = writers.missing_runtime(settings.to)
         if settings.quantize and limit is None and not missing:

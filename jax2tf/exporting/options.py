@@ -35,6 +35,8 @@ def check_options(settings: Settings, signatures: Mapping[str, Signature], toler
     if settings.quantize is not None and settings.quantize not in _QUANTIZATIONS.get(to, ()):
         choices = "; ".join(f"{k} takes {' or '.join(v)}" for k, v in _QUANTIZATIONS.items())
         raise InputError(f"cannot quantize a {to} export to {settings.quantize!r}: {choices}")
+    if any(s.postprocess is not None and not callable(s.postprocess) for s in signatures.values()):
+        raise InputError("postprocess is a function from the model's outputs to the signature's")
     if to not in _QUANTIZATIONS:
         return
     processing = any(

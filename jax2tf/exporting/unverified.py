@@ -36,8 +36,9 @@ def convert_and_save_model(
         raise InputError(
             "with polymorphic_shapes, give one input signature, with None for free sizes"
         )
-    path = Path(model_dir).resolve()
+    path = Path(model_dir).expanduser()
     destination.check_destination(path, "savedmodel", overwrite=True)
+    path = path.resolve()
     parameters = Parameters(params)
     variables = functions.named_variables(parameters, train=with_gradient)
     converted = convert(

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -38,7 +39,17 @@ def _is_export(path: Path) -> bool:
 def check_destination(path: Path, to: str, overwrite: bool) -> None:
     if to not in FORMATS:
         raise InputError(f"cannot export to {to!r}; choose one of {', '.join(FORMATS)}")
+    # A Path keeps only one of the slashes in "gs://", and would be written as a local folder.
+    if not path.is_absolute() and re.fullmatch(r"[a-z][a-z0-9+]+:", "".join(path.parts[:1])):
+        raise InputError(
+            f"cannot write to a {path.parts[0]}// address; export to a local path, then upload it"
+        )
     path = path.resolve()
+    if to != "tfjs" and re.search(r"\[.+\]", str(path)):
+        raise InputError(
+            f"TensorFlow reads the brackets in {path} as a pattern, and could not load a model "
+            "from there; choose a path without them"
+        )
     nearest = next(folder for folder in path.parents if folder.exists()) if path.parents else path
     if not nearest.is_dir():
         raise InputError(f"cannot write {path}: {nearest} is a file; choose another destination")

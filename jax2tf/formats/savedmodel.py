@@ -46,7 +46,8 @@ class Weights:
 
 
 def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    return np.array_equal(*(np.ascontiguousarray(x).view(np.uint8) for x in (a, b)))
+    a, b = (np.ascontiguousarray(x).view(np.uint8) for x in (a, b))
+    return np.array_equal(a, b)
 
 
 def release(variables: list[tf.Variable]) -> None:
@@ -104,7 +105,7 @@ def run(function: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
 def count_ops(functions: list[Any]) -> dict[str, int]:
     """The ops that compute something, in concrete functions and in all that they call."""
     nodes: list[Any] = []
-    library = {}
+    library: dict[str, Any] = {}
     for function in functions:
         graph = function.graph.as_graph_def()
         nodes += graph.node

@@ -147,6 +147,9 @@ def _import_equation(b: Builder, equation: Any, args: list[Value], locate: bool)
         layout = {"length": params["length"], "reverse": params["reverse"], "num_carry": carried}
         body = region(params["jaxpr"], args[:captured])
         return b.add(name, args[captured:], results, layout, [body])
+    if name == "call_hi_primitive":  # Inside a call that hid it from `plain_arrays_only`.
+        alone = jax.make_jaxpr(_Original(equation))(*(var.aval for var in equation.invars))
+        return inline_jaxpr(b, compat.plain_arrays_only(alone), args)
     if name in _KEY_CASTS:
         return args
 

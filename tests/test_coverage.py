@@ -1,0 +1,96 @@
+"""Every primitive of JAX's is handled or listed here, and every rule is tried by some case."""
+
+import contextlib
+import dataclasses
+import gc
+import importlib
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from primitive_cases import CASES
+
+import jax2tf.extending  # noqa: F401 (fills the registry)
+from jax2tf import UnsupportedError, targets
+from jax2tf.frontend import compat, importer
+from jax2tf.frontend.refusals import REFUSALS
+from jax2tf.passes.canonical import CANONICAL
+from jax2tf.passes.pipeline import lower
+from jax2tf.registry import DECOMPOSITIONS, RULES
+
+NOT_HANDLED = {
+    "removed with refs and high-level types before import": """
+        accum_grad_in_ref addupdate empty_ref free_ref freeze get new_ref swap box_get box_set
+        new_box new_log log_extend log_read call_hi_primitive call_hi_primitive_linearized""",
+    "resolved at import": "platform_index random_wrap random_unwrap random_clone",
+    "opaque: StableHLO in xla and native modes, refused in plain": """
+        call_exported pallas_call core_map mpmd_map select_and_scatter""",
+    "occurs only inside a Pallas kernel": """
+        delay get_global jaxpr_call masked_load masked_swap num_programs program_id reciprocal
+        run_scoped semaphore_read semaphore_signal semaphore_wait""",
+    "communicates between several devices, so only within a StableHLO module": """
+        all_gather_done all_gather_reduced_start all_gather_start all_to_all_done all_to_all_start
+        pbroadcast_done pbroadcast_dynamic pbroadcast_start ppermute_done ppermute_start precv psend
+        psum_done psum_invariant_start psum_start ragged_all_to_all reduce_scatter_done
+        reduce_scatter_start unreduced_psum_start unreduced_reduce_scatter_start""",
+    "calls cuDNN or cuSPARSE, which TensorFlow cannot": """
+        coo_spmm coo_spmv csr_spmm csr_spmv cudnn_fusion dot_product_attention_bwd
+        dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd dot_product_attention_fwd""",
+    "a step of JAX's transformations that JAX cannot run either": """
+        custom_jvp_call_jaxpr custom_lin unreachable""",
+    "makes extended dtypes other than keys, which have no tensor form": "from_edtype to_edtype",
+}
+TRIED_ELSEWHERE = {
+    "test_primitives.py": "call_module debug_print rng_uniform",
+    "test_devices.py": "sharding_constraint",
+    "test_call_tf.py": "jax2tf_call_tf",
+    "test_free_shapes.py": "dim_as_value range",
+    "the tests of jit_compile='auto'": "compiled",
+}
+
+
+def listed(table):
+    return {name for names in table.values() for name in names.split()}
+
+
+def jaxs_primitives():
+    """Those that modules of JAX hold, whatever else this process has defined."""
+    for name in ("checkify", "hijax", "pallas", "sparse"):
+        importlib.import_module(f"jax.experimental.{name}")
+    modules = [m for m in gc.get_objects() if type(m) is type(jax)]
+    # Kernels for TPU and GPU have many primitives of their own, none of which leaves a kernel.
+    inside_kernels = ("mosaic", "triton", "fuser", "jax2tf")
+    return {
+        value.name: value
+        for module in modules
+        if (name := vars(module).get("__name__") or "").startswith("jax.")
+        and not any(part in name for part in inside_kernels)
+        for value in list(vars(module).values())
+        if issubclass(type(value), Primitive)
+    }
+
+
+def test_every_primitive_is_handled_or_listed():
+    primitives = jaxs_primitives()
+    assert len(primitives) > 250
+    handled = {name for table in (RULES, DECOMPOSITIONS) for name in table if table[name]}
+    handled |= {*importer.STRUCTURAL, *REFUSALS}
+    for_any_op = CANONICAL["no such op"]
+    assert not [
+        name
+        for name, primitive in primitives.items()
+        if name not in handled | listed(NOT_HANDLED)
+        and CANONICAL[name] == for_any_op
+        and not compat.lowering_in_jax(primitive)
+    ]
+
+
+def test_every_rule_has_a_case():
+    tried = listed(TRIED_ELSEWHERE)
+    exported = dataclasses.replace(targets.TENSORFLOW, assume_finite=True)
+    for function, args in CASES.values():
+        jaxpr = jax.make_jaxpr(function)(*map(np.asarray, args))
+        for target in (exported, targets.XLA, targets.TFJS, targets.TFLITE):
+            with contextlib.suppress(UnsupportedError):
+                tried |= {node.op for node in lower(importer.import_jaxpr(jaxpr), target).walk()}
+    assert sorted({name for name, rules in RULES.items() if rules} - tried) == []

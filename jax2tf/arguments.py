@@ -121,14 +121,15 @@ def with_free_dims(specs: Any, shapes: Any, constraints: Sequence[str], label: s
     except ValueError as error:
         raise InputError(f"cannot read polymorphic_constraints: {error}") from None
     paths, tree = jax.tree_util.tree_flatten_with_path(specs)
-    return tree.unflatten(
+    leaves = [
         _free_spec(spec, text, scope, label + jax.tree_util.keystr(path))
         for (path, spec), text in zip(paths, texts)
-    )
+    ]
+    return jax.tree.unflatten(tree, leaves)
 
 
 def _free_spec(spec: Spec, text: Any, scope: Any, name: str) -> jax.ShapeDtypeStruct:
-    shape = spec.shape
+    shape: Any = spec.shape
     if text is not None:
         if not isinstance(text, str | PolyShape):
             raise InputError(f"the polymorphic shape of {name} is a string or None, not {text!r}")

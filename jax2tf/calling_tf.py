@@ -65,11 +65,11 @@ def call_tf(
         arrays = list(map(_as_array, leaves))
 
         def flat(*tensors: Tensor) -> Any:
-            args, kwargs = tree.unflatten(tensors)
+            args, kwargs = jax.tree.unflatten(tree, tensors)
             return callable_tf(*args, **kwargs)
 
         inputs = tuple(map(_aval, arrays))
-        key = (tree, inputs, jax.config.jax_enable_x64)
+        key = (tree, inputs, compat.x64_is_on())
         callee = callees.setdefault(key, _Callee(flat, inputs, output_shape_dtype, effect))
         stand_ins = STAND_INS.value.values
         variables = [v for v in callee.variables if v.ref() in stand_ins] if stand_ins else []
@@ -118,7 +118,7 @@ class _Callee:
         self, function: Callable[..., Any], inputs: Sequence[Any], declared: Any, effect: Any
     ) -> None:
         self.function, self.inputs, self.declared, self.effect = function, inputs, declared, effect
-        self._x64 = jax.config.jax_enable_x64
+        self._x64 = compat.x64_is_on()
 
     def run(self, *tensors: Tensor) -> list[Tensor]:
         results = self.function(*tensors)
@@ -216,7 +216,7 @@ def _apply(
             _apply(pull_back, variables, stand_ins, [*arrays, *cotangents]) if cotangents else []
         )
         of_arrays = dict(zip(differentiable(arrays), found[len(variables) :]))
-        of_variables = found[: len(variables)] or [None] * len(variables)
+        of_variables: Sequence[Any] = found[: len(variables)] or [None] * len(variables)
         return of_variables, [of_arrays.get(i) for i in range(len(arrays))]
 
     call.defvjp(lambda *operands: (call(*operands), operands), backward)

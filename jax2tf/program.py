@@ -83,7 +83,7 @@ class Program:
         shared = _SharedConstants()
         self.store, self._gradient_store = store or shared.forward, store or shared.backward
         self._saves_second_order = store is None
-        self._x64 = jax.config.jax_enable_x64
+        self._x64 = compat.x64_is_on()
         self._graphs: dict[Target, Graph] = {}
         self._by_shapes: dict[Hashable, Any] = {}
 

@@ -23,6 +23,10 @@ class Target:
     max_rank: int
     # Whether XLA may compile the graph, which changes how some ops treat NaN.
     compiled: bool = False
+    # Whether integers may be held in floats, as on WebGL, and so be exact only up to 2^24.
+    integers_in_floats: bool = False
+    # The most bytes of weights that a model can hold, if there is a limit.
+    max_weight_bytes: int | None = None
     # Whether faster kernels may be used that differ from JAX on NaN or infinity.
     assume_finite: bool = False
 
@@ -114,6 +118,7 @@ _SMALL_RUNTIME_ROWS = (
     ("Mul Neg Abs Square RealDiv FloorMod Floor Ceil Round Tanh Sigmoid PadV2", _FLOAT32),
     ("Prod Mean MatMul BiasAdd Relu Relu6 Softmax MaxPool AvgPool Gelu", _FLOAT32),
     ("Conv2D Conv2D:explicit Conv2DBackpropInput DepthwiseConv2dNative Conv3D", _FLOAT32),
+    ("DepthwiseConv2dNative:dilated", _FLOAT32),
 )
 
 TFJS = Target(
@@ -131,11 +136,14 @@ TFJS = Target(
     dtypes=_NUMBERS | BOOLS,
     carriers=_SMALL_RUNTIME_CARRIERS,
     max_rank=4,
+    integers_in_floats=True,
 )
 
 TFLITE = replace(
     TFJS,
     name="TFLite",
+    integers_in_floats=False,
+    max_weight_bytes=2**31,
     ops=_table(
         *_SMALL_RUNTIME_ROWS,
         ("StridedSlice:steps Bitcast PadV2", _NUMBERS),
@@ -145,7 +153,7 @@ TFLITE = replace(
         ("Sqrt:fenced MatMul:by_column", _FLOAT32),
         ("Mul:by_subtracting", _NUMBERS),
         ("NotEqual:negating", BOOLS),
-        ("Transpose:fenced", _NUMBERS | BOOLS),
+        ("Transpose:fenced While:overwriting", _NUMBERS | BOOLS),
     ),
 )
 

@@ -90,6 +90,7 @@ def convolutions(x, kernel, bias):
     return (
         jax.nn.relu(y),
         jax.nn.relu6(y * 9),
+        (x - bias) * bias**2 + bias,
         conv(x, kernel[:, :, :1], dimension_numbers=NHWC, feature_group_count=4),
         conv(x, kernel, dimension_numbers=NHWC, precision="highest"),
         lax.conv_transpose(x, kernel, (2, 2), "SAME"),
@@ -109,6 +110,12 @@ def dense_layers(x, y, scale):
         jax.nn.gelu(x, approximate=False),
         normalised * scale + scale,
     )
+
+
+@case(X)
+def spectrum(x):
+    z = jnp.fft.rfft(x)
+    return z.real, z.imag
 
 
 @case(X, Y)

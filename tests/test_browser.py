@@ -1,5 +1,6 @@
 """Exported models on a page in real Chromium, on each backend of TF.js."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -17,9 +18,7 @@ import jax2tf
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
 DRIVER = Path(__file__).with_name("browser.cjs")
 HAS_DRIVER = shutil.which("node") and (DRIVER.parents[1] / "node_modules/playwright-core").exists()
-# WebGL holds integers in floats, so it cannot compute the generator's 32-bit words.
-RUNS = [("reader", "cpu"), ("reader", "wasm"), ("reader", "webgl")]
-RUNS += [("sampler", "cpu"), ("sampler", "wasm")]
+RUNS = list(itertools.product(["reader", "sampler"], ["cpu", "wasm", "webgl"]))
 
 pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH"),
@@ -42,7 +41,17 @@ class Reader(nn.Module):
 
 
 def sampler(_, seed, logits):
-    return {"token": jax.random.categorical(jax.random.key(seed), logits)}
+    def step(key, row):
+        key, draw = jax.random.split(key)
+        return key, jax.random.categorical(draw, row)
+
+    key, tokens = jax.lax.scan(step, jax.random.key(seed), logits)
+    return {
+        "tokens": tokens,
+        "noise": jax.random.normal(key, logits.shape),
+        "dice": jax.random.randint(key, logits.shape, -3, 1000),
+        "shuffled": jax.random.permutation(key, 20),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +94,14 @@ def test_the_page_gives_jax_s_answer(results, model, backend):
         np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=1e-4, err_msg=name)
 
 
-def test_only_the_model_that_webgl_cannot_run_is_warned_of(results):
-    assert any("WebGL" in warning for warning in results["sampler"][0].warnings)
-    assert not results["reader"][0].warnings
+def test_only_what_webgl_cannot_run_is_warned_of(results, tmp_path):
+    assert not results["reader"][0].warnings + results["sampler"][0].warnings
+    for name, dtype in [("hash", "int32"), ("word", "uint32")]:
+        report = jax2tf.export(
+            lambda _, x: x * 1103515245,
+            None,
+            tmp_path / name,
+            inputs={"x": f"{dtype}[b]"},
+            to="tfjs",
+        )
+        assert any("WebGL" in warning for warning in report.warnings)

@@ -67,6 +67,7 @@ def project(tmp_path, monkeypatch):
     np.savez(tmp_path / "weights.npz", kernel=KERNEL, bias=BIAS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "models", raising=False)  # Other tests have one of that name.
     yield tmp_path
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):

@@ -33,9 +33,12 @@ NOT_HANDLED = {
         pbroadcast_done pbroadcast_dynamic pbroadcast_start ppermute_done ppermute_start precv psend
         psum_done psum_invariant_start psum_start ragged_all_to_all reduce_scatter_done
         reduce_scatter_start unreduced_psum_start unreduced_reduce_scatter_start""",
+    "moves arrays between hosts": """
+        global_array_to_host_local_array host_local_array_to_global_array""",
     "calls cuDNN or cuSPARSE, which TensorFlow cannot": """
         coo_spmm coo_spmv csr_spmm csr_spmv cudnn_fusion dot_product_attention_bwd
-        dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd dot_product_attention_fwd""",
+        dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd dot_product_attention_fwd
+        scaled_matmul""",
     "a step of JAX's transformations that JAX cannot run either": """
         custom_jvp_call_jaxpr custom_lin unreachable""",
     "makes extended dtypes other than keys, which have no tensor form": "from_edtype to_edtype",

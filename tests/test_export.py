@@ -157,6 +157,13 @@ def test_inputs_named_after_parameters_go_to_them(export, fn):
     assert call(x=5.0, mask=1.0)["output"] == 4
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int8])
+def test_a_large_narrow_weight_is_stored_as_it_is(export, dtype):
+    weight = (9 * normal(2048, 2048)).astype(dtype)
+    report, _ = export(lambda w, x: x @ w.astype(x.dtype), weight, {"x": "f32[b,2048]"})
+    assert report.size_bytes < 1.1 * weight.nbytes
+
+
 def test_no_inputs_and_constant_or_repeated_outputs(export):
     _, call = export(lambda p: {"w": p["w"], "again": p["w"], "n": 3}, PARAMS, {})
     assert_trees_close(call(), {"w": PARAMS["w"], "again": PARAMS["w"], "n": np.int32(3)})
@@ -174,7 +181,7 @@ def test_an_input_that_breaks_its_spec_fails_at_run_time(export, jit_compile):
     for feeds, message in [
         ({"x": x, "mask": mask[:1]}, r"dimension 0 of mask .* size is\W+1"),
         ({"x": x[:, :10], "mask": mask}, r"dimension 1 of x .* size is\W+10"),
-        ({"x": x[:, :4], "mask": mask}, r"t >= 2\W+ does not hold"),
+        ({"x": x[:, :4], "mask": mask}, r"t >= 2 does not hold: dimension 1 of x"),
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
             call(**feeds)

@@ -165,7 +165,9 @@ def recurrence(x, earlier, rng):
 
 @step
 def branch(x, earlier, rng):
-    return lax.cond(jnp.asarray(x.shape[0]) > pick(rng, 1, 9), lambda: x * 2, lambda: x + earlier.mean())
+    return lax.cond(
+        jnp.asarray(x.shape[0]) > pick(rng, 1, 9), lambda: x * 2, lambda: x + earlier.mean()
+    )
 
 
 PROGRAMS = st.tuples(

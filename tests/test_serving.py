@@ -108,7 +108,7 @@ def test_warmup_limits_and_missing_extra(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="at most 1000"):
         serving.write_warmup(tmp_path, [("serving_default", {"x": X})] * 1001)
     monkeypatch.setitem(sys.modules, "tensorflow_serving", None)
-    with pytest.raises(MissingDependencyError, match=r"jax2tf\[serving\]"):
+    with pytest.raises(MissingDependencyError, match="pip install tensorflow-serving-api"):
         serving.write_warmup(tmp_path, [])
 
 

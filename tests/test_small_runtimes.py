@@ -185,6 +185,43 @@ def test_random_bits_and_samples_are_jax_s(check):
     check(fn, np.uint32([[3, 2**32 - 5]] * 6), normal(6, 11), rtol=0, atol=0)
 
 
+def test_unsigned_words_are_exact_over_their_whole_range(check):
+    def fn(x, y):
+        arithmetic = x + y, x - y, x * y, lax.rem(x, y), x & y, x | y, x ^ y, ~x, x << y, x >> y
+        orders = x < y, x <= y, x > y, x >= y, x == y, x != y, lax.max(x, y), lax.min(x, y)
+        casts = [(x + y).astype(dtype) for dtype in (np.float32, np.int32, np.uint8, np.int16)]
+        moves = jnp.sort(x + y), (x + y).at[y].get(mode="fill"), lax.cond(y[1] > 0, abs, abs, x * y)
+        return arithmetic, orders, casts, moves
+
+    edges = [0, 1, 3, 15, 16, 17, 31, 32, 2**16 - 1, 2**16, 2**24 + 1, 2**31, 2**32 - 1]
+    words = np.uint32([*edges, *np.random.default_rng(0).integers(2**32, size=12)])
+    check(fn, *all_pairs(words), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, bool])
+def test_loop_state_that_changes_places(check, dtype):
+    def fn(x):
+        def step(state, _):
+            a, b, c, d = state
+            return (d, a, b * np.ones(3, dtype), c), a
+
+        return lax.scan(step, (x, x[::-1], x[:, ::-1], jnp.zeros_like(x)), length=5)
+
+    check(fn, np.maximum(9 * normal(4, 3), 0).astype(dtype))
+
+
+def test_complex_state_in_a_loop(check):
+    def fn(x):
+        def step(state, row):
+            state = lax.cond(row[0] > 0, lambda: state * (0.5 + 0.5j) + row, lambda: state.conj())
+            return state, state
+
+        final, states = lax.scan(step, jnp.zeros(x.shape[1], np.complex64), x)
+        return final.imag, abs(states)
+
+    check(fn, normal(5, 3))
+
+
 def test_fourier_transforms(check):
     def fn(x):
         spectrum = jnp.fft.rfft(x)

@@ -38,6 +38,11 @@ def pairs(dtype):
     return grid(dtype, PARAMETERS, PARAMETERS)
 
 
+def pairs_off_the_halves(dtype):
+    """At -2.5, terms of 2^31 cancel, and JAX's answer is only its rounding error."""
+    return grid(dtype, PARAMETERS, [-2.25 if x == -2.5 else x for x in PARAMETERS])
+
+
 def triples(dtype):
     return grid(dtype, PARAMETERS, PARAMETERS, [0, 1e-5, 0.3, 0.9, 1, -1, 2, np.nan])
 
@@ -54,7 +59,7 @@ SPECIAL = {
     "lgamma": (gamma.lgamma, line, 32, 64),
     "digamma": (gamma.digamma, line, 64, 64),
     "zeta": (gamma.zeta, pairs, 64, 0),
-    "polygamma": (gamma.polygamma, pairs, 400, 0),
+    "polygamma": (gamma.polygamma, pairs_off_the_halves, 400, 0),
     "igamma": (incomplete.igamma, pairs, 400, 16),
     "igammac": (incomplete.igammac, pairs, 400, 16),
     "igamma_grad_a": (incomplete.igamma_grad_a, pairs, 400, 16),

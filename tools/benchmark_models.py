@@ -1,4 +1,4 @@
-"""The benchmark's networks: each in Flax, and again directly in TensorFlow ops on the same weights."""
+"""The benchmark's networks: each in Flax, and again in TensorFlow ops on the same weights."""
 
 import flax.linen as nn
 import jax
@@ -178,7 +178,7 @@ def pretrained_minilm():
     return lambda p, x: model(x, params=p).last_hidden_state, model.params, None, (TOKENS,), "int32"
 
 
-# Each gives: the JAX function, its weights, the hand-written one or None, an example's shape, dtype.
+# Each gives: the JAX function, its weights, the hand-written one or None, input shape and dtype.
 MODELS = {
     "resnet50": lambda: convolutional(resnet),
     "mobilenet": lambda: convolutional(mobilenet),

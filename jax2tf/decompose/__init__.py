@@ -26,4 +26,5 @@ from jax2tf.decompose import (  # noqa: F401
     special,
     transcendental,
     windows,
+    words,
 )

@@ -24,7 +24,7 @@ from jax2tf.frontend.kernel import kernel
 from jax2tf.registry import Function, decomposition
 
 _MIN = np.int32(-(2**31))
-_BYTE, _HALF, _MANTISSA = 2**8, 2**16, 2**23
+BYTE, HALF, _MANTISSA = 2**8, 2**16, 2**23
 _INFINITY_BITS, _NAN_BITS = 0x7F800000, 0x7FC00000
 
 
@@ -37,37 +37,41 @@ def _binary(name: str, a: Array, b: Any) -> Array:
     return kernel(name, a, b, shape=lax.broadcast_shapes(a.shape, b.shape), dtype=np.int32)
 
 
-_times = functools.partial(_binary, "small_mul")
+small_product = functools.partial(_binary, "small_mul")
 _floor_div = functools.partial(_binary, "floor_div")
 
 
-def _look_up(table: np.ndarray, indices: Array) -> Array:
+def look_up(table: np.ndarray, indices: Array) -> Array:
     return kernel(
         "take", table, indices, shape=indices.shape, dtype=table.dtype, axis=0, batch_dims=0
     )
 
 
-def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:
+def small_divmod(x: Array, divisor: Array | int) -> tuple[Array, Array]:
     quotient = _floor_div(x, divisor)
-    return quotient, x - _times(quotient, divisor)
+    return quotient, x - small_product(quotient, divisor)
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
     """The signed upper and the unsigned lower 16 bits."""
-    estimate, remainder = _divmod(x, _HALF)
-    correction, low = _divmod(remainder, _HALF)
+    estimate, remainder = small_divmod(x, HALF)
+    correction, low = small_divmod(remainder, HALF)
     return estimate + correction, low
 
 
-def _unsigned_halves(x: Array) -> tuple[Array, Array]:
+def unsigned_halves(x: Array) -> tuple[Array, Array]:
     high, low = _halves(x)
-    return choose(high < 0, high + _HALF, high), low
+    return choose(high < 0, high + HALF, high), low
+
+
+def from_halves(high: Array, low: Array) -> Array:
+    return small_product(choose(high < HALF // 2, high, high - HALF), HALF) + low
 
 
 def wrapping_multiply(a: Array, b: Array) -> Array:
     """`a * b` modulo 2^32."""
-    high, low = _halves(b + _HALF // 2)
-    return _times(a, low - _HALF // 2) + _times(_times(a, high), _HALF)
+    high, low = _halves(b + HALF // 2)
+    return small_product(a, low - HALF // 2) + small_product(small_product(a, high), HALF)
 
 
 def exact_divide(a: Array, b: Array) -> Array:
@@ -77,9 +81,9 @@ def exact_divide(a: Array, b: Array) -> Array:
     huge = negative_divisor < -(2**30)
     divisor = choose(huge, 1, 0 - negative_divisor)
     quotient = _floor_div(dividend, divisor)
-    quotient = quotient + _floor_div(dividend - _times(quotient, divisor), divisor)
+    quotient = quotient + _floor_div(dividend - small_product(quotient, divisor), divisor)
     # The second estimate is within one of the floor; the ceiling is wanted.
-    rest = dividend - _times(quotient, divisor)
+    rest = dividend - small_product(quotient, divisor)
     quotient = quotient + (rest > 0).astype(np.int32) + (rest > divisor).astype(np.int32)
     quotient = quotient - (rest <= negative_divisor).astype(np.int32)
     quotient = choose(huge, 0 - (dividend <= negative_divisor).astype(np.int32), quotient)
@@ -88,22 +92,21 @@ def exact_divide(a: Array, b: Array) -> Array:
 
 @functools.cache
 def _and_of_bytes() -> np.ndarray:
-    byte = np.arange(_BYTE, dtype=np.int32)
+    byte = np.arange(BYTE, dtype=np.int32)
     return np.bitwise_and.outer(byte, byte).ravel()
 
 
-def _and_of_halves(a: Array, b: Array) -> Array:
+def and_of_halves(a: Array, b: Array) -> Array:
     high, low = (
-        _look_up(_and_of_bytes(), _times(row, _BYTE) + column)
-        for row, column in zip(_divmod(a, _BYTE), _divmod(b, _BYTE))
+        look_up(_and_of_bytes(), small_product(row, BYTE) + column)
+        for row, column in zip(small_divmod(a, BYTE), small_divmod(b, BYTE))
     )
-    return _times(high, _BYTE) + low
+    return small_product(high, BYTE) + low
 
 
 @_of_int32("and")
 def bitwise_and(a: Array, b: Array) -> Array:
-    high, low = map(_and_of_halves, _unsigned_halves(a), _unsigned_halves(b))
-    return _times(choose(high < _HALF // 2, high, high - _HALF), _HALF) + low
+    return from_halves(*map(and_of_halves, unsigned_halves(a), unsigned_halves(b)))
 
 
 @_of_int32("or")
@@ -113,7 +116,7 @@ def bitwise_or(a: Array, b: Array) -> Array:
 
 @_of_int32("xor")
 def bitwise_xor(a: Array, b: Array) -> Array:
-    return a + b - _times(bitwise_and(a, b), 2)
+    return a + b - small_product(bitwise_and(a, b), 2)
 
 
 @_of_int32("not")
@@ -124,19 +127,19 @@ def bitwise_not(x: Array) -> Array:
 def _power_of_two(exponent: Callable[[int], int], count: Array) -> Array:
     """`2 ** exponent(count)` modulo 2^32, where a count outside the word is taken as 32."""
     table = np.array([2 ** exponent(n) for n in range(33)], np.int64).astype(np.int32)
-    return _look_up(table, choose((count < 0) | (count > 32), 32, count))
+    return look_up(table, choose((count < 0) | (count > 32), 32, count))
 
 
 @_of_int32("shift_left")
 def shift_left(x: Array, count: Array) -> Array:
-    return _times(x, _power_of_two(lambda n: n, count))
+    return small_product(x, _power_of_two(lambda n: n, count))
 
 
 @_of_int32("shift_right_arithmetic")
 def shift_right_arithmetic(x: Array, count: Array) -> Array:
     high, low = _halves(x)
     high = _floor_div(high, _power_of_two(lambda n: max(n - 16, 0), count))
-    high = _times(high, _power_of_two(lambda n: max(16 - n, 0), count))
+    high = small_product(high, _power_of_two(lambda n: max(16 - n, 0), count))
     return high + _floor_div(low, _power_of_two(lambda n: min(n, 16), count))
 
 
@@ -173,22 +176,22 @@ def _binades() -> np.ndarray:
     return np.array([2.0 ** max(field - 127, -126) for field in range(255)] + [np.inf], np.float32)
 
 
-def _float_from_bits(bits: Array) -> Array:
-    high, low = _halves(choose(bits < 0, bits - _MIN, bits))
-    field, upper_fraction = _divmod(high, _MANTISSA // _HALF)
-    fraction = _times(upper_fraction, _HALF) + low
+def float_from_halves(high: Array, low: Array) -> Array:
+    sign, high = small_divmod(high, HALF // 2)
+    field, upper_fraction = small_divmod(high, _MANTISSA // HALF)
+    fraction = small_product(upper_fraction, HALF) + low
     mantissa = choose(field == 0, fraction, fraction + _MANTISSA).astype(np.float32)
-    size = mantissa * (1 / _MANTISSA) * _look_up(_binades(), field)
-    return choose((field == 255) & (fraction != 0), math.nan, choose(bits < 0, -size, size))
+    size = mantissa * (1 / _MANTISSA) * look_up(_binades(), field)
+    return choose((field == 255) & (fraction != 0), math.nan, choose(sign > 0, -size, size))
 
 
 def _bits_from_float(x: Array) -> Array:
     size = choose(lax.is_finite(x), lax.abs(x), 0)
     # The nearest power of two is the binade's own or the next, however log rounds.
     nearest = jnp.clip(lax.log(size) / math.log(2) + 127.5, 1.0, 254.0).astype(np.int32)
-    field = choose((size < _look_up(_binades(), nearest)) & (nearest > 1), nearest - 1, nearest)
-    mantissa = (size / _look_up(_binades(), field) * _MANTISSA).astype(np.int32)
-    bits = choose(jnp.isinf(x), _INFINITY_BITS, _times(field - 1, _MANTISSA) + mantissa)
+    field = choose((size < look_up(_binades(), nearest)) & (nearest > 1), nearest - 1, nearest)
+    mantissa = (size / look_up(_binades(), field) * _MANTISSA).astype(np.int32)
+    bits = choose(jnp.isinf(x), _INFINITY_BITS, small_product(field - 1, _MANTISSA) + mantissa)
     return choose(jnp.isnan(x), _NAN_BITS, choose(is_negative(x), bits + _MIN, bits))
 
 
@@ -197,7 +200,7 @@ def bitcast_convert_type(x: Array, *, new_dtype: Any) -> Array:
     """Between float32 and 32-bit integers. A NaN loses its sign and payload."""
     words = (np.int32, np.uint32)
     if x.dtype in words and new_dtype == np.float32:
-        return _float_from_bits(x.astype(np.int32))
+        return float_from_halves(*unsigned_halves(x.astype(np.int32)))
     if x.dtype == np.float32 and new_dtype in words:
         return _bits_from_float(x).astype(new_dtype)
     return NotImplemented

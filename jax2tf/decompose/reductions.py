@@ -155,11 +155,11 @@ def _cumulative(function: Binary, x: Array, *, axis: int, reverse: bool) -> Arra
     return lax.rev(x, (axis,)) if reverse else x
 
 
-for _name, _function in (
+for _name, _combine in (
     ("cumsum", lax.add),
     ("cumprod", lax.mul),
     ("cummax", lax.max),
     ("cummin", lax.min),
     ("cumlogsumexp", jnp.logaddexp),
 ):
-    decomposition(_name)(functools.partial(_cumulative, _function))
+    decomposition(_name)(functools.partial(_cumulative, _combine))

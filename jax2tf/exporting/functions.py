@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf import dtypes, gradients
-from jax2tf.emit import LARGEST_INLINE_CONSTANT, Store, emit
+from jax2tf.emit import LARGEST_INLINE_CONSTANT, Store, emit, weights
 from jax2tf.errors import InputError
 from jax2tf.exporting.entry import Entry, Parameters, output_names
 from jax2tf.exporting.samples import model_inputs
+from jax2tf.formats.savedmodel import Weights
 from jax2tf.frontend import compat
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.pipeline import lower
@@ -24,6 +25,8 @@ from jax2tf.targets import TENSORFLOW, Target
 
 # From an entry's input tensors to its output tensors, both flat.
 Body = Callable[..., list[Tensor]]
+# In bytes. Rules may look at the values of constants up to this size.
+_LARGEST_KEPT_COPY = 2**20
 
 
 def evaluate_now(graph: Graph) -> list[np.ndarray]:
@@ -42,11 +45,23 @@ def _checked(entry: Entry, target: Target, body: Body) -> Body:
     return lambda *inputs: run_checked(names, shapes, inputs, target, lambda xs, _: body(*xs))
 
 
+def _moved_to_variables(graph: Graph, target: Target, store: Weights) -> list[tf.Variable]:
+    """Makes the large weights further inputs, in place, and frees each once it is stored."""
+    variables = []
+    for value, array in weights(graph, target):
+        if array.nbytes > _LARGEST_KEPT_COPY:
+            variables.append(store.variable(array))
+            graph.inputs.append(value)
+            value.const = None
+    return variables
+
+
 def frozen_body(entry: Entry, graph: Graph, target: Target, store: Store, compile: bool) -> Body:
     names, shapes = list(entry.inputs), [shape for shape, _ in entry.inputs.values()]
+    variables = _moved_to_variables(graph, target, store) if isinstance(store, Weights) else []
 
     def run(inputs: Sequence[Tensor], sizes: Mapping[str, Any]) -> list[Tensor]:
-        return emit(graph, inputs, target, sizes, store)
+        return emit(graph, [*inputs, *map(tf.convert_to_tensor, variables)], target, sizes, store)
 
     if not compile:
         return lambda *inputs: run_checked(names, shapes, inputs, target, run)
@@ -92,8 +107,8 @@ def _with_weights_as_arguments(jaxpr: compat.Jaxpr) -> tuple[compat.Jaxpr, list[
     if not large:
         return jaxpr, []
 
-    def run(args: list[Any], weights: dict[int, Any]) -> Any:
-        fixed = jax.lax.stop_gradient(weights)
+    def run(args: list[Any], closed_over: dict[int, Any]) -> Any:
+        fixed = jax.lax.stop_gradient(closed_over)
         consts = [fixed.get(i, x) for i, x in enumerate(jaxpr.consts)]
         return jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *args)
 

@@ -17,8 +17,6 @@ from jax2tf.passes.pipeline import lower
 from jax2tf.passes.regions import compile_between_convolutions
 from jax2tf.targets import TENSORFLOW, TFJS, TFLITE, XLA, Target
 
-_FLATBUFFER_LIMIT = 2**31
-
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -45,17 +43,14 @@ class Plan:
     mixed: bool = False
 
     def graph(self, entry: Entry) -> Graph:
-        graph = entry.frozen_graph()
-        if self.target.name == TFLITE.name:
-            _check_fits_flatbuffer(graph, entry)
-        graph = lower(graph, self.target, evaluate=functions.evaluate_now)
+        graph = lower(entry.frozen_graph(), self.target, evaluate=functions.evaluate_now)
         return compile_between_convolutions(graph) if self.mixed else graph
 
     def obstacles(self, entry: Entry) -> tuple[Obstacle, ...]:
         """Found without touching the weights, so that it is quick."""
+        if too_large := _too_large(entry, self.target):
+            return (too_large,)
         try:
-            if self.target.name == TFLITE.name:
-                _check_fits_flatbuffer(entry.frozen_graph(), entry)
             lower(import_jaxpr(entry.jaxpr), self.target, optimise=False)
         except UnsupportedError:
             try:  # What the target cannot run may depend only on weights, and be computed now.
@@ -70,12 +65,15 @@ class Plan:
         return functions.frozen_body(entry, self.graph(entry), self.target, store, self.compile)
 
 
-def _check_fits_flatbuffer(graph: Graph, entry: Entry) -> None:
+def _too_large(entry: Entry, target: Target) -> Obstacle | None:
+    if target.max_weight_bytes is None:
+        return None
     # At four bytes each, whatever the quantisation: the converter first builds the float model.
-    constants = {value: value.const for value in graph.operands() if value.const is not None}
-    if (size := 4 * sum(map(np.size, constants.values()))) >= _FLATBUFFER_LIMIT:
-        reason = (
-            f"they take {size / 1e9:.1f} GB, and a flatbuffer holds 2 GB; "
-            "export the model in parts, or as a SavedModel"
-        )
-        raise UnsupportedError(TFLITE.name, [Obstacle("the weights", entry.name, reason)])
+    constants = {v: v.const for v in entry.frozen_graph().operands() if v.const is not None}
+    if (size := 4 * sum(map(np.size, constants.values()))) < target.max_weight_bytes:
+        return None
+    reason = (
+        f"they take {size / 1e9:.1f} GB, and a {target.name} model holds "
+        f"{target.max_weight_bytes / 1e9:.0f} GB; export the model in parts, or as a SavedModel"
+    )
+    return Obstacle("the weights", entry.name, reason)

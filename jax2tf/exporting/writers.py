@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jax2tf.emit import captured
 from jax2tf.errors import ExportError
-from jax2tf.exporting import functions, tuning
+from jax2tf.exporting import functions, tuning, webgl
 from jax2tf.exporting.entry import Entry, Feeds
 from jax2tf.exporting.plan import Plan, Settings
 from jax2tf.exporting.samples import Sample
@@ -70,7 +70,7 @@ def _write_tfjs(entry: Entry, settings: Settings, path: Path) -> Written:
     counts = tfjs.write(function, path, quantize=settings.quantize)
     if foreign := sorted(set(counts) - TFJS_OPS):
         raise ExportError(f"a rule made ops that TF.js does not have: {', '.join(foreign)}")
-    return Written(path, counts)
+    return Written(path, counts, warnings=webgl.warnings(entry))
 
 
 def _write_saved_model(

@@ -33,6 +33,9 @@ class Weights:
         self._similar: dict[Any, list[tf.Variable]] = {}
 
     def __call__(self, array: np.ndarray) -> Tensor:
+        return tf.convert_to_tensor(self.variable(array))
+
+    def variable(self, array: np.ndarray) -> tf.Variable:
         sample = array.flat[:: max(array.size // 64, 1)].tobytes()
         similar = self._similar.setdefault((array.shape, array.dtype, sample), [])
         with tf.init_scope():
@@ -42,7 +45,7 @@ class Weights:
                 variable = tf.Variable(array, trainable=False, name=name)
                 similar.append(variable)
                 self.variables.append(variable)
-        return tf.convert_to_tensor(variable)
+        return variable
 
 
 def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:

@@ -78,22 +78,6 @@ def write(function: Any, path: Path, *, quantize: str | None = None) -> dict[str
     return dict(Counter(n.op for n in nodes if n.op not in ("Const", "Identity")).most_common())
 
 
-def webgl_warnings(function: Any) -> list[str]:
-    """Says so if the function's constants show that it computes with whole 32-bit words."""
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
-    tensors = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
-    integers = [tf.make_ndarray(t) for t in tensors if t.dtype == tf.int32.as_datatype_enum]
-    sizes = {abs(n) for array in integers for n in array.ravel().tolist()}
-    # Powers of two and their predecessors are limits, which ordinary code compares with.
-    if not any(n > 2**24 and n & (n - 1) and n & (n + 1) for n in sizes):
-        return []
-    return [
-        "the model computes with integers above 2^24, as jax.random does, and the WebGL backend "
-        "rounds those; run it on the wasm backend, or pass random numbers in as an input"
-    ]
-
-
 class _Names(dict[Node | Body, str]):
     """Names that are unique across all functions, since TF.js looks weights up in one table."""
 

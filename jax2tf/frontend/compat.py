@@ -22,6 +22,14 @@ def trace_settings() -> Hashable:
     return config.trace_context()
 
 
+def x64_is_on() -> bool:
+    return bool(config.enable_x64.value)
+
+
+def shardy_is_on() -> bool:
+    return bool(config.use_shardy_partitioner.value)
+
+
 def closed(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
 

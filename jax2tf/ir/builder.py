@@ -1,4 +1,4 @@
-"""Building graphs, and rewriting them: every node that is added is first offered to the rewrites."""
+"""Building and rewriting graphs: every node that is added is first offered to the rewrites."""
 
 from __future__ import annotations
 

@@ -13,6 +13,8 @@ FOLD = Rewrites()
 # In elements. Up to this size a constant is not worth sharing, or keeping in a smaller form.
 SMALL = 1024
 _SMALL_BROADCAST = 8
+# A half or int8 weight of this size stays narrow: a large model would otherwise grow by gigabytes.
+_TOO_LARGE_TO_WIDEN = 2**22
 
 
 def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray | None:
@@ -81,12 +83,18 @@ def is_own_constant(value: Value) -> bool:
     return value.const is not None and (value.uses <= 1 or value.const.size <= SMALL)
 
 
+def _widens(node: Node) -> bool:
+    return any(node.output.dtype.itemsize > x.dtype.itemsize for x in node.inputs[:1])
+
+
 def worth_folding(node: Node) -> bool:
     if node.effect or node.regions or not all(value.const is not None for value in node.inputs):
         return False
     size = sum(dims.static_size(value.shape) for value in node.outputs)
     if node.op == "broadcast":
         return size <= _SMALL_BROADCAST
+    if size >= _TOO_LARGE_TO_WIDEN and _widens(node):
+        return False
     held = sum(dims.static_size(value.shape) for value in node.inputs)
     return size <= SMALL or (size <= held and all(map(is_own_constant, node.inputs)))
 

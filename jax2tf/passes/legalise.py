@@ -144,7 +144,7 @@ class _Legaliser:
         # Our own counters and indices stay 32 bits wide wherever the data allows.
         holds_jaxpr = any("jaxpr" in name for name in node.params)
         try:
-            with jax.enable_x64(wide or (holds_jaxpr and jax.config.jax_enable_x64)):
+            with jax.enable_x64(wide or (holds_jaxpr and compat.x64_is_on())):
                 jaxpr = trace(declining, node.inputs)
         except _Declined:
             jaxpr = None

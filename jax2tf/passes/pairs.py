@@ -1,107 +1,127 @@
-"""Complex values as pairs of real ones, for runtimes with no complex type.
+"""Values of a dtype that a runtime lacks, each as a pair of values of one that it has.
 
-Each result is joined again by a `complex` node, which dies once all its users have been split. One
-that stays, as an output or in a loop, is refused when the graph is legalised.
+Every result is joined again, by a node that dies once all its users have been split.
 """
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-import jax2tf.decompose.pairs  # noqa: F401 (registers the decompositions)
-from jax2tf import dims, dtypes
-from jax2tf.errors import Obstacle
-from jax2tf.frontend.importer import inline_jaxpr, trace
+from jax2tf import dims
 from jax2tf.ir import ops
-from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, rewrite
+from jax2tf.ir.builder import ANY_OP, Builder, Result, Rewrites
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.passes.canonical import CANONICAL
-from jax2tf.registry import DECOMPOSITIONS
-from jax2tf.targets import Target
 
-_PARTS = ("real", "imag")
-# They do the same to both parts, and never mix them.
-_PART_BY_PART = frozenset(
-    """add sub neg reduce_sum cumsum reduce_window_sum select reshape transpose broadcast rev
-    concatenate split stack unstack tile slice pad take gather dynamic_slice
-    dynamic_update_slice""".split()  # noqa: SIM905
-)
-
-
-def split_complex(graph: Graph, target: Target) -> Graph:
-    values = (value for node in graph.walk() for value in node.inputs + node.outputs)
-    if dtypes.COMPLEX64 in target.dtypes or not any(map(_is_complex, values)):
-        return graph
-    rewrites = Rewrites(CANONICAL)
-    rewrites.on(ANY_OP)(functools.partial(_split, target))
-    return rewrite(graph, rewrites)
+# For each op that only moves elements, the operands that hold indices.
+MOVES = {
+    **dict.fromkeys(
+        """reshape transpose broadcast rev concatenate split stack unstack tile slice pad
+        select""".split(),  # noqa: SIM905
+        slice(0),
+    ),
+    **dict.fromkeys(("take", "gather", "dynamic_slice"), slice(1, None)),
+    "dynamic_update_slice": slice(2, None),
+    "scatter": slice(1, 2),
+}
+Compute = Callable[[Builder, Node], list[Value] | None]
 
 
-def _is_complex(value: Value) -> bool:
-    return value.dtype == dtypes.COMPLEX64
+@dataclass(frozen=True)
+class Pairing:
+    dtype: np.dtype
+    part_dtype: np.dtype
+    # The op that makes a value of its parts, and the two that take them out.
+    join: str
+    parts: tuple[str, str]
+    parts_of_array: Callable[[np.ndarray], Sequence[np.ndarray]]
 
+    def occurs_in(self, graph: Graph) -> bool:
+        return any(self._touches(node) for node in graph.walk())
 
-def _part(b: Builder, z: Value, part: str) -> Value:
-    if z.const is not None:
-        return b.constant(getattr(z.const, part))
-    joined = z.made_by("complex")
-    assert joined is not None
-    return b.broadcast(joined.inputs[_PARTS.index(part)], z.shape)
+    def _touches(self, node: Node) -> bool:
+        return any(value.dtype == self.dtype for value in node.inputs + node.outputs)
 
+    def is_split(self, value: Value) -> bool:
+        return value.const is not None or value.made_by(self.join) is not None
 
-def _split(target: Target, b: Builder, node: Node) -> list[Value] | None:
-    operands = list(filter(_is_complex, node.inputs))
-    if node.op in ("complex", "refused") or not (operands or any(map(_is_complex, node.outputs))):
-        return None
-    if not all(z.const is not None or z.made_by("complex") for z in operands):
-        return None
-    if all(dims.is_empty(y.shape) for y in node.outputs):
-        return None
-    if node.op in _PARTS:
-        return [_part(b, operands[0], node.op)]
-    if node.op in _PART_BY_PART:
-        halves = [_on_part(b, node, part) for part in _PARTS]
-        return [b.op("complex", *pair, dtype=dtypes.COMPLEX64) for pair in zip(*halves)]
-    if node.op in ops.ELEMENTWISE | {"fft", "dot_general"}:
-        return _decomposed(b, node, target)
-    return None
+    def split(self, b: Builder, value: Value) -> list[Value]:
+        if value.const is not None:
+            return [b.constant(x, self.part_dtype) for x in self.parts_of_array(value.const)]
+        if joined := value.made_by(self.join):
+            return [b.broadcast(part, value.shape) for part in joined.inputs]
+        return [b.op(part, value, dtype=self.part_dtype) for part in self.parts]
 
+    def flat(self, b: Builder, values: Iterable[Value]) -> list[Value]:
+        return [y for x in values for y in (self.split(b, x) if x.dtype == self.dtype else [x])]
 
-def _on_part(b: Builder, node: Node, part: str) -> list[Value]:
-    inputs = [_part(b, x, part) if _is_complex(x) else x for x in node.inputs]
-    params = dict(node.params)
-    if params.get("fill_value") is not None:
-        params["fill_value"] = float(getattr(np.complex64(params["fill_value"]), part))
-    return b.add(node.op, inputs, [(y.shape, dtypes.FLOAT32) for y in node.outputs], params)
+    def flat_types(self, values: Iterable[Value]) -> list[Result]:
+        types: list[Result] = []
+        for x in values:
+            paired = x.dtype == self.dtype
+            types += [(x.shape, self.part_dtype)] * 2 if paired else [(x.shape, x.dtype)]
+        return types
 
+    def joined(self, b: Builder, flat: Iterable[Value], like: Iterable[Value]) -> list[Value]:
+        """The inverse of `flat`; the parts may still have to be broadcast."""
+        remaining = iter(flat)
 
-def _decomposed(b: Builder, node: Node, target: Target) -> list[Value] | None:
-    for handler in DECOMPOSITIONS.get(node.op, ()):
-        if not handler.applies(node, target):
-            continue
-        keywords = inspect.signature(handler.function).parameters
-        if not set(node.params) <= set(keywords) or "out_shape" in keywords:
+        def one(value: Value) -> Value:
+            first = b.broadcast(next(remaining), value.shape)
+            if value.dtype != self.dtype:
+                return first
+            second = b.broadcast(next(remaining), value.shape)
+            return b.op(self.join, first, second, dtype=self.dtype)
+
+        return list(map(one, like))
+
+    def part_by_part(self, b: Builder, node: Node) -> list[Value] | None:
+        """For an op that does the same to both parts, and never mixes them."""
+        if node.output.dtype != self.dtype:
             return None
-        try:
-            jaxpr = trace(functools.partial(_whole, handler.function, node.params), node.inputs)
-        except _Declined:
-            continue
-        except NotImplementedError as refusal:
-            params = {"obstacle": Obstacle(node.op, str(node.source), str(refusal))}
-            return b.add("refused", [], [(y.shape, y.dtype) for y in node.outputs], params)
-        results = inline_jaxpr(b, jaxpr, node.inputs)
-        return [b.broadcast(got, y.shape) for got, y in zip(results, node.outputs)]
-    return None
+        indices = range(len(node.inputs))[MOVES.get(node.op, slice(0))]
+        operands = [
+            self.split(b, x) if x.dtype == self.dtype and i not in indices else [x, x]
+            for i, x in enumerate(node.inputs)
+        ]
+        params = [dict(node.params), dict(node.params)]
+        if (fill := node.params.get("fill_value")) is not None:
+            for own, part in zip(params, self.parts_of_array(np.array(fill, self.dtype))):
+                own["fill_value"] = part.item()
+        results = [(y.shape, self.part_dtype) for y in node.outputs]
+        sides = [b.add(node.op, xs, results, own) for xs, own in zip(zip(*operands), params)]
+        return self.joined(b, (part for pair in zip(*sides) for part in pair), node.outputs)
 
+    def _through_regions(self, b: Builder, node: Node) -> list[Value]:
+        def rebuilt(region: Graph) -> Graph:
+            def build(inner: Builder, flat: list[Value]) -> list[Value]:
+                arguments = self.joined(inner, flat, region.inputs)
+                return self.flat(inner, inner.inline(region, arguments))
 
-class _Declined(Exception):
-    pass
+            return b.region(self.flat_types(region.inputs), build, loop=node.op in ops.LOOPS)
 
+        params = dict(node.params)
+        if node.op == "scan":
+            params["num_carry"] = len(self.flat_types(node.inputs[: params["num_carry"]]))
+        inputs, results = self.flat(b, node.inputs), self.flat_types(node.outputs)
+        outputs = b.add(node.op, inputs, results, params, list(map(rebuilt, node.regions)))
+        return self.joined(b, outputs, node.outputs)
 
-def _whole(function: Callable[..., Any], params: Mapping[str, Any], *arrays: Any) -> Any:
-    if (results := function(*arrays, **params)) is NotImplemented:
-        raise _Declined
-    return results
+    def rewrites(self, compute: Compute) -> Rewrites:
+        """`compute` is offered every node on such values, but for control flow."""
+        rewrites = Rewrites()
+
+        @rewrites.on(ANY_OP)
+        def split_node(b: Builder, node: Node) -> list[Value] | None:
+            if node.op in (self.join, "refused") or not self._touches(node):
+                return None
+            if all(dims.is_empty(y.shape) for y in node.outputs):
+                return None
+            if node.op in ("if", *ops.LOOPS):
+                return self._through_regions(b, node)
+            if node.op not in self.parts:
+                return compute(b, node)
+            (x,) = node.inputs
+            return [self.split(b, x)[self.parts.index(node.op)]] if self.is_split(x) else None
+
+        return rewrites

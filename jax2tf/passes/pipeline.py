@@ -8,6 +8,7 @@ from jax2tf.errors import Jax2TfError
 from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, rewrite
 from jax2tf.ir.graph import Graph, Node, Value, prune
 from jax2tf.passes.canonical import CANONICAL
+from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.fold import FOLD, worth_folding
 from jax2tf.passes.hoist import HOIST, LAST_STEP
 from jax2tf.passes.layout import LAYOUT
@@ -15,9 +16,9 @@ from jax2tf.passes.legalise import legalise
 from jax2tf.passes.linear import LINEAR
 from jax2tf.passes.loops import drop_dead_state
 from jax2tf.passes.merge import merge_products
-from jax2tf.passes.pairs import split_complex
 from jax2tf.passes.recover import ACTIVATIONS, RECOVER
 from jax2tf.passes.simplify import SIMPLIFY
+from jax2tf.passes.words import split_words
 from jax2tf.targets import Target
 
 # Gives the results of a graph that has no inputs.
@@ -71,4 +72,4 @@ def lower(
     graph = legalise(graph, target, Rewrites(CLEANUP, LAYOUT), only=_LAYERS)
     graph = rewrite(graph, Rewrites(CLEANUP, LINEAR))
     merge_products(graph)
-    return legalise(graph, target, CLEANUP)
+    return legalise(split_words(graph, target, CLEANUP), target, CLEANUP)

@@ -3,12 +3,14 @@
 import string
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import tensorflow as tf
 
 from jax2tf.dims import Shape
+from jax2tf.ir.graph import Value
 from jax2tf.registry import rule
 from jax2tf.rules.checks import being_compiled
 from jax2tf.rules.context import Context, Tensor
@@ -23,14 +25,35 @@ def if_(ctx: Context, predicate: Tensor) -> list[Tensor]:
     return tf.nest.flatten(results)[: len(ctx.node.outputs)]
 
 
+def _origin(value: Value) -> Value:
+    """Looks through ops with one live operand, any of which a converter might find needless."""
+    while value.node and len(live := [x for x in value.node.inputs if x.const is None]) == 1:
+        value = live[0]
+    return value
+
+
+def _copy(x: Tensor) -> Tensor:
+    return tf.gather(tf.stack([x, x]), [1])[0]
+
+
 @rule("while")
 def while_(ctx: Context, *state: Tensor) -> list[Tensor]:
     (condition, body), count = ctx.node.regions, len(state)
+
+    def step(values: Sequence[Tensor]) -> list[Tensor]:
+        results = ctx.region(body, values)
+        if "While:overwriting" in ctx.target.ops:
+            # LiteRT updates the state in order, so a value passed on to a later place is lost.
+            for place, value in enumerate(body.outputs):
+                if _origin(value) in body.inputs[:place]:
+                    results[place] = _copy(results[place])
+        return results
+
     shapes = [tf.TensorShape(ctx.static_shape(value.shape)) for value in ctx.node.outputs]
     spare = [] if state else [tf.constant(0)]
     results = tf.while_loop(
         lambda *values: ctx.region(condition, values[:count])[0],
-        lambda *values: ctx.region(body, values[:count]) + list(values[count:]),
+        lambda *values: step(values[:count]) + list(values[count:]),
         [*state, *spare],
         shape_invariants=shapes + [x.shape for x in spare],
     )

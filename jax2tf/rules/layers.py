@@ -8,7 +8,7 @@ import tensorflow as tf
 from jax2tf.ir.graph import Node
 from jax2tf.registry import rule
 from jax2tf.rules.context import Context, Tensor
-from jax2tf.targets import TFJS, TFLITE, Target
+from jax2tf.targets import Target
 
 _EXACT_EPSILON = 2.0**-10
 
@@ -61,7 +61,7 @@ def conv2d(
 def depthwise_conv2d(
     ctx: Context, x: Tensor, weights: Tensor, *, strides: Any, dilations: Any, padding: str
 ) -> Tensor:
-    if ctx.target.name in (TFJS.name, TFLITE.name):
+    if "DepthwiseConv2dNative:dilated" in ctx.target.ops:
         settings = {"strides": _spatial(strides), "dilations": _spatial(dilations)}
         return tf.raw_ops.DepthwiseConv2dNative(
             input=x, filter=weights, padding=padding, **settings

@@ -140,6 +140,6 @@ def call_module(ctx: Context, *operands: Tensor, exported: jax.export.Exported) 
         Sout=[ctx.static_shape(value.shape) for value in ctx.node.outputs],
         platforms=[platform.upper() for platform in exported.platforms],
         disabled_checks=[str(check) for check in exported.disabled_safety_checks],
-        use_shardy_partitioner=jax.config.jax_use_shardy_partitioner,
+        use_shardy_partitioner=compat.shardy_is_on(),
     )
     return list(map(annotated, results, result_shardings)) if ctx.node.outputs else []

@@ -1,0 +1,153 @@
+"""Arithmetic on uint32 words, each held as its upper and lower 16 bits in two int32 arrays.
+
+No intermediate value exceeds 2^24, so this is exact on WebGL, which holds integers in floats.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax2tf.decompose import bits
+from jax2tf.decompose.approximation import choose
+from jax2tf.decompose.bits import BYTE, HALF, small_divmod, small_product
+from jax2tf.registry import decomposition
+
+# Keeps an estimated quotient below the true one, however a GPU rounds its division.
+_UNDERESTIMATE = np.float32(1 - 2**-19)
+
+
+class Word(NamedTuple):
+    high: Array
+    low: Array
+
+
+decomposition("upper_half")(lambda x: bits.unsigned_halves(x.astype(np.int32))[0])
+decomposition("lower_half")(lambda x: bits.unsigned_halves(x.astype(np.int32))[1])
+decomposition("join_halves")(lambda high, low: bits.from_halves(high, low).astype(np.uint32))
+
+
+def _carried(high: Array, low: Array) -> Word:
+    carry, low = small_divmod(low, HALF)
+    return Word(small_divmod(high + carry, HALF)[1], low)
+
+
+def _choose(condition: Array, x: Word, y: Word) -> Word:
+    return Word(*(choose(condition, a, b) for a, b in zip(x, y)))
+
+
+def _add(x: Word, y: Word) -> Word:
+    return _carried(x.high + y.high, x.low + y.low)
+
+
+def _subtract(x: Word, y: Word) -> Word:
+    return _carried(x.high - y.high + (HALF - 1), x.low - y.low + HALF)
+
+
+def _product_of_halves(a: Array, b: Array) -> Word:
+    upper, lower = (small_product(a, byte) for byte in small_divmod(b, BYTE))
+    high, middle = small_divmod(upper, BYTE)
+    return _carried(high, small_product(middle, BYTE) + lower)
+
+
+def _multiply(x: Word, y: Word) -> Word:
+    high, low = _product_of_halves(x.low, y.low)
+    crossed = _product_of_halves(x.high, y.low).low + _product_of_halves(x.low, y.high).low
+    return _carried(high + crossed, low)
+
+
+def _less(x: Word, y: Word) -> Array:
+    return choose(x.high == y.high, x.low - y.low, x.high - y.high) < 0
+
+
+def _equal(x: Word, y: Word) -> Array:
+    return (x.high == y.high) & (x.low == y.low)
+
+
+def _as_float(x: Word) -> Array:
+    return x.high.astype(np.float32) * HALF + x.low.astype(np.float32)
+
+
+def _remainder(x: Word, y: Word) -> Word:
+    """Each estimate gains 18 bits of the quotient. As in JAX, `x % 0` is `x`."""
+    divisor = jnp.maximum(_as_float(y), 1)
+    for _ in range(2):
+        estimate = jnp.floor(_as_float(x) / divisor * _UNDERESTIMATE)
+        high = jnp.floor(estimate * (1 / HALF))
+        quotient = Word(high.astype(np.int32), (estimate - high * HALF).astype(np.int32))
+        x = _subtract(x, _multiply(quotient, y))
+    return _choose(_less(x, y), x, _subtract(x, y))
+
+
+def _bitwise(common_weight: int, own_weight: int) -> Callable[[Word, Word], Word]:
+    """`and`, `or` and `xor` are each a weighted sum of `a & b` and `a + b`."""
+
+    def of_halves(a: Array, b: Array) -> Array:
+        common = small_product(bits.and_of_halves(a, b), common_weight)
+        return common + a + b if own_weight else common
+
+    return lambda x, y: Word(*map(of_halves, x, y))
+
+
+def _shift_amounts(count: Word) -> tuple[Array, Array, Array]:
+    """The whole halves to shift by, two at most; two to the rest; and 2^16 over that."""
+    halves, rest = small_divmod(choose((count.high > 0) | (count.low > 32), 32, count.low), 16)
+    powers = 2 ** np.arange(17, dtype=np.int32)
+    return halves, bits.look_up(powers, rest), bits.look_up(powers, 16 - rest)
+
+
+def _moved(halves: Array, staying: Array, leading: Array) -> tuple[Array, Array]:
+    """After a shift by whole halves: the half on the far side, and the one that `leading` was."""
+    far = choose(halves == 0, staying, choose(halves == 1, leading, 0))
+    return far, choose(halves == 0, leading, 0)
+
+
+def _shift_left(x: Word, count: Word) -> Word:
+    halves, factor, kept = _shift_amounts(count)
+    spilled, low = small_divmod(x.low, kept)
+    high = small_product(small_divmod(x.high, kept)[1], factor) + spilled
+    return Word(*_moved(halves, high, small_product(low, factor)))
+
+
+def _shift_right(x: Word, count: Word) -> Word:
+    halves, divisor, kept = _shift_amounts(count)
+    high, spilled = small_divmod(x.high, divisor)
+    low = small_divmod(x.low, divisor)[0] + small_product(spilled, kept)
+    return Word(*_moved(halves, low, high)[::-1])
+
+
+def _convert(x: Word, *, new_dtype: np.dtype) -> Any:
+    if new_dtype == np.float32:
+        return _as_float(x)
+    return x.low.astype(new_dtype) if new_dtype.kind in "iu" and new_dtype.itemsize < 4 else None
+
+
+def _bitcast(x: Word, *, new_dtype: np.dtype) -> Any:
+    return bits.float_from_halves(*x) if new_dtype == np.float32 else None
+
+
+# By primitive. Each takes words and the primitive's parameters, and may return None to decline.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": _add,
+    "sub": _subtract,
+    "mul": _multiply,
+    "rem": _remainder,
+    "and": _bitwise(1, 0),
+    "or": _bitwise(-1, 1),
+    "xor": _bitwise(-2, 1),
+    "not": lambda x: Word(HALF - 1 - x.high, HALF - 1 - x.low),
+    "shift_left": _shift_left,
+    "shift_right_logical": _shift_right,
+    "eq": _equal,
+    "ne": lambda x, y: ~_equal(x, y),
+    "lt": _less,
+    "gt": lambda x, y: _less(y, x),
+    "le": lambda x, y: ~_less(y, x),
+    "ge": lambda x, y: ~_less(x, y),
+    "max": lambda x, y: _choose(_less(x, y), y, x),
+    "min": lambda x, y: _choose(_less(x, y), x, y),
+    "convert_element_type": _convert,
+    "bitcast_convert_type": _bitcast,
+}

@@ -1,0 +1,71 @@
+"""Complex values as pairs of real ones, for runtimes with no complex type.
+
+What stays complex, such as an output, is refused when the graph is legalised.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax2tf.decompose.pairs  # noqa: F401 (registers the decompositions)
+from jax2tf import dtypes
+from jax2tf.errors import Obstacle
+from jax2tf.frontend.importer import inline_jaxpr, trace
+from jax2tf.ir import ops
+from jax2tf.ir.builder import Builder, Rewrites, rewrite
+from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.passes.canonical import CANONICAL
+from jax2tf.passes.pairs import MOVES, Pairing
+from jax2tf.registry import DECOMPOSITIONS
+from jax2tf.targets import Target
+
+_PAIRS = Pairing(
+    dtypes.COMPLEX64, dtypes.FLOAT32, "complex", ("real", "imag"), lambda z: (z.real, z.imag)
+)
+_PART_BY_PART = {*MOVES, "add", "sub", "neg", "reduce_sum", "cumsum", "reduce_window_sum"}
+
+
+def split_complex(graph: Graph, target: Target) -> Graph:
+    if dtypes.COMPLEX64 in target.dtypes or not _PAIRS.occurs_in(graph):
+        return graph
+    return rewrite(graph, Rewrites(CANONICAL, _PAIRS.rewrites(functools.partial(_split, target))))
+
+
+def _split(target: Target, b: Builder, node: Node) -> list[Value] | None:
+    if not all(_PAIRS.is_split(z) for z in node.inputs if z.dtype == dtypes.COMPLEX64):
+        return None
+    if node.op in _PART_BY_PART:
+        return _PAIRS.part_by_part(b, node)
+    if node.op in ops.ELEMENTWISE | {"fft", "dot_general"}:
+        return _decomposed(b, node, target)
+    return None
+
+
+def _decomposed(b: Builder, node: Node, target: Target) -> list[Value] | None:
+    for handler in DECOMPOSITIONS.get(node.op, ()):
+        if not handler.applies(node, target):
+            continue
+        keywords = inspect.signature(handler.function).parameters
+        if not set(node.params) <= set(keywords) or "out_shape" in keywords:
+            return None
+        try:
+            jaxpr = trace(functools.partial(_whole, handler.function, node.params), node.inputs)
+        except _Declined:
+            continue
+        except NotImplementedError as refusal:
+            params = {"obstacle": Obstacle(node.op, str(node.source), str(refusal))}
+            return b.add("refused", [], [(y.shape, y.dtype) for y in node.outputs], params)
+        results = inline_jaxpr(b, jaxpr, node.inputs)
+        return [b.broadcast(got, y.shape) for got, y in zip(results, node.outputs)]
+    return None
+
+
+class _Declined(Exception):
+    pass
+
+
+def _whole(function: Callable[..., Any], params: Mapping[str, Any], *arrays: Any) -> Any:
+    if (results := function(*arrays, **params)) is NotImplemented:
+        raise _Declined
+    return results

@@ -97,7 +97,7 @@ XLA = replace(
     ops={
         **COMPILED.ops,
         **_table(
-            ("XlaCallModule XlaSharding XlaDynamicUpdateSlice", STANDARD),
+            ("XlaCallModule XlaSharding XlaDynamicUpdateSlice XlaOptimizationBarrier", STANDARD),
             ("XlaDotV2 XlaConvV2", HALVES | FLOATS),
         ),
     },

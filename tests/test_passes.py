@@ -18,7 +18,7 @@ from jax2tf.exporting.functions import evaluate_now
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.passes.pipeline import lower
 from jax2tf.passes.regions import compile_between_convolutions
-from jax2tf.targets import COMPILED, TENSORFLOW
+from jax2tf.targets import COMPILED, TENSORFLOW, XLA
 
 FINITE = dataclasses.replace(TENSORFLOW, assume_finite=True)
 IMAGE, ROWS = normal(2, 8, 8, 16), normal(5, 40)
@@ -215,6 +215,15 @@ def test_invariants_and_input_projections_leave_the_loop():
     assert (inside["matmul"], inside["sin"]) == (1, 0)
     inside, _ = loop_ops(lowered(lambda *a: recurrence(*a, on_state=True), xs, ROWS))
     assert inside["matmul"] == 2
+
+
+def test_under_xla_a_projected_row_is_fenced():
+    xs = normal(6, 5, 40)
+    inside, _ = loop_ops(lowered(recurrence, xs, ROWS, target=XLA))
+    assert (inside["matmul"], inside["fenced_add"]) == (1, 1)
+    assert assert_matches_jax(recurrence, (xs, ROWS), mode="xla")["XlaOptimizationBarrier"] == 1
+    inside, _ = loop_ops(lowered(lambda *a: recurrence(*a, on_state=True), xs, ROWS, target=XLA))
+    assert (inside["matmul"], inside["fenced_add"]) == (2, 0)
 
 
 def test_scan_outputs_are_written_in_place_or_not_at_all():

@@ -79,6 +79,11 @@ def test_unary_functions_at_their_edges(check):
     check(lambda x: {name: getattr(lax, name)(x) for name in names.split()}, FLOATS, atol=1e-30)
 
 
+def test_tangents_near_poles_and_zeros(check):
+    turns = np.arange(-2000, 2000, 37) * np.pi / 2
+    check(jnp.tan, np.float32([turns + 1e-3, turns - 3e-4]), atol=0)
+
+
 def test_binary_functions_at_their_edges(check):
     def fn(x, y):
         results = {n: getattr(lax, n)(x, y) for n in ("div", "pow", "rem", "atan2", "max", "min")}

@@ -17,6 +17,9 @@ from jax2tf.decompose.common import has
 from jax2tf.registry import decomposition
 
 _LN2 = math.log(2)
+# Pi / 2 in parts so short that their products with up to 2^12 turns are exact in float32.
+_QUARTER_TURN = (1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.5633440682570896e-12)
+_LARGEST_REDUCED = 6400.0
 _TAN_EIGHTH_PI = math.sqrt(2) - 1
 # Beyond this, 1 is lost beside x * x in every dtype, and x * x does not overflow before it.
 _LARGE = 2.0**28
@@ -89,7 +92,12 @@ def cos(x: Array) -> Array:
 
 @decomposition("tan")
 def tan(x: Array) -> Array:
-    return lax.sin(x) / lax.cos(x)
+    """Quarter turns are taken off first: LiteRT's cosine has few correct digits near its zeros."""
+    turns = choose(lax.abs(x) < _LARGEST_REDUCED, lax.floor(x * (2 / math.pi) + 0.5), 0)
+    for part in _QUARTER_TURN:
+        x = x - turns * part
+    sine, cosine = lax.sin(x), lax.cos(x)
+    return choose(lax.floor(turns * 0.5) == turns * 0.5, sine / cosine, -cosine / sine)
 
 
 @decomposition("atan")

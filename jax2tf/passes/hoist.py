@@ -7,6 +7,7 @@ from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Graph, Node, Value
 
 HOIST = Rewrites()
+FENCE = Rewrites()
 LAST_STEP = Rewrites()
 # How much larger than its input a projection may be: all of its steps are then held at once.
 _MOST_GROWTH = 32
@@ -48,6 +49,22 @@ def project_before_the_loop(b: Builder, node: Node) -> list[Value] | None:
     region = b.region(types, lambda inner, values: inner.inline(rest, values), loop=True)
     results = [(value.shape, value.dtype) for value in node.outputs]
     return b.add("scan", node.inputs + stacked, results, node.params, [region])
+
+
+@FENCE.on("add")
+def sum_of_row_and_product(b: Builder, node: Node) -> Value | None:
+    """XLA would fuse the read of a projected row into each user of this, and stop vectorising."""
+    terms = [x.node.inputs[0] if x.node and x.node.op == "bias_add" else x for x in node.inputs]
+    if not b.depth or not any(x.made_by("matmul") for x in terms):
+        return None
+    if not any(x.node is None and x.depth == b.depth for x in map(_unsplit, terms)):
+        return None
+    return b.op("fenced_add", *node.inputs)
+
+
+def _unsplit(value: Value) -> Value:
+    view = value.made_by("reshape", "split")
+    return view.inputs[0] if view else value
 
 
 @LAST_STEP.on("slice")

@@ -10,7 +10,7 @@ from jax2tf.ir.graph import Graph, Node, Value, prune
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.fold import FOLD, worth_folding
-from jax2tf.passes.hoist import HOIST, LAST_STEP
+from jax2tf.passes.hoist import FENCE, HOIST, LAST_STEP
 from jax2tf.passes.layout import LAYOUT
 from jax2tf.passes.legalise import legalise
 from jax2tf.passes.linear import LINEAR
@@ -62,7 +62,9 @@ def lower(
         return legalise(graph, target, CANONICAL)
     graph = _without_dead_state(rewrite(graph, CLEANUP))
     recover = Rewrites(CLEANUP, RECOVER, LAST_STEP)
-    if not target.compiled:  # XLA fuses the read of each row into the step, and stops vectorising.
+    # Under XLA, projecting before a loop pays only with a fence inside it.
+    fenced = "XlaOptimizationBarrier" in target.ops
+    if fenced or not target.compiled:
         recover = Rewrites(recover, HOIST)
     if target.assume_finite:
         recover = Rewrites(recover, ACTIVATIONS)
@@ -72,4 +74,6 @@ def lower(
     graph = legalise(graph, target, Rewrites(CLEANUP, LAYOUT), only=_LAYERS)
     graph = rewrite(graph, Rewrites(CLEANUP, LINEAR))
     merge_products(graph)
+    if fenced:
+        graph = rewrite(graph, FENCE)
     return legalise(split_words(graph, target, CLEANUP), target, CLEANUP)

@@ -14,6 +14,7 @@ from jax2tf.errors import MissingDependencyError
 from jax2tf.frontend import compat
 from jax2tf.ir.graph import Node
 from jax2tf.registry import rule
+from jax2tf.rules.checks import being_compiled
 from jax2tf.rules.context import Context, Tensor
 from jax2tf.targets import Target
 
@@ -101,6 +102,11 @@ def convolution(
 @rule("update_slice", needs="XlaDynamicUpdateSlice")
 def update_slice(ctx: Context, x: Tensor, starts: Tensor, update: Tensor) -> Tensor:
     return xla.dynamic_update_slice(x, update, starts)
+
+
+@rule("fenced_add", needs="XlaOptimizationBarrier")
+def fenced_add(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    return xla.optimization_barrier(x + y)[0] if being_compiled() else x + y
 
 
 def annotated(x: Tensor, sharding: Any) -> Tensor:

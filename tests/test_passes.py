@@ -220,10 +220,10 @@ def test_invariants_and_input_projections_leave_the_loop():
 def test_under_xla_a_projected_row_is_fenced():
     xs = normal(6, 5, 40)
     inside, _ = loop_ops(lowered(recurrence, xs, ROWS, target=XLA))
-    assert (inside["matmul"], inside["fenced_add"]) == (1, 1)
+    assert (inside["matmul"], inside["fence"]) == (1, 1)
     assert assert_matches_jax(recurrence, (xs, ROWS), mode="xla")["XlaOptimizationBarrier"] == 1
     inside, _ = loop_ops(lowered(lambda *a: recurrence(*a, on_state=True), xs, ROWS, target=XLA))
-    assert (inside["matmul"], inside["fenced_add"]) == (2, 0)
+    assert (inside["matmul"], inside["fence"]) == (2, 0)
 
 
 def test_scan_outputs_are_written_in_place_or_not_at_all():

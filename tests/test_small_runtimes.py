@@ -1,5 +1,6 @@
 """Exports to TF.js and TFLite, run on the real runtimes, where those have traps of their own."""
 
+import contextlib
 import json
 import sys
 
@@ -94,9 +95,16 @@ def test_binary_functions_at_their_edges(check):
 
 def test_orders_with_nan_infinity_and_signed_zero(check):
     def fn(x):
-        return x.max(1), x.argmax(1), x.argmin(1), jnp.sort(x), jnp.argsort(x), lax.top_k(x, 2)
+        return x.max(1), x.argmax(1), x.argmin(1), jnp.sort(x), jnp.argsort(x)
 
     check(fn, np.stack(all_pairs(FLOATS), 1))
+
+
+def test_top_k_with_nan_of_either_sign_is_exact_or_refused(check, to):
+    x = np.float32([[INF, NAN, -NAN, -INF, 3, -0.0, 0]])
+    refusal = pytest.raises(UnsupportedError, match="leave assume_finite on")
+    with refusal if to == "tfjs" else contextlib.nullcontext():
+        check(lambda x: lax.top_k(x, 7), x)
 
 
 def test_top_k_of_masked_values_takes_one_pass(check):

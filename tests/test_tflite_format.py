@@ -1,5 +1,7 @@
 """The TFLite writer and runner, on TensorFlow graphs written by hand."""
 
+import os
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -64,3 +66,9 @@ def test_failures_are_short(saved, tmp_path):
     with pytest.raises(ExportError, match=r"^[^\n]*no builtin for Cholesky[^\n]*$"):
         tflite.write(save(tmp_path / "saved", f=lambda x: {"y": tf.linalg.cholesky(x)}), path)
     assert not path.exists()
+
+
+def test_a_crash_of_native_code_is_an_error_and_the_next_call_works():
+    with pytest.raises(ExportError, match=r"LiteRT crashed \(exit status -6\)"):
+        tflite._in_worker("LiteRT", os.abort)
+    assert tflite._in_worker("LiteRT", os.write, 1, b"noise") == 5

@@ -116,6 +116,11 @@ def _select(float_keys: FloatKeys, x: Array, k: Dim, axis: int, largest: bool) -
 def top_k(
     float_keys: FloatKeys, x: Array, *, k: Dim, axis: int = -1, is_stable: bool = True
 ) -> list[Array]:
+    if float_keys is _keys_from_values and dtypes.is_float(x.dtype):
+        raise NotImplementedError(
+            "it orders NaN by a sign that this runtime cannot read; "
+            "leave assume_finite on, or take a slice of jnp.argsort"
+        )
     return _select(float_keys, x, k, axis, largest=True)
 
 

@@ -1,15 +1,9 @@
 """Writes a SavedModel as a TFLite flatbuffer of builtin ops, and runs one on LiteRT."""
 
-import contextlib
 import importlib.util
-import logging
-import os
 import re
-import sys
-import tempfile
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +20,7 @@ from jax2tf.errors import (
     Obstacle,
     UnsupportedError,
 )
+from jax2tf.formats import worker
 
 Feeds = Mapping[str, np.ndarray]
 
@@ -59,19 +54,35 @@ def write(
             "int8 quantization measures the activations on typical inputs: give example inputs"
             " for every signature, or quantize to 'dynamic', which needs none"
         )
+    arguments = saved_model_dir.absolute(), path.absolute(), quantize, calibration or {}
+    return _in_worker("the TFLite converter", _convert, *arguments)
+
+
+def _in_worker(program: str, function: Callable[..., Any], *args: Any) -> Any:
     try:
-        with _silence():
-            converter = tf.lite.TFLiteConverter.from_saved_model(str(saved_model_dir))
-            converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
-            # By default, infinite constants become the largest finite number.
-            converter.canonicalizing_inf_as_min_max_float = False
-            if quantize:
-                converter.optimizations = [tf.lite.Optimize.DEFAULT]
-            if quantize == "float16":
-                converter.target_spec.supported_types = [tf.float16]
-            if quantize == "int8":
-                converter.representative_dataset = lambda: _samples(calibration or {})
-            model = converter.convert()
+        return worker.call(function, *args)
+    except worker.CrashError as crash:
+        raise ExportError(
+            f"{program} crashed ({crash}); if memory did not run out, try fixed sizes in place "
+            "of free dimensions, or export a SavedModel"
+        ) from None
+
+
+def _convert(
+    source: Path, path: Path, quantize: str | None, calibration: Mapping[str, Sequence[Feeds]]
+) -> dict[str, int]:
+    try:
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(source))
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        # By default, infinite constants become the largest finite number.
+        converter.canonicalizing_inf_as_min_max_float = False
+        if quantize:
+            converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        if quantize == "float16":
+            converter.target_spec.supported_types = [tf.float16]
+        if quantize == "int8":
+            converter.representative_dataset = lambda: _samples(calibration)
+        model = converter.convert()
     except (MemoryError, OSError):
         raise
     except Exception as error:  # The converter's errors have no common class.
@@ -92,12 +103,15 @@ def run(path: Path, signature: str, feeds: Feeds) -> dict[str, np.ndarray]:
     """The outputs, by name, of one signature, on LiteRT with its default delegates."""
     if reason := missing():
         raise MissingDependencyError(reason)
+    return _in_worker("LiteRT", _run, path.absolute(), signature, dict(feeds))
+
+
+def _run(path: Path, signature: str, feeds: Feeds) -> dict[str, np.ndarray]:
     from ai_edge_litert.interpreter import Interpreter
 
     try:
-        with _silence():
-            runner = Interpreter(model_path=str(path)).get_signature_runner(signature)
-            return runner(**{name: np.asarray(x, order="C") for name, x in feeds.items()})
+        runner = Interpreter(model_path=str(path)).get_signature_runner(signature)
+        return runner(**{name: np.asarray(x, order="C") for name, x in feeds.items()})
     except (RuntimeError, ValueError) as error:
         raise ExportError(f"LiteRT could not run the model: {_summary(error)}") from None
 
@@ -143,22 +157,3 @@ def _summary(error: Exception) -> str:
         return f"TFLite has no builtin for {', '.join(dict.fromkeys(ops))} on these operands"
     findings = re.findall(r"error: (?:loc\(.*\): )?(.+)", text) or text.strip().splitlines()
     return "; ".join(line[:300] for line in list(dict.fromkeys(findings))[:3]) or repr(error)
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """Hides what the converter and the runtime print, from Python and from C++."""
-    with contextlib.ExitStack() as stack:
-        sink = stack.enter_context(tempfile.TemporaryFile("w"))
-        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
-            stream.flush()
-            saved = os.dup(descriptor)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, descriptor)
-            os.dup2(sink.fileno(), descriptor)
-        stack.enter_context(contextlib.redirect_stdout(sink))
-        stack.enter_context(contextlib.redirect_stderr(sink))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)
-        yield

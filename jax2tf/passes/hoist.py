@@ -1,13 +1,15 @@
 """Work that a scan need not do at every step."""
 
+import functools
 import math
 
 from jax2tf import dims
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.pattern import match
+from jax2tf.targets import Target
 
-HOIST = Rewrites()
-FENCE = Rewrites()
+FENCE_LATER = Rewrites()
 LAST_STEP = Rewrites()
 # How much larger than its input a projection may be: all of its steps are then held at once.
 _MOST_GROWTH = 32
@@ -23,8 +25,15 @@ def _is_projection(node: Node, rows: dict[Value, Value], depth: int) -> bool:
     return bool(math.prod(weights.shape) <= _MOST_GROWTH * width * max(width, _MOST_GROWTH))
 
 
-@HOIST.on("scan")
-def project_before_the_loop(b: Builder, node: Node) -> list[Value] | None:
+def hoisting(target: Target) -> Rewrites:
+    """Without a fence, XLA fuses the read of a row into each user, and stops vectorising."""
+    rewrites, fenced = Rewrites(), "XlaOptimizationBarrier" in target.ops
+    if fenced or not target.compiled:
+        rewrites.on("scan")(functools.partial(_project_before_the_loop, fenced))
+    return rewrites
+
+
+def _project_before_the_loop(fenced: bool, b: Builder, node: Node) -> list[Value] | None:
     (body,), carried = node.regions, node.params["num_carry"]
     rows = dict(zip(body.inputs[carried:], node.inputs[carried:]))
     projections = [inner for inner in body.nodes if _is_projection(inner, rows, b.depth)]
@@ -46,25 +55,23 @@ def project_before_the_loop(b: Builder, node: Node) -> list[Value] | None:
         body.outputs,
     )
     types = [(value.shape, value.dtype) for value in rest.inputs]
-    region = b.region(types, lambda inner, values: inner.inline(rest, values), loop=True)
+
+    def step(b: Builder, values: list[Value]) -> list[Value]:
+        own, projected = values[: len(body.inputs)], values[len(body.inputs) :]
+        return b.inline(rest, own + [b.op("fence", x) if fenced else x for x in projected])
+
+    region = b.region(types, step, loop=True)
     results = [(value.shape, value.dtype) for value in node.outputs]
     return b.add("scan", node.inputs + stacked, results, node.params, [region])
 
 
-@FENCE.on("add")
-def sum_of_row_and_product(b: Builder, node: Node) -> Value | None:
-    """XLA would fuse the read of a projected row into each user of this, and stop vectorising."""
-    terms = [x.node.inputs[0] if x.node and x.node.op == "bias_add" else x for x in node.inputs]
-    if not b.depth or not any(x.made_by("matmul") for x in terms):
+@FENCE_LATER.on("add")
+def fence_the_sum(b: Builder, node: Node) -> Value | None:
+    """One array to write for each step, where the row and its sum would be two."""
+    found = match(("add", ("fence", "row"), "other"), node.output)
+    if not found or found["row"].shape != node.output.shape:
         return None
-    if not any(x.node is None and x.depth == b.depth for x in map(_unsplit, terms)):
-        return None
-    return b.op("fenced_add", *node.inputs)
-
-
-def _unsplit(value: Value) -> Value:
-    view = value.made_by("reshape", "split")
-    return view.inputs[0] if view else value
+    return b.op("fence", b.op("add", found["row"], found["other"]))
 
 
 @LAST_STEP.on("slice")

@@ -10,7 +10,7 @@ from jax2tf.ir.graph import Graph, Node, Value, prune
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.fold import FOLD, worth_folding
-from jax2tf.passes.hoist import FENCE, HOIST, LAST_STEP
+from jax2tf.passes.hoist import FENCE_LATER, LAST_STEP, hoisting
 from jax2tf.passes.layout import LAYOUT
 from jax2tf.passes.legalise import legalise
 from jax2tf.passes.linear import LINEAR
@@ -61,19 +61,13 @@ def lower(
     if not optimise:
         return legalise(graph, target, CANONICAL)
     graph = _without_dead_state(rewrite(graph, CLEANUP))
-    recover = Rewrites(CLEANUP, RECOVER, LAST_STEP)
-    # Under XLA, projecting before a loop pays only with a fence inside it.
-    fenced = "XlaOptimizationBarrier" in target.ops
-    if fenced or not target.compiled:
-        recover = Rewrites(recover, HOIST)
+    recover = Rewrites(CLEANUP, RECOVER, LAST_STEP, hoisting(target))
     if target.assume_finite:
         recover = Rewrites(recover, ACTIVATIONS)
     if evaluate:
         recover = Rewrites(recover, _precompute(evaluate))
     graph = _without_dead_state(rewrite(graph, recover))
     graph = legalise(graph, target, Rewrites(CLEANUP, LAYOUT), only=_LAYERS)
-    graph = rewrite(graph, Rewrites(CLEANUP, LINEAR))
+    graph = rewrite(graph, Rewrites(CLEANUP, LINEAR, FENCE_LATER))
     merge_products(graph)
-    if fenced:
-        graph = rewrite(graph, FENCE)
     return legalise(split_words(graph, target, CLEANUP), target, CLEANUP)

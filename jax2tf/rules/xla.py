@@ -104,9 +104,9 @@ def update_slice(ctx: Context, x: Tensor, starts: Tensor, update: Tensor) -> Ten
     return xla.dynamic_update_slice(x, update, starts)
 
 
-@rule("fenced_add", needs="XlaOptimizationBarrier")
-def fenced_add(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
-    return xla.optimization_barrier(x + y)[0] if being_compiled() else x + y
+@rule("fence")
+def fence(ctx: Context, x: Tensor) -> Tensor:
+    return xla.optimization_barrier(x)[0] if being_compiled() else x
 
 
 def annotated(x: Tensor, sharding: Any) -> Tensor:

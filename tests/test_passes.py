@@ -194,6 +194,14 @@ def test_a_transpose_stays_where_the_other_operand_has_none():
     assert ops(lambda x, y: x.T + y, MATRIX, MATRIX + 1) == {"transpose": 1, "add": 1}
 
 
+def test_a_product_with_no_sum_is_a_multiplication():
+    def scaled(factors):
+        return ops(lambda x: jnp.einsum("bhqk,h->bhqk", jnp.sin(x), factors), IMAGE)
+
+    assert scaled(np.ones(8, np.float32)) == {"sin": 1}
+    assert scaled(np.float32([1] * 7 + [2])) == {"sin": 1, "mul": 1}
+
+
 def test_projections_of_one_input_are_merged():
     weights = [normal(40, width, seed=width) / 6 for width in (30, 31, 32)]
     counts = ops(lambda x: [x @ w + w[0] for w in weights], ROWS)

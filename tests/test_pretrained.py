@@ -48,10 +48,10 @@ def export_and_run(folder, name, options, batches):
 
 
 def photograph(name):
-    from PIL import Image, ImageOps
+    from PIL import Image
     from sklearn.datasets import load_sample_image
 
-    image = ImageOps.fit(Image.fromarray(load_sample_image(name)), (224, 224))
+    image = Image.fromarray(load_sample_image(name)).resize((224, 224))
     pixels = (np.asarray(image) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     return pixels.transpose(2, 0, 1).astype(np.float32)
 

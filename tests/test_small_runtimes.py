@@ -175,6 +175,14 @@ def test_transposes_inside_and_outside_a_loop(check):
     check(fn, normal(3, 3), free=False)
 
 
+def test_transposes_around_views_with_free_sizes(check):
+    def fn(x):
+        pairs = (x[:, None] * x).transpose(2, 0, 1)
+        return (pairs.reshape(3, -1) * normal(3, 1)).reshape(pairs.shape).transpose(1, 0, 2)
+
+    check(fn, normal(4, 3))
+
+
 def test_resizing_with_a_free_batch(check):
     check(lambda x: jax.image.resize(x, (x.shape[0], 7, 9, 2), "bilinear"), normal(2, 4, 4, 2))
 

@@ -53,16 +53,17 @@ def dot_general(
     lhs_free = [axis for axis in range(lhs.ndim) if axis not in (*lhs_sum, *lhs_batch)]
     rhs_free = [axis for axis in range(rhs.ndim) if axis not in (*rhs_sum, *rhs_batch)]
     stack = tuple(lhs.shape[axis] for axis in lhs_batch)
+    if not lhs_sum:  # No axes are merged, so that these transposes can cancel with those around.
+        lhs = lax.transpose(lhs, [*lhs_batch, *lhs_free])
+        rhs = lax.transpose(rhs, [*rhs_batch, *rhs_free])
+        lhs = reshape(lhs, *lhs.shape, *[1] * len(rhs_free))
+        rhs = reshape(rhs, *stack, *[1] * len(lhs_free), *rhs.shape[len(stack) :])
+        return (lhs * rhs).astype(out_dtype)
     stack = (math.prod(stack),) if len(stack) > 2 else stack
     a, transpose_a = _matrices(lhs, lhs_batch, lhs_free, lhs_sum, stack)
     b, transpose_b = _matrices(rhs, rhs_batch, rhs_sum, rhs_free, stack)
-    if lhs_sum:
-        shape = (*stack, a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1])
-        product = kernel(
-            "matmul", a, b, shape=shape, transpose_a=transpose_a, transpose_b=transpose_b
-        )
-    else:
-        product = (a.mT if transpose_a else a) * (b.mT if transpose_b else b)
+    shape = (*stack, a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1])
+    product = kernel("matmul", a, b, shape=shape, transpose_a=transpose_a, transpose_b=transpose_b)
     return reshape(product, *out_shape).astype(out_dtype)
 
 

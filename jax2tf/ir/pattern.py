@@ -10,13 +10,17 @@ from jax2tf.ir.graph import Value
 # a tuple is an op followed by patterns for its operands.
 Pattern = str | float | tuple[Any, ...]
 _COMMUTATIVE = {"add", "mul", "max", "min"}
+_LARGEST_INSPECTED = 256
 
 
 def scalar(value: Value) -> Any:
     """The number that every element of `value` is known to be, or None."""
     if node := value.made_by("broadcast"):
         value = node.inputs[0]
-    return value.const.item() if value.const is not None and value.const.size == 1 else None
+    if value.const is None or not 0 < value.const.size <= _LARGEST_INSPECTED:
+        return None
+    first = value.const.ravel()[:1]
+    return first.item() if value.const.tobytes() == first.tobytes() * value.const.size else None
 
 
 def match(

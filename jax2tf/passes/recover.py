@@ -88,12 +88,12 @@ def gelu(b: Builder, node: Node) -> Value | None:
     if not _is_float(node):
         return None
     if found := match(_EXACT_GELU, node.output):
-        return b.op("gelu", found["x"], approximate=False)
+        return b.broadcast(b.op("gelu", found["x"], approximate=False), node.output.shape)
     for pattern in _TANH_GELUS:
         found = match(pattern, node.output)
         power = found["cube"].made_by("integer_pow") if found else None
         if found and power and power.params["y"] == 3 and power.inputs[0] is found["x"]:
-            return b.op("gelu", found["x"], approximate=True)
+            return b.broadcast(b.op("gelu", found["x"], approximate=True), node.output.shape)
     return None
 
 

@@ -29,24 +29,19 @@ def transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> Tensor:
     return tf.raw_ops.Transpose(x=x, perm=ctx.vector(permutation))
 
 
-def _mover(value: Value) -> Node | None:
-    """The node that made `value`, looking through elementwise ops with one live operand."""
-    while (node := value.node) and node.op in ops.ELEMENTWISE:
+def _is_free_view_of_transpose(value: Value) -> bool:
+    """Looks through reshapes, and elementwise ops with one live operand."""
+    is_free_view = False
+    while (node := value.node) and (node.op == "reshape" or node.op in ops.ELEMENTWISE):
         live = [x for x in node.inputs if x.const is None]
         if len(live) != 1:
-            break
+            return False
+        is_free_view |= node.op == "reshape" and not dims.is_static(*value.shape)
         value = live[0]
-    return node
-
-
-def _is_free_view_of_transpose(value: Value) -> bool:
-    view = _mover(value)
-    if not view or view.op != "reshape" or dims.is_static(*value.shape):
-        return False
-    if not (source := _mover(view.inputs[0])):
+    if not is_free_view or not node:
         return False
     # TFLite computes a product with weights on the left as the transpose of the other one.
-    return source.op == "transpose" or (source.op == "matmul" and source.inputs[1].const is None)
+    return node.op == "transpose" or (node.op == "matmul" and node.inputs[1].const is None)
 
 
 @rule("transpose", needs="Transpose:fenced")

@@ -12,8 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import normal
+from models import MODELS
+from pretrained_models import PRETRAINED
 
 import jax2tf
+from jax2tf.exporting import samples, verification, writers
+from jax2tf.exporting.entry import Entry, Parameters
+from jax2tf.exporting.plan import Settings
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
 DRIVER = Path(__file__).with_name("browser.cjs")
@@ -54,6 +59,24 @@ def sampler(_, seed, logits):
     }
 
 
+def on_page(folder, calls):
+    """The outputs of each call, which is a model in `folder`, a backend and feeds."""
+    messages = [
+        {
+            "model": model,
+            "backend": backend,
+            "inputs": {name: (x.tolist(), x.dtype.name) for name, x in feeds.items()},
+        }
+        for model, backend, feeds in calls
+    ]
+    command = ["node", DRIVER, CHROMIUM, folder]
+    done = subprocess.run(
+        command, input=json.dumps(messages), capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """By model: its report and JAX's outputs. By model and backend: the page's outputs."""
@@ -76,14 +99,9 @@ def results(tmp_path_factory):
     for name, (fn, params, specs, feeds) in models.items():
         report = jax2tf.export(fn, params, folder / name, inputs=specs, to="tfjs")
         found[name] = report, jax.jit(fn)(params, *feeds.values())
-        inputs[name] = {key: (x.tolist(), x.dtype.name) for key, x in feeds.items()}
-    calls = [{"model": name, "backend": backend, "inputs": inputs[name]} for name, backend in RUNS]
-    command = ["node", DRIVER, CHROMIUM, folder]
-    done = subprocess.run(
-        command, input=json.dumps(calls), capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, done.stderr
-    return found | dict(zip(RUNS, json.loads(done.stdout), strict=True))
+        inputs[name] = feeds
+    calls = [(name, backend, inputs[name]) for name, backend in RUNS]
+    return found | dict(zip(RUNS, on_page(folder, calls), strict=True))
 
 
 @pytest.mark.parametrize(("model", "backend"), RUNS)
@@ -92,6 +110,21 @@ def test_the_page_gives_jax_s_answer(results, model, backend):
     assert got.keys() == want.keys()
     for name in want:
         np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["wasm", "webgl"])
+@pytest.mark.parametrize("name", [*MODELS, *PRETRAINED])
+def test_whole_models(name, backend, tmp_path):
+    fn, params, options = (MODELS | PRETRAINED)[name]()
+    options = options if name in PRETRAINED else {"inputs": options}
+    entry = Entry("serving_default", jax2tf.Signature(fn, **options), Parameters(params))
+    settings, sample = Settings("tfjs"), samples.collect(entry)[0]
+    path = writers.write([entry], {}, settings, tmp_path / "site").path
+    feeds = writers.carried(sample.feeds, settings.target)
+    (outputs,) = on_page(path.parent, [(path.name, backend, feeds)])
+    for output, error in verification.compare(outputs, sample.expected).items():
+        assert error.relative < 1e-3, output
 
 
 def test_only_what_webgl_cannot_run_is_warned_of(results, tmp_path):

@@ -19,7 +19,8 @@ from flax.training import train_state
 from flax.traverse_util import flatten_dict
 
 from jax2tf.cli.checkpoints import read_checkpoint
-from jax2tf.cli.models import Request, load_model
+from jax2tf.cli.models import load_model
+from jax2tf.cli.request import Request
 from jax2tf.cli.weights import Checkpoint
 from jax2tf.errors import InputError
 from jax2tf.specs import parse_inputs

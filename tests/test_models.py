@@ -10,6 +10,7 @@ import pytest
 from helpers import assert_matches_jax, normal
 from jax.experimental.ode import odeint
 from models import MODELS
+from pretrained_models import PRETRAINED
 
 import jax2tf
 
@@ -66,77 +67,11 @@ def test_optax_training_step():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("to", ["savedmodel", "tfjs", "tflite"])
-@pytest.mark.parametrize("sample", [False, True])
-def test_distilgpt2_generates_jaxs_tokens(sample, to, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    model = transformers.FlaxGPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
-    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    module, length = model.module, 12
-
-    def generate(params, prompt, key):
-        batch, given = prompt.shape
-        mask = jnp.ones((batch, length), jnp.int32)
-        blank = jax.eval_shape(
-            lambda x: module.init(jax.random.key(0), x, x, x, init_cache=True)["cache"], mask
-        )
-
-        def advance(cache, tokens, start, key):
-            places = jnp.broadcast_to(start + jnp.arange(tokens.shape[1]), tokens.shape)
-            output, state = module.apply(
-                {"params": params, "cache": cache}, tokens, mask, places, mutable=["cache"]
-            )
-            logits = output.logits[:, -1]
-            return state["cache"], jax.random.categorical(key, logits) if sample else logits.argmax(
-                -1
-            )
-
-        def step(state, place):
-            cache, token = state
-            state = advance(cache, token[:, None], place, jax.random.fold_in(key, place))
-            return state, state[1]
-
-        state = advance(jax.tree.map(jnp.zeros_like, blank), prompt, 0, key)
-        rest = jax.lax.scan(step, state, jnp.arange(given, length - 1))[1]
-        return jnp.concatenate([prompt, state[1][:, None], rest.T], 1)
-
-    prompts = np.array(
-        tokenizer(["The capital of France is", "Once upon a time there"])["input_ids"]
-    )
-    report = jax2tf.export(
-        generate,
-        model.params,
-        tmp_path / "model",
-        inputs={"prompt": "i32[b,5]", "key": "u32[2]"},
-        to=to,
-        examples=[{"prompt": prompts, "key": np.array([0, 42], np.uint32)}],
-    )
-    assert report.verified and report.max_error == 0
-    # The output layer reuses the embedding, which must not be stored twice.
-    assert report.size_bytes < 1.05 * sum(x.nbytes for x in jax.tree.leaves(model.params))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("to", ["tfjs", "tflite"])
-def test_pretrained_models_on_small_runtimes(to, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    resnet = transformers.FlaxResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    bert = transformers.FlaxBertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    for name, fn, params, inputs in [
-        (
-            "resnet",
-            lambda p, x: resnet(x, params=p).logits,
-            resnet.params,
-            {"x": "f32[b,3,224,224]"},
-        ),
-        (
-            "minilm",
-            lambda p, ids, mask: bert(ids, mask, params=p).last_hidden_state,
-            bert.params,
-            {"ids": "i32[b,t]", "mask": "i32[b,t]"},
-        ),
-    ]:
-        constraints = ["t <= 512"] if name == "minilm" else []
-        report = jax2tf.export(
-            fn, params, tmp_path / name, inputs=inputs, to=to, constraints=constraints
-        )
-        assert report.verified, report.verification
+@pytest.mark.parametrize("name", PRETRAINED)
+def test_pretrained_model_gives_jaxs_answer(name, to, tmp_path):
+    fn, params, options = PRETRAINED[name]()
+    report = jax2tf.export(fn, params, tmp_path / "model", to=to, **options)
+    assert report.verified, report.verification
+    assert not [warning for warning in report.warnings if "differ from JAX's" in warning]
+    # GPT-2's output layer reuses the embedding, which must not be stored twice.
+    assert report.size_bytes < 1.05 * sum(x.nbytes for x in jax.tree.leaves(params))

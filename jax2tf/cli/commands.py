@@ -12,7 +12,8 @@ from jax2tf.cli.arguments import TARGETS, UsageError, named_literals, named_text
 from jax2tf.cli.checkpoints import UnnamedArrays, read_checkpoint
 from jax2tf.cli.console import Console
 from jax2tf.cli.failures import obstacle_fields
-from jax2tf.cli.models import Model, Request, load_model
+from jax2tf.cli.models import load_model
+from jax2tf.cli.request import Model, Request
 from jax2tf.cli.weights import Checkpoint
 from jax2tf.errors import InputError
 from jax2tf.specs import parse_inputs

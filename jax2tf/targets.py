@@ -126,6 +126,8 @@ TFJS = Target(
     ops=_table(
         *_SMALL_RUNTIME_ROWS,
         ("TensorScatterUpdate TensorScatterUpdate:overwriting", _NUMBERS),
+        # On wasm, only float arithmetic broadcasts quickly; all else takes 200 times as long.
+        ("BroadcastTo:by_adding", _FLOAT32 | BOOLS),
         # On wasm, a slice with steps turns integers into floats.
         ("StridedSlice:steps", _FLOAT32),
         # On wasm, the padding value passes through float32.

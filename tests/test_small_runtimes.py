@@ -150,6 +150,16 @@ def test_booleans_move_and_loop(check):
     check(fn, normal(4, 3) > 0, normal(4, 3, seed=1) > 0)
 
 
+def test_masks_are_broadcast_without_tiling(check):
+    def fn(x):
+        rows, columns = x[:, None], x[None]
+        masked = jnp.where(rows > 0, columns, -INF), jnp.where(x.sum() > 0, x[0, 0], x)
+        tiled = jnp.broadcast_to(rows, (len(FLOATS), *rows.shape))
+        return masked, rows < columns, (rows > 0) & (columns < 1), 1 / tiled
+
+    assert "BroadcastTo" not in check(fn, np.stack([FLOATS, FLOATS[::-1]]), rtol=1e-6, atol=0)
+
+
 def test_ranks_above_the_limit(check):
     def fn(x, y):
         z = jnp.where(x > y, x * y, x - y)

@@ -15,7 +15,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -43,13 +42,14 @@ class Subject:
         path = self.folder / label
         return jax2tf.export(self.fn, self.params, path, inputs={"x": self.spec}, **options).path
 
-    def save(self, label, function, jit_compile=False):
+    def save(self, label, function, jit_compile=False, batch=None):
         """`function(variables, x)` over live variables, as a SavedModel."""
         variables = jax.tree.map(lambda array: tf.Variable(np.asarray(array)), self.params)
         root = tf.Module()
         root.variables_ = jax.tree.leaves(variables)
+        spec = tf.TensorSpec((batch, *self.shape), self.dtype, "x")
         root.serve = tf.function(
-            lambda x: function(variables, x), [self.spec], jit_compile=jit_compile, autograph=False
+            lambda x: function(variables, x), [spec], jit_compile=jit_compile, autograph=False
         )
         tf.saved_model.save(root, self.folder / label, root.serve.get_concrete_function())
         return self.folder / label
@@ -98,24 +98,19 @@ def on_tflite(subject, options):
         call = Interpreter(str(path), num_threads=os.cpu_count()).get_signature_runner()
         return lambda x: only(call(x=x))
 
-    runners = {"export": runner(subject.export("export", to="tflite"))}
-    try:
-        source = subject.convert("upstream", upstream.convert, False)
-        flatbuffer = subject.folder / "upstream.tflite"
-        # In a process of its own, as the converter can crash.
-        script = (
-            "import sys, tensorflow as tf; converter = tf.lite.TFLiteConverter.from_saved_model("
-            "sys.argv[1]); open(sys.argv[2], 'wb').write(converter.convert())"
-        )
-        subprocess.run(
-            [sys.executable, "-c", script, source, flatbuffer], check=True, capture_output=True
-        )
-        run = runner(flatbuffer)
-        for batch in options.batch:
-            run(example(subject.shape, subject.dtype, batch))
-        runners["upstream"] = run
-    except (subprocess.CalledProcessError, RuntimeError, ValueError) as error:
-        print(f"JAX's exporter does not reach TFLite here: {str(error)[-200:]}")
+    def by_jaxs_exporter(batch):
+        """At a fixed batch size: with a free one, it fails or is several times slower."""
+        function = upstream.convert(subject.fn, with_gradient=False)
+        source = subject.save(f"upstream{batch}", function, batch=batch)
+        flatbuffer = source.with_suffix(".tflite")
+        flatbuffer.write_bytes(tf.lite.TFLiteConverter.from_saved_model(str(source)).convert())
+        return runner(flatbuffer)
+
+    fixed = {batch: by_jaxs_exporter(batch) for batch in options.batch}
+    runners = {
+        "export": runner(subject.export("export", to="tflite")),
+        "upstream": lambda x: fixed[len(x)](x),
+    }
     return {label: (run, functools.partial(timed, run)) for label, run in runners.items()}
 
 

@@ -12,6 +12,7 @@ from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import scalar
 from jax2tf.registry import rule
 from jax2tf.rules.context import Context, Tensor
+from jax2tf.rules.shapes import spread
 from jax2tf.targets import Target
 
 _UNARY = """
@@ -31,7 +32,12 @@ def _unary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _binary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda ctx, x, y: op(x=x, y=y)
+    def apply(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+        if ctx.node.op not in ("add", "sub", "mul", "div"):
+            x, y = spread(ctx, x, y)
+        return op(x=x, y=y)
+
+    return apply
 
 
 for _table, _adapt in ((_UNARY, _unary), (_BINARY, _binary)):
@@ -118,6 +124,7 @@ def gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
 
 @rule("select", needs="SelectV2")
 def select(ctx: Context, which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    which, yes, no = spread(ctx, which, yes, no, scalars=True)
     return tf.raw_ops.SelectV2(condition=which, t=yes, e=no)
 
 

@@ -58,12 +58,35 @@ def fenced_transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> 
     return reshape(ctx, transpose(ctx, tf.expand_dims(x, 0), permutation=order))
 
 
+def _broadcasts_by_adding(ctx: Context, value: Value) -> bool:
+    return ctx.target.supports("BroadcastTo:by_adding", ctx.target.physical(value.dtype))
+
+
+def _broadcast(ctx: Context, x: Tensor, value: Value) -> Tensor:
+    shape = ctx.vector(ctx.result.shape)
+    by_adding = _broadcasts_by_adding(ctx, value)
+    if not value.shape and (value.const is not None or not by_adding):
+        return tf.raw_ops.Fill(dims=shape, value=x)
+    if by_adding:  # Adding minus zero changes no number, not even zero.
+        return tf.cast(tf.cast(x, tf.float32) + tf.raw_ops.Fill(dims=shape, value=-0.0), x.dtype)
+    return tf.raw_ops.BroadcastTo(input=x, shape=shape)
+
+
 @rule("broadcast", needs="BroadcastTo")
 def broadcast(ctx: Context, x: Tensor) -> Tensor:
-    shape = ctx.vector(ctx.result.shape)
-    if not ctx.node.inputs[0].shape:
-        return tf.raw_ops.Fill(dims=shape, value=x)
-    return tf.raw_ops.BroadcastTo(input=x, shape=shape)
+    return _broadcast(ctx, x, ctx.node.inputs[0])
+
+
+def spread(ctx: Context, *operands: Tensor, scalars: bool = False) -> list[Tensor]:
+    """The node's operands, in its result's shape if the kernel would broadcast them slowly."""
+
+    def is_slow(value: Value) -> bool:
+        if value.shape == ctx.result.shape or "BroadcastTo:by_adding" not in ctx.target.ops:
+            return False
+        return _broadcasts_by_adding(ctx, value) if value.shape else scalars
+
+    pairs = zip(operands, ctx.node.inputs, strict=True)
+    return [_broadcast(ctx, x, value) if is_slow(value) else x for x, value in pairs]
 
 
 @rule("concatenate", needs="ConcatV2")

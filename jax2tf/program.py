@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,18 @@ def trace_flat(function: Callable[..., Any], specs: Any) -> tuple[compat.Jaxpr, 
     """Trace `function(*specs)` afresh, and return its jaxpr with the shapes of its results."""
     # JAX would otherwise reuse an earlier trace, with what the function closed over back then.
     return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*specs)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Each full collection walks all of TensorFlow and JAX, and building a graph sets off many."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _SharedConstants:
@@ -105,7 +118,8 @@ class Program:
         def run(inputs: Sequence[Tensor], sizes: Mapping[str, Any]) -> list[Tensor]:
             return emit(self.graph(target), inputs, target, sizes, self.store)
 
-        return run_checked(self.names, shapes, tensors, target, run)
+        with _without_collecting():
+            return run_checked(self.names, shapes, tensors, target, run)
 
     def _forward_now(self, *tensors: Tensor) -> list[Tensor]:
         if (shapes := tuple(x.shape for x in tensors)) not in self._by_shapes:

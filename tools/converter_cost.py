@@ -4,6 +4,7 @@ python tools/converter_cost.py            # every row
 python tools/converter_cost.py weights    # rows whose name starts so
 """
 
+import gc
 import resource
 import subprocess
 import sys
@@ -15,17 +16,24 @@ def peak_bytes():
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def resident_bytes():
+    with open("/proc/self/statm") as sizes:
+        return int(sizes.read().split()[1]) * resource.getpagesize()
+
+
 def traced(convert, fn, params, spec):
-    """Seconds, and growth of peak memory, to build the graph of `fn` over variables."""
+    """Seconds, and growth of memory, to build the graph of `fn` over variables."""
     import jax
     import tensorflow as tf
 
     variables = jax.tree.map(lambda x: tf.Variable(tf.zeros(x.shape, x.dtype)), params)
-    tf.function(convert(jax.numpy.sin)).get_concrete_function(tf.TensorSpec([]))  # Imports.
-    before, start = peak_bytes(), time.perf_counter()
+    # First calls import modules.
+    tf.function(convert(jax.numpy.sin), autograph=False).get_concrete_function(tf.TensorSpec([]))
+    gc.collect()
+    before, start = resident_bytes(), time.perf_counter()
     converted = convert(fn, polymorphic_shapes=[None, "b, ..."])
     tf.function(lambda x: converted(variables, x), autograph=False).get_concrete_function(spec)
-    return f"{time.perf_counter() - start:.2f} s, {(peak_bytes() - before) / 1e6:.0f} MB"
+    return f"{time.perf_counter() - start:.2f} s, {(resident_bytes() - before) / 1e6:.0f} MB"
 
 
 def network(module, shape, dtype, upstream=False):

@@ -40,6 +40,17 @@ decomposition("max")(lambda x, y: binary("maximum", x, y))
 decomposition("min")(lambda x, y: binary("minimum", x, y))
 decomposition("max", when=drops_nan("Maximum"))(nan_safe.FORMS["max"])
 decomposition("min", when=drops_nan("Maximum"))(nan_safe.FORMS["min"])
+
+
+def _with_known_bound(node: Node, target: Target) -> bool:
+    """As in ReLU. Only one operand can then be NaN, and one comparison is enough."""
+    bound = node.inputs[1].const
+    drops = target.compiled and drops_nan("Maximum")(node, target)
+    return drops and bound is not None and not np.isnan(bound).any()
+
+
+decomposition("max", when=_with_known_bound)(lambda x, y: where(lax.le(x, y), y, x))
+decomposition("min", when=_with_known_bound)(lambda x, y: where(lax.ge(x, y), y, x))
 _for_complex = functools.partial(decomposition, when=on(is_complex))
 _for_complex("max")(lambda x, y: jnp.where(_complex_less(y, x), x, y))
 _for_complex("min")(lambda x, y: jnp.where(_complex_less(x, y), x, y))

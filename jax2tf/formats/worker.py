@@ -57,6 +57,7 @@ def _serve() -> None:
         os.dup2(2, 1)
         while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
             function, args = pickle.load(sys.stdin.buffer)
+            reply: tuple[Any, Exception | None]
             try:
                 reply = function(*args), None
             except Exception as error:

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-import gc
-import importlib
+import subprocess
+import sys
 
 import jax
+import jax_primitives
 import numpy as np
-from jax.extend.core import Primitive
 from primitive_cases import CASES
 
 import jax2tf.extending  # noqa: F401 (fills the registry)
@@ -24,7 +24,7 @@ NOT_HANDLED = {
         new_box new_log log_extend log_read call_hi_primitive call_hi_primitive_linearized""",
     "resolved at import": "platform_index random_wrap random_unwrap random_clone",
     "opaque: StableHLO in xla and native modes, refused in plain": """
-        call_exported pallas_call core_map mpmd_map select_and_scatter""",
+        call_exported pallas_call core_map mpmd_map select_and_scatter tpu_custom_call""",
     "occurs only inside a Pallas kernel": """
         delay get_global jaxpr_call masked_load masked_swap num_programs program_id reciprocal
         run_scoped semaphore_read semaphore_signal semaphore_wait""",
@@ -58,20 +58,10 @@ def listed(table):
 
 
 def jaxs_primitives():
-    """Those that modules of JAX hold, whatever else this process has defined."""
-    for name in ("checkify", "hijax", "pallas", "sparse"):
-        importlib.import_module(f"jax.experimental.{name}")
-    modules = [m for m in gc.get_objects() if type(m) is type(jax)]
-    # Kernels for TPU and GPU have many primitives of their own, none of which leaves a kernel.
-    inside_kernels = ("mosaic", "triton", "fuser", "jax2tf")
-    return {
-        value.name: value
-        for module in modules
-        if (name := vars(module).get("__name__") or "").startswith("jax.")
-        and not any(part in name for part in inside_kernels)
-        for value in list(vars(module).values())
-        if issubclass(type(value), Primitive)
-    }
+    """Only those of a fresh process, so that it does not matter what other tests have imported."""
+    names = subprocess.check_output([sys.executable, jax_primitives.__file__], text=True).split()
+    known = jax_primitives.by_name()
+    return {name: known[name] for name in names}
 
 
 def test_every_primitive_is_handled_or_listed():

@@ -71,6 +71,7 @@ _TENSORFLOW_ROWS = (
     ("Conv2D Conv2D:grouped Conv2D:explicit Conv2DBackpropInput DepthwiseConv2dNative", FLOATS),
     ("Conv3D Gelu MatMul:transposed", FLOATS),
     ("FusedBatchNormV3", _FLOAT32),
+    ("ScatterNd", _INT32),
     ("Real Imag Conj ComplexAbs FFT IFFT IRFFT Cholesky MatrixTriangularSolve", COMPLEX),
     ("Assert PrintV2 RandomUniform", STANDARD),
 )

@@ -112,6 +112,11 @@ def dense_layers(x, y, scale):
     )
 
 
+@case(X + 1j * Y, np.int32([2, 0, 2, 9]))
+def complex_extremes_by_scatter(z, rows):
+    return z.at[rows].max(z[::-1]), z.at[rows].min(z[::-1])
+
+
 @case(X)
 def spectrum(x):
     z = jnp.fft.rfft(x)

@@ -24,7 +24,7 @@ and bool cases with `assume_finite=False`, TF.js on both its cpu and its wasm ba
 Integers must be equal, and float32 within 1e-4, or 2e-3 for factorisations and iterative
 functions. Results that are unique only up to sign, order or ties are compared by their invariants.
 
-This page is generated, from runs on the CPU with jax {versions}:
+This page is generated, from runs on the CPU:
 
     python tools/conformance.py {targets} --output results.jsonl
     python tools/support_table.py results.jsonl
@@ -60,9 +60,9 @@ def page(results: Sequence[Result]) -> str:
     def total(target: str) -> list[object]:
         counts = totals[target]
         share = f"{counts['ok'] / counts.total():.1%}"
-        return [titles[target], *(counts[verdict] for verdict in VERDICTS), share]
+        versions = ", ".join(sorted({r.jax for r in results if r.target == target} - {""}))
+        return [titles[target], *(counts[verdict] for verdict in VERDICTS), share, versions]
 
-    versions = " and ".join(sorted({result.jax for result in results} - {""}))
     groups = sorted({result.group for result in results})
     rows = [[f"`{group}`", *(_cell(cells[group, target]) for target in titles)] for group in groups]
     reasons = [
@@ -70,8 +70,8 @@ def page(results: Sequence[Result]) -> str:
         for reason, counts in sorted(refusals.items())
     ]
     sections = [
-        _INTRODUCTION.format(versions=versions, targets=" ".join(titles)),
-        "## Totals\n\n" + _table(["target", *VERDICTS, "share ok"], map(total, titles)),
+        _INTRODUCTION.format(targets=" ".join(titles)),
+        "## Totals\n\n" + _table(["target", *VERDICTS, "share ok", "jax"], map(total, titles)),
         "## By primitive\n\n" + _table(["group", *titles.values()], rows),
     ]
     if reasons:

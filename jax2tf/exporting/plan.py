@@ -15,6 +15,8 @@ from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.pipeline import lower
 from jax2tf.passes.regions import compile_between_convolutions
+from jax2tf.passes.unroll import unroll_short_loops
+from jax2tf.passes.xla_cpu import suit_xla_on_cpu
 from jax2tf.targets import TENSORFLOW, TFJS, TFLITE, XLA, Target
 
 
@@ -41,10 +43,18 @@ class Plan:
     compile: bool = False
     # Whether to compile all but the convolutions.
     mixed: bool = False
+    # Whether to use the spellings that XLA runs faster on a CPU.
+    for_cpu: bool = False
 
     def graph(self, entry: Entry) -> Graph:
         graph = lower(entry.frozen_graph(), self.target, evaluate=functions.evaluate_now)
-        return compile_between_convolutions(graph) if self.mixed else graph
+        if self.mixed:
+            return compile_between_convolutions(graph)
+        if self.for_cpu:
+            return suit_xla_on_cpu(graph)
+        if self.target.name == TENSORFLOW.name:
+            unroll_short_loops(graph)
+        return graph
 
     def obstacles(self, entry: Entry) -> tuple[Obstacle, ...]:
         """Found without touching the weights, so that it is quick."""

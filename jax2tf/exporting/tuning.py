@@ -1,5 +1,6 @@
 """`jit_compile="auto"`: timing the candidate graphs on this machine."""
 
+import contextlib
 import dataclasses
 import statistics
 import time
@@ -15,6 +16,7 @@ from jax2tf.exporting.plan import Plan, Settings
 from jax2tf.exporting.samples import Sample, free_dims, random_feeds, two_sizes
 from jax2tf.formats import savedmodel
 from jax2tf.frontend import compat
+from jax2tf.passes.xla_cpu import has_cpu_spelling
 from jax2tf.sizes import constraints_hold
 from jax2tf.targets import COMPILED, XLA
 
@@ -50,6 +52,9 @@ def fastest(
     names = {path[-1].primitive.name for path in compat.equations(entry.jaxpr.jaxpr)}
     if "conv_general_dilated" in names and not trainable:
         plans["mixed"] = Plan(dataclasses.replace(COMPILED, assume_finite=finite), mixed=True)
+    with contextlib.suppress(UnsupportedError):
+        if not trainable and has_cpu_spelling(plans["xla"].graph(entry)):
+            plans["xla-cpu"] = dataclasses.replace(plans["xla"], for_cpu=True)
     inputs = [list(map(tf.constant, feeds.values())) for feeds in _typical_inputs(entry, samples)]
     weights, models, failures = savedmodel.Weights(), {}, []
     for name, plan in plans.items():

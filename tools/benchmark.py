@@ -4,7 +4,7 @@
     python tools/benchmark.py tfjs --stock-converter VENV/bin/tensorflowjs_converter
     python tools/benchmark.py tflite
 
-Every contender is saved, reloaded and checked against JAX; rounds are interleaved, and the
+Every contender is saved, reloaded and checked against JAX; each round is shuffled, and the
 median is printed in milliseconds. Run nothing else on the machine meanwhile.
 """
 
@@ -13,6 +13,7 @@ import contextlib
 import functools
 import json
 import os
+import random
 import statistics
 import subprocess
 import tempfile
@@ -126,8 +127,10 @@ def on_tfjs(subject, options):
             capture_output=True,
         )
 
+    # One process for both: the same model differs by a tenth from one process to the next.
+    node = options.cleanup.enter_context(tfjs_runtime.Runtime())
+
     def runner(path):
-        node = options.cleanup.enter_context(tfjs_runtime.Runtime())
         return (
             lambda x: only(node.run(path, {"x": x}, "wasm")),
             lambda x: node.time(path, {"x": x}, "wasm", 1)[0],
@@ -148,7 +151,8 @@ def measure(subject, options):
             np.testing.assert_allclose(run(x), want, atol=2e-3 * abs(want).max(), err_msg=label)
         rounds, deadline = [], time.perf_counter() + options.seconds
         while len(rounds) < options.rounds or time.perf_counter() < deadline:
-            rounds.append({label: clock(x) for label, (_, clock) in contenders.items()})
+            order = random.sample(list(contenders.items()), len(contenders))
+            rounds.append({label: clock(x) for label, (_, clock) in order})
         table[f"batch {batch}"] = {
             label: 1e3 * statistics.median(row[label] for row in rounds) for label in contenders
         }

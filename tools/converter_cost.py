@@ -1,4 +1,4 @@
-"""The converter's own time and memory. Each row is measured in a fresh process.
+"""The converter's own time and memory. Each measurement has a fresh process.
 
 python tools/converter_cost.py            # every row
 python tools/converter_cost.py weights    # rows whose name starts so
@@ -108,11 +108,23 @@ ROWS = {
     "weights closed over": lambda: weights(closed_over=True),
 }
 
+
+def report(names, rounds):
+    """For each row, the round that took the median time. Rounds are interleaved."""
+    results = {name: [] for name in names}
+    for name in names * rounds:
+        command = [sys.executable, __file__, "--once", name]
+        results[name].append(subprocess.check_output(command, text=True).splitlines()[-1])
+    for name, lines in results.items():
+        lines.sort(key=lambda line: float(line.split()[0]))
+        print(f"{name:28}{lines[rounds // 2]}", flush=True)
+
+
 if __name__ == "__main__":
-    wanted = sys.argv[1] if len(sys.argv) > 1 else ""
-    if wanted in ROWS:
-        print(f"{wanted:28}{ROWS[wanted]()}", flush=True)
+    wanted = sys.argv[-1] if len(sys.argv) > 1 else ""
+    if "--once" in sys.argv:
+        print(ROWS[wanted]())
     else:
-        for name in ROWS:
-            if name.startswith(wanted):
-                subprocess.run([sys.executable, __file__, name], check=True)
+        names = [name for name in ROWS if name.startswith(wanted)]
+        report([name for name in names if not name.startswith("weights")], rounds=5)
+        report([name for name in names if name.startswith("weights")], rounds=1)

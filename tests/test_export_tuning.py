@@ -1,5 +1,7 @@
 """`jit_compile="auto"`: which graphs it times, and that each is right when it is kept."""
 
+from types import SimpleNamespace
+
 import jax.numpy as jnp
 import pytest
 import tensorflow as tf
@@ -44,3 +46,24 @@ def test_candidates_that_would_change_nothing_are_not_timed(tmp_path):
     )
     assert list(report.timings) == ["plain", "xla"]
     assert min(report.timings.values()) > 0
+
+
+@pytest.mark.parametrize(("slower", "rounds"), [(1.05, 10), (2.0, 5)])
+def test_close_candidates_are_timed_for_longer(slower, rounds, monkeypatch):
+    calls = []
+
+    def clock(model, tensors):
+        calls.append(model)
+        return model
+
+    monkeypatch.setattr(tuning, "_milliseconds", clock)
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: 1.01 * len(calls)))
+    assert tuning._race({"a": 1.0, "b": slower}, []) == pytest.approx({"a": 1.0, "b": slower})
+    assert len(calls) == 2 * rounds
+
+
+def test_a_change_of_pace_does_not_pick_the_winner():
+    """The machine slows down in the third round, between `b`'s turn and `a`'s."""
+    times = [(10, 11), (10, 11), (20, 11), (20, 22), (20, 22)]
+    typical = tuning._typical_times([{"a": a, "b": b} for a, b in times])
+    assert typical["b"] / typical["a"] == pytest.approx(1.1)

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -22,6 +23,8 @@ from jax2tf.targets import COMPILED, XLA
 
 _BATCHES, _OTHER_SIZE = (1, 8), 128
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 50, 2.0
+# While the best two are within this ratio, noise may decide between them, so timing goes on.
+_CLOSE, _SECONDS_IF_CLOSE = 1.15, 20.0
 
 
 def _typical_inputs(entry: Entry, samples: Sequence[Sample]) -> list[Feeds]:
@@ -70,19 +73,36 @@ def fastest(
             failures.append(error)
     if not models:
         raise failures[0]
-    medians: dict[str, list[float]] = {name: [] for name in models}
-    for tensors in inputs:
-        rounds: list[dict[str, float]] = []
-        deadline = time.perf_counter() + _SECONDS
-        while len(rounds) < _FEWEST_ROUNDS or (
-            len(rounds) < _MOST_ROUNDS and time.perf_counter() < deadline
-        ):
-            rounds.append({name: _milliseconds(model, tensors) for name, model in models.items()})
-        for name in models:
-            medians[name].append(statistics.median(times[name] for times in rounds))
+    races = [_race(models, tensors) for tensors in inputs]
     savedmodel.release(weights.variables)
-    timings = {name: statistics.geometric_mean(times) for name, times in medians.items()}
+    timings = {name: statistics.geometric_mean(race[name] for race in races) for name in models}
     return plans[min(timings, key=timings.__getitem__)], timings
+
+
+def _race(
+    models: Mapping[str, tf.types.experimental.Callable], tensors: Sequence[tf.Tensor]
+) -> dict[str, float]:
+    order, shuffler, start = list(models), random.Random(0), time.perf_counter()
+    rounds: list[dict[str, float]] = []
+    while True:
+        rounds.append({name: _milliseconds(models[name], tensors) for name in order})
+        shuffler.shuffle(order)
+        times = _typical_times(rounds)
+        best, *others = sorted(times.values())
+        seconds = _SECONDS_IF_CLOSE if others and others[0] < _CLOSE * best else _SECONDS
+        out_of_time = time.perf_counter() - start > seconds
+        if len(rounds) >= (_FEWEST_ROUNDS if out_of_time else _MOST_ROUNDS):
+            return times
+
+
+def _typical_times(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each time counts against the others of its round, since a machine's pace drifts."""
+    paces = [statistics.geometric_mean(times.values()) for times in rounds]
+    return {
+        name: statistics.median(paces)
+        * statistics.median(times[name] / pace for times, pace in zip(rounds, paces))
+        for name in rounds[0]
+    }
 
 
 def _milliseconds(model: tf.types.experimental.Callable, tensors: Sequence[tf.Tensor]) -> float:

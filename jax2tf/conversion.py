@@ -14,10 +14,11 @@ from jax2tf.calling_tf import STAND_INS, StandIns, variables_in
 from jax2tf.errors import InputError, Jax2TfError
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import physical
+from jax2tf.machine import plain_tensorflow
 from jax2tf.native import NativeOptions
 from jax2tf.program import Mode, Program, trace_flat
 from jax2tf.rules.context import Tensor
-from jax2tf.targets import TENSORFLOW, XLA
+from jax2tf.targets import XLA
 
 DisabledSafetyCheck = jax.export.DisabledSafetyCheck
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -57,7 +58,7 @@ def convert(
         raise InputError(
             "native serialization needs XLA; drop enable_xla=False, or the native options"
         )
-    mode = Mode(XLA if enable_xla else TENSORFLOW, native, with_gradient)
+    mode = Mode(XLA if enable_xla else plain_tensorflow(), native, with_gradient)
     return convert_in_mode(fun_jax, mode, polymorphic_shapes, polymorphic_constraints)
 
 

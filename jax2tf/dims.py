@@ -108,3 +108,11 @@ def evaluate(dim: Dim, sizes: Mapping[str, Any], functions: Functions = ON_INTS)
         raise InputError(f"cannot read the dimension expression '{dim}'")
 
     return int(dim) if is_static(dim) else walk(_parse(str(dim)))
+
+
+def for_one_example(dim: Dim) -> float:
+    """Its value when each free dimension is 1, or infinity if it then has none. Only a guide."""
+    try:
+        return float(evaluate(dim, dict.fromkeys(variables([dim]), 1)))
+    except ZeroDivisionError:
+        return math.inf

@@ -29,6 +29,8 @@ class Target:
     max_weight_bytes: int | None = None
     # Whether faster kernels may be used that differ from JAX on NaN or infinity.
     assume_finite: bool = False
+    # Whether to prefer the spellings that oneDNN runs faster.
+    onednn: bool = False
 
     def supports(self, op: str, dtype: np.dtype) -> bool:
         return dtype in self.ops.get(op, ())

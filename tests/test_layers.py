@@ -15,7 +15,7 @@ LAYERS = [
     "decompose",
     "passes",
     "rules",
-    "emit native gradients sizes arguments program",
+    "machine emit native gradients sizes arguments program",
     "conversion calling_tf extending",
     "formats",
     "exporting",

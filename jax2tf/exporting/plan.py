@@ -13,6 +13,7 @@ from jax2tf.exporting import functions
 from jax2tf.exporting.entry import Entry
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.ir.graph import Graph
+from jax2tf.machine import plain_tensorflow
 from jax2tf.passes.pipeline import lower
 from jax2tf.passes.regions import compile_between_convolutions
 from jax2tf.passes.unroll import unroll_short_loops
@@ -32,7 +33,7 @@ class Settings:
     @property
     def target(self) -> Target:
         own = {"tfjs": TFJS, "tflite": TFLITE}
-        target = own.get(self.to, XLA if self.jit_compile is True else TENSORFLOW)
+        target = own.get(self.to, XLA if self.jit_compile is True else plain_tensorflow())
         return dataclasses.replace(target, assume_finite=self.assume_finite)
 
 

@@ -16,6 +16,7 @@ from jax2tf.passes.legalise import legalise
 from jax2tf.passes.linear import LINEAR
 from jax2tf.passes.loops import drop_dead_state
 from jax2tf.passes.merge import merge_products
+from jax2tf.passes.onednn import FOR_ONEDNN
 from jax2tf.passes.recover import ACTIVATIONS, RECOVER
 from jax2tf.passes.simplify import SIMPLIFY
 from jax2tf.passes.words import split_words
@@ -70,4 +71,5 @@ def lower(
     graph = legalise(graph, target, Rewrites(CLEANUP, LAYOUT), only=_LAYERS)
     graph = rewrite(graph, Rewrites(CLEANUP, LINEAR, FENCE_LATER))
     merge_products(graph)
-    return legalise(split_words(graph, target, CLEANUP), target, CLEANUP)
+    last = Rewrites(CLEANUP, FOR_ONEDNN) if target.onednn else CLEANUP
+    return legalise(split_words(graph, target, CLEANUP), target, last)

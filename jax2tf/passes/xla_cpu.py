@@ -106,7 +106,7 @@ def _has_few_rows(node: Node) -> bool:
     if not is_own_constant(weights) or dims.static_size(weights.shape) < _FEWEST_WEIGHTS:
         return False
     free = dims.variables([rows])
-    return len(free) < 2 and rows != 1 and dims.evaluate(rows, dict.fromkeys(free, 1)) <= _MOST_ROWS
+    return len(free) < 2 and rows != 1 and dims.for_one_example(rows) <= _MOST_ROWS
 
 
 @_FOR_CPU.on("matmul")

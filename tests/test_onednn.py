@@ -1,0 +1,86 @@
+"""Spellings for oneDNN: the ops, the numbers, and near misses."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+import tensorflow as tf
+from helpers import assert_matches_jax, normal
+from jax import lax
+
+import jax2tf
+from jax2tf import dims, machine
+
+WEIGHTS, BIAS = normal(12, 12, seed=1) / 3, normal(12, seed=2)
+
+
+def layer(x, bias):
+    return jnp.tanh(x @ WEIGHTS + bias)
+
+
+def recurrent(x, bias):
+    return lax.scan(lambda state, _: (layer(state, bias), None), x, length=5)[0]
+
+
+@pytest.mark.parametrize("fn", [recurrent, lambda x, _: recurrent(x, BIAS)], ids=["live", "fixed"])
+def test_a_bias_in_a_loop_is_kept_from_its_product(fn, monkeypatch):
+    monkeypatch.setattr(machine, "uses_onednn", lambda: True)
+    calls = [(normal(rows, 12), BIAS) for rows in (1, 40)]
+    counts = assert_matches_jax(fn, *calls, shapes=["b, 12", None])
+    assert (counts["MatMul"], counts["BiasAdd"], counts["Sub"]) == (1, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows", "mode", "is_on"),
+    [
+        (recurrent, 4, "plain", False),
+        (recurrent, 33, "plain", True),
+        (recurrent, 4, "xla", True),
+        (layer, 4, "plain", True),
+    ],
+    ids=["without oneDNN", "many rows", "compiled", "no loop"],
+)
+def test_otherwise_the_bias_stays_with_its_product(fn, rows, mode, is_on, monkeypatch):
+    monkeypatch.setattr(machine, "uses_onednn", lambda: is_on)
+    counts = assert_matches_jax(fn, (normal(rows, 12), BIAS), mode=mode)
+    assert (counts["BiasAdd"], counts["Sub"]) == (1, 0)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_an_export_suits_the_machine_that_makes_it(is_on, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "uses_onednn", lambda: is_on)
+    report = jax2tf.export(
+        lambda bias, x: recurrent(x, bias), BIAS, tmp_path / "model", inputs={"x": "f32[b,12]"}
+    )
+    assert ("BiasAdd" in report.op_counts) != is_on
+    assert report.max_error < 1e-5
+
+
+def test_a_plain_function_under_jit_compile_still_keeps_nan(monkeypatch):
+    monkeypatch.setattr(machine, "uses_onednn", lambda: True)
+    largest = tf.function(jax2tf.convert(jnp.max, enable_xla=False), jit_compile=True)
+    assert jnp.isnan(largest(tf.constant([1.0, float("nan"), 2.0])).numpy())
+
+
+def test_rows_that_have_no_value_for_one_example_are_not_few():
+    batch, steps = jax.export.symbolic_shape("b, t", constraints=["t >= 2"])
+    assert dims.for_one_example(4 * batch + steps) == 5
+    assert dims.for_one_example(batch // (steps - 1)) == float("inf")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other builds may have no oneDNN")
+@pytest.mark.parametrize("setting", [False, True])
+def test_tensorflow_says_whether_onednn_is_on(setting):
+    result = subprocess.run(
+        [sys.executable, "-c", "from jax2tf import machine; print(machine.uses_onednn())"],
+        env={**os.environ, "TF_ENABLE_ONEDNN_OPTS": str(int(setting))},
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=120,
+    )
+    assert result.stdout.strip() == str(setting)

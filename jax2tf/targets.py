@@ -73,6 +73,9 @@ _TENSORFLOW_ROWS = (
     ("Conv2D Conv2D:grouped Conv2D:explicit Conv2DBackpropInput DepthwiseConv2dNative", FLOATS),
     ("Conv3D Gelu MatMul:transposed", FLOATS),
     ("FusedBatchNormV3", _FLOAT32),
+    # Spellings that oneDNN cannot get wrong, wherever the graph comes to run; each rule says how.
+    ("Maximum:mirrored Softmax:renormalised Gelu:unfused", FLOATS),
+    ("PadV2:unfused", STANDARD),
     ("ScatterNd", _INT32),
     ("Real Imag Conj ComplexAbs FFT IFFT IRFFT Cholesky MatrixTriangularSolve", COMPLEX),
     ("Assert PrintV2 RandomUniform", STANDARD),

@@ -1,4 +1,7 @@
-"""Spellings for oneDNN: the ops, the numbers, and near misses."""
+"""Spellings for oneDNN: the ops, the numbers, and near misses.
+
+The numbers test oneDNN's faults only on a CPU where TensorFlow uses it; the ops, anywhere.
+"""
 
 import os
 import platform
@@ -7,6 +10,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_matches_jax, normal
@@ -84,3 +88,63 @@ def test_tensorflow_says_whether_onednn_is_on(setting):
         timeout=120,
     )
     assert result.stdout.strip() == str(setting)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jnp.maximum(x, 3 * x),
+        lambda x: jnp.maximum(x / 0.25, x),
+        lambda x: jnp.maximum(x, x + x),
+        lambda x: jnp.maximum(x, 0.7 * (3 * x)),
+        lambda x: jnp.maximum(x, 0 * x),
+        lambda x: lax.clamp(3 * x, x, 5.0),
+    ],
+)
+def test_a_maximum_that_is_no_leaky_relu_is_not_taken_for_one(fn):
+    x = np.float32([-2, 0.5, 3, np.inf, -np.inf, np.nan])
+    assert assert_matches_jax(fn, (x,))["Maximum"] == 0
+
+
+def test_a_slope_that_the_caller_makes_constant_is_not_taken_for_a_leak():
+    rectify = jax2tf.convert(lambda x, slope: jnp.maximum(x, slope * x), enable_xla=False)
+    got = tf.function(lambda x: rectify(x, tf.constant(3.0)))(tf.constant([-1.0, 1.0]))
+    assert got.numpy().tolist() == [-1, 3]
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: jnp.maximum(x, 0.2 * x), lambda x: jnp.maximum(2 * x, jnp.sin(x))]
+)
+def test_other_maxima_keep_their_kernel(fn):
+    assert assert_matches_jax(fn, (BIAS,))["Maximum"] == 1
+
+
+@pytest.mark.parametrize("padding", ["VALID", "SAME"])
+@pytest.mark.parametrize("axis", [0, 1, -1], ids=["batch", "spatial", "channels"])
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("NDHWC", "DHWIO", "NDHWC")])
+def test_padding_is_not_lost_in_a_convolution(layout, axis, padding):
+    spatial = len(layout[0]) - 2
+    edges = [(0, 0)] * (spatial + 2)
+    edges[axis] = (1, 2)
+
+    def fn(x):
+        x = jnp.pad(x, edges)
+        kernel = normal(*[3] * spatial, x.shape[-1], 4) / 8
+        return lax.conv_general_dilated(x, kernel, [1] * spatial, padding, dimension_numbers=layout)
+
+    assert assert_matches_jax(fn, (normal(2, *[5] * spatial, 3),))["Pad"] == 0
+
+
+def test_softmax_spreads_nan_over_its_row():
+    x = normal(4, 12)
+    x[0, 0], x[1, 5], x[2, 11] = np.nan, np.inf, -np.inf
+    counts = assert_matches_jax(jax.nn.softmax, (x,))
+    assert (counts["Softmax"], counts["RealDiv"]) == (1, 1)
+    assert assert_matches_jax(jax.nn.softmax, (x,), mode="xla")["RealDiv"] == 0
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_after_a_product_keeps_infinity(approximate):
+    x = normal(3, 12)
+    x[0, 0] = np.inf
+    assert_matches_jax(lambda x: jax.nn.gelu(x @ WEIGHTS + BIAS, approximate), (x,))

@@ -1,0 +1,71 @@
+"""Spellings for graphs that oneDNN would get wrong. Any graph may come to run under it."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.pattern import scalar
+from jax2tf.registry import rule
+from jax2tf.rules.checks import being_compiled
+from jax2tf.rules.context import Context, Tensor
+from jax2tf.rules.shapes import pad_amounts
+from jax2tf.targets import Target
+
+# What TensorFlow's optimiser may turn into one multiplication by a constant.
+_SCALING = ("add", "sub", "mul", "div", "neg", "reshape", "broadcast", "cast", "bias_add")
+_MOST_SOURCES = 32
+
+
+def _sources(value: Value) -> set[Value]:
+    """The value, and the nearest ones that it may be a multiple of."""
+    found = [value]
+    for each in found:
+        if (node := each.made_by(*_SCALING)) and len(found) < _MOST_SOURCES:
+            found += [x for x in node.inputs if x not in found]
+    return {x for x in found if x.const is None}
+
+
+def _shrinks(product: Value, x: Value) -> bool:
+    node = product.made_by("mul")
+    slopes = [scalar(y) for y in node.inputs if y is not x] if node and x in node.inputs else []
+    return any(slope is not None and 0 < slope <= 1 for slope in slopes)
+
+
+def _passes_for_leaky_relu(node: Node, target: Target) -> bool:
+    x, y = node.inputs
+    return not (_shrinks(x, y) or _shrinks(y, x) or _sources(x).isdisjoint(_sources(y)))
+
+
+@rule("maximum", needs="Maximum:mirrored", when=_passes_for_leaky_relu)
+def mirrored_maximum(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    """`max(x, a * x)` is replaced with a leaky ReLU even if `a` is above 1, which gives `min`."""
+    return tf.negative(tf.minimum(tf.negative(x), tf.negative(y)))
+
+
+@rule("pad_edges", needs="PadV2:unfused")
+def unfused_pad(ctx: Context, x: Tensor, value: Tensor, *, padding: Any) -> Tensor:
+    """`Pad` is merged into a convolution, at the cost of batch and channel padding, or of SAME."""
+    return tf.raw_ops.PadV2(input=x, paddings=pad_amounts(ctx, padding), constant_values=value)
+
+
+def _may_not_be_finite(node: Node, target: Target) -> bool:
+    return not target.assume_finite and not being_compiled()
+
+
+@rule("softmax", needs="Softmax:renormalised", when=_may_not_be_finite)
+def renormalised_softmax(ctx: Context, x: Tensor) -> Tensor:
+    """The kernel leaves zeros beside a NaN. The division spreads it over its row."""
+    shares = tf.raw_ops.Softmax(logits=x)
+    return shares / tf.reduce_sum(shares, -1, keepdims=True)
+
+
+@rule(
+    "gelu",
+    needs="Gelu:unfused",
+    when=lambda node, target: not node.params["approximate"] and _may_not_be_finite(node, target),
+)
+def unfused_gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
+    """Fused into a product, it gives NaN for infinity."""
+    return x * (0.5 + 0.5 * tf.math.erf(x * np.sqrt(0.5)))

@@ -6,7 +6,7 @@ from jax2tf.rules import (  # noqa: F401
     indexing,
     layers,
     linalg,
-    onednn,  # After the rules that it overrides, or imports them itself.
+    onednn,  # It has to load after the rules that it overrides.
     reductions,
     shapes,
     xla,

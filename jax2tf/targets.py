@@ -134,6 +134,8 @@ TFJS = Target(
         ("TensorScatterUpdate TensorScatterUpdate:overwriting", _NUMBERS),
         # On wasm, only float arithmetic broadcasts quickly; all else takes 200 times as long.
         ("BroadcastTo:by_adding", _FLOAT32 | BOOLS),
+        # On wasm, splitting a merged product costs more than merging saves, outside loops.
+        ("SplitV:slow", _FLOAT32),
         # On wasm, a slice with steps turns integers into floats.
         ("StridedSlice:steps", _FLOAT32),
         # On wasm, the padding value passes through float32.

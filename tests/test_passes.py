@@ -18,7 +18,7 @@ from jax2tf.exporting.functions import evaluate_now
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.passes.pipeline import lower
 from jax2tf.passes.regions import compile_between_convolutions
-from jax2tf.targets import COMPILED, TENSORFLOW, XLA
+from jax2tf.targets import COMPILED, TENSORFLOW, TFJS, XLA
 
 FINITE = dataclasses.replace(TENSORFLOW, assume_finite=True)
 IMAGE, ROWS = normal(2, 8, 8, 16), normal(5, 40)
@@ -207,6 +207,19 @@ def test_projections_of_one_input_are_merged():
     counts = ops(lambda x: [x @ w + w[0] for w in weights], ROWS)
     assert counts == {"matmul": 1, "bias_add": 1, "split": 1}
     assert ops(lambda x: [x @ weights[0], jnp.sin(x) @ weights[1]], ROWS)["matmul"] == 2
+
+
+def test_on_tfjs_projections_are_merged_only_in_a_loop():
+    weights = [normal(40, 40, seed=seed) / 6 for seed in (7, 8)]
+
+    def gated(x):
+        return jnp.tanh(x @ weights[0]) * (x @ weights[1])
+
+    assert ops(gated, ROWS, target=TFJS)["matmul"] == 2
+    assert (
+        ops(lambda x: lax.fori_loop(0, 3, lambda _, y: gated(y), x), ROWS, target=TFJS)["matmul"]
+        == 1
+    )
 
 
 def recurrence(xs, h, *, on_state=False):

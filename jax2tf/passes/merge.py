@@ -10,7 +10,7 @@ from jax2tf.passes.fold import is_own_constant
 _ACTIVATIONS = ("relu", "relu6", "gelu")
 
 
-def merge_products(graph: Graph) -> None:
+def merge_products(graph: Graph, *, only_in_regions: bool = False) -> None:
     """In place. The use counts have to be current."""
     follower = {node.inputs[0]: node for node in graph.nodes if node.inputs}
     siblings: defaultdict[tuple[Value, bool], list[list[Node]]] = defaultdict(list)
@@ -19,7 +19,7 @@ def merge_products(graph: Graph) -> None:
             merge_products(region)
         if node.op != "matmul" or node.output.ndim != 2 or any(node.params.values()):
             continue
-        if not is_own_constant(node.inputs[1]):
+        if only_in_regions or not is_own_constant(node.inputs[1]):
             continue
         chain = [node]
         bias = follower.get(node.output) if node.output.uses == 1 else None

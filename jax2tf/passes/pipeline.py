@@ -70,6 +70,6 @@ def lower(
     graph = _without_dead_state(rewrite(graph, recover))
     graph = legalise(graph, target, Rewrites(CLEANUP, LAYOUT), only=_LAYERS)
     graph = rewrite(graph, Rewrites(CLEANUP, LINEAR, FENCE_LATER))
-    merge_products(graph)
+    merge_products(graph, only_in_regions="SplitV:slow" in target.ops)
     last = Rewrites(CLEANUP, FOR_ONEDNN) if target.onednn else CLEANUP
     return legalise(split_words(graph, target, CLEANUP), target, last)

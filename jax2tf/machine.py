@@ -15,4 +15,4 @@ def uses_onednn() -> bool:
 
 
 def plain_tensorflow() -> Target:
-    return dataclasses.replace(TENSORFLOW, onednn=uses_onednn())
+    return dataclasses.replace(TENSORFLOW, tuned_for="onednn" if uses_onednn() else None)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -112,7 +112,7 @@ class Program:
 
     def _forward(self, *tensors: Tensor) -> list[Tensor]:
         target = self.mode.target
-        if replace(target, onednn=False) == TENSORFLOW and being_compiled():
+        if target == TENSORFLOW and being_compiled():
             target = COMPILED
         shapes = [physical(aval)[0] for aval in self.jaxpr.in_avals]
 

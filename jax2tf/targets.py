@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
@@ -29,8 +30,8 @@ class Target:
     max_weight_bytes: int | None = None
     # Whether faster kernels may be used that differ from JAX on NaN or infinity.
     assume_finite: bool = False
-    # Whether to prefer the spellings that oneDNN runs faster.
-    onednn: bool = False
+    # The kernels to suit, where several spellings are right and only their speed differs.
+    tuned_for: Literal["onednn", "wasm"] | None = field(default=None, compare=False)
 
     def supports(self, op: str, dtype: np.dtype) -> bool:
         return dtype in self.ops.get(op, ())
@@ -71,11 +72,10 @@ _TENSORFLOW_ROWS = (
     ("Tanh Sigmoid Sin Cos Tan Asin Acos Atan Atan2 Erf Erfc Complex", FLOATS),
     ("Mean Relu Relu6 Softmax BiasAdd MaxPool AvgPool RFFT Cholesky MatrixTriangularSolve", FLOATS),
     ("Conv2D Conv2D:grouped Conv2D:explicit Conv2DBackpropInput DepthwiseConv2dNative", FLOATS),
-    ("Conv3D Gelu MatMul:transposed", FLOATS),
+    ("Conv3D Gelu", FLOATS),
     ("FusedBatchNormV3", _FLOAT32),
     # Spellings that oneDNN cannot get wrong, wherever the graph comes to run; each rule says how.
     ("Maximum:mirrored Softmax:renormalised Gelu:unfused", FLOATS),
-    ("PadV2:unfused", STANDARD),
     ("ScatterNd", _INT32),
     ("Real Imag Conj ComplexAbs FFT IFFT IRFFT Cholesky MatrixTriangularSolve", COMPLEX),
     ("Assert PrintV2 RandomUniform", STANDARD),
@@ -121,6 +121,9 @@ _SMALL_RUNTIME_ROWS = (
     ("ArgMax ArgMin TopKV2 ScatterNd", _NUMBERS),
     (f"{_LOGIC} Transpose BroadcastTo ConcatV2 Slice GatherV2", BOOLS),
     ("FloorDiv", _INT32),
+    # Padding with zeros in the form that is fused into a convolution. oneDNN does that at the cost
+    # of batch and channel padding, or of SAME, so TensorFlow's tables lack it.
+    ("Pad", _NUMBERS),
     ("Mul Neg Abs Square RealDiv FloorMod Floor Ceil Round Tanh Sigmoid PadV2", _FLOAT32),
     ("Prod Mean MatMul BiasAdd Relu Relu6 Softmax MaxPool AvgPool Gelu", _FLOAT32),
     ("Conv2D Conv2D:explicit Conv2DBackpropInput DepthwiseConv2dNative Conv3D", _FLOAT32),
@@ -134,8 +137,7 @@ TFJS = Target(
         ("TensorScatterUpdate TensorScatterUpdate:overwriting", _NUMBERS),
         # On wasm, only float arithmetic broadcasts quickly; all else takes 200 times as long.
         ("BroadcastTo:by_adding", _FLOAT32 | BOOLS),
-        # On wasm, splitting a merged product costs more than merging saves, outside loops.
-        ("SplitV:slow", _FLOAT32),
+        ("GatherNd", _FLOAT32),
         # On wasm, a slice with steps turns integers into floats.
         ("StridedSlice:steps", _FLOAT32),
         # On wasm, the padding value passes through float32.
@@ -147,18 +149,20 @@ TFJS = Target(
     carriers=_SMALL_RUNTIME_CARRIERS,
     max_rank=4,
     integers_in_floats=True,
+    tuned_for="wasm",
 )
 
 TFLITE = replace(
     TFJS,
     name="TFLite",
     integers_in_floats=False,
+    tuned_for=None,
     max_weight_bytes=2**31,
     ops=_table(
         *_SMALL_RUNTIME_ROWS,
         ("StridedSlice:steps Bitcast PadV2", _NUMBERS),
         ("Mul Neg TruncateDiv BitwiseXor RightShift", _INT32),
-        ("Exp:finite Log:finite Pow Sin Cos Conv2D:grouped MatMul:transposed", _FLOAT32),
+        ("Exp:finite Log:finite Pow Sin Cos Conv2D:grouped", _FLOAT32),
         # Spellings that survive the converter's own rewrites; each rule says how.
         ("Sqrt:fenced MatMul:by_column", _FLOAT32),
         ("Mul:by_subtracting", _NUMBERS),
@@ -169,7 +173,7 @@ TFLITE = replace(
 
 # Every op that a TF.js export may hold: the table's, those that need no entry, and the fused ones.
 TFJS_OPS = frozenset(op.split(":")[0] for op in TFJS.ops) | frozenset(
-    """Cast Const Erf Fill FloorMod Identity If Pack Pad Placeholder Range Reshape Shape Split
+    """Cast Const Erf Fill FloorMod Identity If Pack Placeholder Range Reshape Shape Split
     StatelessIf StatelessWhile While BatchMatMulV2 Add Squeeze ExpandDims BatchToSpaceND
     SpaceToBatchND _FusedConv2D _FusedMatMul FusedDepthwiseConv2dNative""".split()  # noqa: SIM905
 )

@@ -7,6 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 import jax2tf
+from jax2tf.emit import emit
+from jax2tf.exporting.functions import evaluate_now
+from jax2tf.frontend.importer import import_jaxpr
+from jax2tf.passes.pipeline import lower
+from jax2tf.targets import TENSORFLOW
 
 MODES = {
     "plain": {"enable_xla": False},
@@ -60,6 +65,22 @@ def assert_matches_jax(fn, *calls, mode="plain", shapes=None, constraints=(), to
     counts = op_counts(function)
     if mode == "plain":
         assert not [op for op in counts if op.startswith("Xla") or "PyFunc" in op]
+    return counts
+
+
+def lowered(fn, *args, target=TENSORFLOW, finish=lambda graph: graph):
+    """The lowered graph, once its numbers have been held against JAX's."""
+    graph = finish(lower(import_jaxpr(jax.make_jaxpr(fn)(*args)), target, evaluate=evaluate_now))
+    got = tf.function(lambda *xs: emit(graph, xs, target, {}), autograph=False)(
+        *map(tf.constant, args)
+    )
+    assert_trees_close(got, jax.tree.leaves(jax.jit(fn)(*args)), 2e-5)
+    return graph
+
+
+def ops(fn, *args, **options):
+    counts = Counter(node.op for node in lowered(fn, *args, **options).walk())
+    del counts["reshape"]
     return counts
 
 

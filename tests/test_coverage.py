@@ -46,6 +46,7 @@ NOT_HANDLED = {
 TRIED_ELSEWHERE = {
     "test_primitives.py": "call_module debug_print rng_uniform",
     "test_passes.py": "fence",
+    "test_wasm.py": "take_rows",
     "test_devices.py": "sharding_constraint",
     "test_call_tf.py": "jax2tf_call_tf",
     "test_free_shapes.py": "dim_as_value range",

@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import tensorflow as tf
 from flax import nnx
-from helpers import assert_matches_jax, assert_trees_close, converted, normal, op_counts
+from helpers import (
+    assert_matches_jax,
+    converted,
+    lowered,
+    normal,
+    op_counts,
+    ops,
+)
 from jax import lax
 
-from jax2tf.emit import emit
-from jax2tf.exporting.functions import evaluate_now
-from jax2tf.frontend.importer import import_jaxpr
-from jax2tf.passes.pipeline import lower
 from jax2tf.passes.regions import compile_between_convolutions
 from jax2tf.targets import COMPILED, TENSORFLOW, TFJS, XLA
 
@@ -24,22 +26,6 @@ FINITE = dataclasses.replace(TENSORFLOW, assume_finite=True)
 IMAGE, ROWS = normal(2, 8, 8, 16), normal(5, 40)
 KERNEL, MATRIX = normal(3, 3, 16, 16, seed=1) / 12, normal(40, 40, seed=2) / 6
 SCALE, SHIFT = 1 + normal(16, seed=3) / 4, normal(16, seed=4)
-
-
-def lowered(fn, *args, target=TENSORFLOW, finish=lambda graph: graph):
-    """The lowered graph, once its numbers have been held against JAX's."""
-    graph = finish(lower(import_jaxpr(jax.make_jaxpr(fn)(*args)), target, evaluate=evaluate_now))
-    got = tf.function(lambda *xs: emit(graph, xs, target, {}), autograph=False)(
-        *map(tf.constant, args)
-    )
-    assert_trees_close(got, jax.tree.leaves(jax.jit(fn)(*args)), 2e-5)
-    return graph
-
-
-def ops(fn, *args, **options):
-    counts = Counter(node.op for node in lowered(fn, *args, **options).walk())
-    del counts["reshape"]
-    return counts
 
 
 def loop_ops(graph):
@@ -169,6 +155,15 @@ def test_average_pooling_is_recovered(include_padding):
     assert counts == ({"avg_pool": 1, "pad_edges": 1} if include_padding else {"avg_pool": 1})
 
 
+def test_average_pooling_is_recovered_behind_views():
+    def pooled(x, count):
+        total = lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return total[0].transpose(2, 0, 1) / count
+
+    assert ops(lambda x: pooled(x, 4), IMAGE[:1]) == {"avg_pool": 1, "transpose": 1}
+    assert "avg_pool" not in ops(lambda x: pooled(x, 3), IMAGE[:1])
+
+
 def test_a_window_sum_over_another_number_is_no_average():
     def almost(x):
         return lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID") / 3
@@ -200,6 +195,27 @@ def test_a_product_with_no_sum_is_a_multiplication():
 
     assert scaled(np.ones(8, np.float32)) == {"sin": 1}
     assert scaled(np.float32([1] * 7 + [2])) == {"sin": 1, "mul": 1}
+
+
+def test_weights_on_the_left_become_a_dense_layer():
+    def layer(x):
+        return jnp.tanh(MATRIX[:30] @ x + MATRIX[0, :30])
+
+    assert ops(jax.vmap(layer), ROWS) == {"matmul": 1, "bias_add": 1, "tanh": 1}
+    (product,) = (n for n in lowered(jax.vmap(layer), ROWS).nodes if n.op == "matmul")
+    assert product.inputs[1].const is not None and not any(product.params.values())
+    (product,) = lowered(lambda x: MATRIX[:, :5] @ x, ROWS).nodes
+    assert product.inputs[0].const is not None
+
+
+@pytest.mark.parametrize("formula", ["abij,cdji->abcd", "aibj,cjdi->abcd", "ijab,icdj->cadb"])
+def test_weights_on_the_left_keep_the_order_of_their_axes(formula):
+    left, right = formula.split("->")[0].split(",")
+    sizes = dict(zip("abcdij", range(2, 8)))
+    weights, x = (normal(*map(sizes.get, side)) for side in (left, right))
+    numbers = (tuple(map(left.index, "ij")), tuple(map(right.index, "ij"))), ((), ())
+    assert ops(lambda x: lax.dot_general(weights, x, numbers), x)["matmul"] == 1
+    assert ops(lambda x: jnp.einsum(formula, weights, x), x)["matmul"] == 1
 
 
 def test_projections_of_one_input_are_merged():

@@ -197,6 +197,39 @@ def test_resizing_with_a_free_batch(check):
     check(lambda x: jax.image.resize(x, (x.shape[0], 7, 9, 2), "bilinear"), normal(2, 4, 4, 2))
 
 
+def test_rows_of_a_large_array_are_taken_whole(check, to):
+    table = normal(300, 4, 16)
+    table[1, 2, :3] = NAN, INF, -0.0
+
+    def fn(ids, images):
+        def step(total, image):
+            return total / 2 + image, None
+
+        return (
+            jnp.asarray(table)[ids],
+            jnp.asarray(table).at[ids].get(mode="fill"),
+            jax.image.resize(images, (len(table), 40, 24, 16), "nearest"),
+            lax.scan(step, images[0], images)[0],
+        )
+
+    ids = np.int32([[1, 299], [-1, 300], [-400, 1]])
+    counts = check(fn, ids, normal(len(table), 20, 12, 16), free=False)
+    assert ("GatherNd" in counts) == (to == "tfjs")
+
+
+def test_a_tied_embedding_and_weights_on_the_left(check):
+    table, weights = jnp.asarray(normal(500, 32)), normal(32, 32, seed=1) / 6
+
+    def fn(ids):
+        return jax.vmap(jax.vmap(lambda i: table @ jnp.tanh(weights @ table[i])))(ids)
+
+    check(fn, np.int32([[0, 499, 7], [3, 3, 250]]))
+
+
+def test_approximate_gelu(check):
+    check(jax.nn.gelu, np.float32([*FLOATS, *np.linspace(-12, 12, 97), 1e20, -1e20]), atol=1e-6)
+
+
 def test_exact_gelu(check):
     weights = normal(3, 5)
     check(lambda x: jax.nn.gelu(x @ weights, False), normal(2, 3), assume_finite=True)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jax2tf import dtypes
 from jax2tf.dims import Shape
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
@@ -11,6 +12,7 @@ from jax2tf.ir.graph import Node, Value
 from jax2tf.passes.fold import is_own_constant
 
 LAYOUT = Rewrites()
+WEIGHTS_LAST = Rewrites()
 _PER_AXIS_PARAMS = ("start_indices", "limit_indices", "strides", "padding")
 
 
@@ -125,6 +127,27 @@ def product_the_other_way(b: Builder, node: Node) -> Value | None:
     )
     exchange = {rank - 1: rank - 2, rank - 2: rank - 1}
     return b.transpose(swapped, (exchange.get(axis, axis) for axis in order))
+
+
+@WEIGHTS_LAST.on("dot_general")
+def weights_on_the_right(b: Builder, node: Node) -> Value | None:
+    """`W @ x` under `vmap`, as the dense layer that runtimes and the other passes know."""
+    weights, x = node.inputs
+    (weights_sum, x_sum), (batch, _) = node.params["dimension_numbers"]
+    if batch or weights.const is None or x.const is not None or x.ndim - 1 not in x_sum:
+        return None
+    precision = node.params["precision"]
+    # An algorithm names a dtype for each side.
+    if not isinstance(precision, tuple | None) or not dtypes.is_float(node.output.dtype):
+        return None
+    shape, features = node.output.shape, weights.ndim - len(weights_sum)
+    params = node.params | {
+        "dimension_numbers": ((x_sum, weights_sum), ((), ())),
+        "precision": precision and precision[::-1],
+    }
+    result = (*shape[features:], *shape[:features]), node.output.dtype
+    (swapped,) = b.add("dot_general", [x, weights], [result], params)
+    return b.transpose(swapped, np.roll(np.arange(len(shape)), features))
 
 
 @LAYOUT.on("matmul")

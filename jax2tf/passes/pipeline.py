@@ -11,7 +11,7 @@ from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.fold import FOLD, worth_folding
 from jax2tf.passes.hoist import FENCE_LATER, LAST_STEP, hoisting
-from jax2tf.passes.layout import LAYOUT
+from jax2tf.passes.layout import LAYOUT, WEIGHTS_LAST
 from jax2tf.passes.legalise import legalise
 from jax2tf.passes.linear import LINEAR
 from jax2tf.passes.loops import drop_dead_state
@@ -19,6 +19,7 @@ from jax2tf.passes.merge import merge_products
 from jax2tf.passes.onednn import FOR_ONEDNN
 from jax2tf.passes.recover import ACTIVATIONS, RECOVER
 from jax2tf.passes.simplify import SIMPLIFY
+from jax2tf.passes.wasm import FOR_WASM
 from jax2tf.passes.words import split_words
 from jax2tf.targets import Target
 
@@ -30,6 +31,7 @@ _LAYERS = frozenset(
     """dot_general conv_general_dilated convolution reduce_window_max average_window
     average_inside_window pad""".split()  # noqa: SIM905
 )
+_TUNINGS = {None: Rewrites(), "onednn": FOR_ONEDNN, "wasm": FOR_WASM}
 _NOT_CONSTANT = {"dim_as_value", "sharding_constraint", "call_tf", "broadcast"}
 
 
@@ -62,7 +64,7 @@ def lower(
     if not optimise:
         return legalise(graph, target, CANONICAL)
     graph = _without_dead_state(rewrite(graph, CLEANUP))
-    recover = Rewrites(CLEANUP, RECOVER, LAST_STEP, hoisting(target))
+    recover = Rewrites(CLEANUP, RECOVER, WEIGHTS_LAST, LAST_STEP, hoisting(target))
     if target.assume_finite:
         recover = Rewrites(recover, ACTIVATIONS)
     if evaluate:
@@ -70,6 +72,7 @@ def lower(
     graph = _without_dead_state(rewrite(graph, recover))
     graph = legalise(graph, target, Rewrites(CLEANUP, LAYOUT), only=_LAYERS)
     graph = rewrite(graph, Rewrites(CLEANUP, LINEAR, FENCE_LATER))
-    merge_products(graph, only_in_regions="SplitV:slow" in target.ops)
-    last = Rewrites(CLEANUP, FOR_ONEDNN) if target.onednn else CLEANUP
+    # On wasm, splitting a merged product costs more than merging saves, outside loops.
+    merge_products(graph, only_in_regions=target.tuned_for == "wasm")
+    last = Rewrites(CLEANUP, _TUNINGS[target.tuned_for])
     return legalise(split_words(graph, target, CLEANUP), target, last)

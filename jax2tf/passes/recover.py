@@ -47,6 +47,13 @@ def _behind_views(value: Value) -> tuple[Value, list[int]]:
     return value, axes
 
 
+def _seen_as(b: Builder, source: Value, view: Value) -> Value:
+    """`source`, of the shape that lies behind `view`, through the same views."""
+    squeezed = b.reshape(source, [n for n in source.shape if n != 1])
+    order = map(_long_axes(source).index, _behind_views(view)[1])
+    return b.reshape(b.transpose(squeezed, order), view.shape)
+
+
 def _reduced_axis(statistic: Value, op: str, full: Value) -> int | None:
     """The axis, if `statistic` is `full` reduced along one axis with that axis kept as size 1."""
     base, base_axes = _behind_views(statistic)
@@ -80,7 +87,7 @@ def softmax(b: Builder, node: Node) -> Value | None:
     if order[_long_axes(numerator).index(summed)] != axis or axis != _long_axes(x)[-1]:
         return None
     result = b.op("softmax", b.reshape(x, [n for n in x.shape if n != 1]))
-    return b.reshape(b.transpose(result, map(_long_axes(x).index, order)), numerator.shape)
+    return _seen_as(b, b.reshape(result, x.shape), numerator)
 
 
 @RECOVER.on("mul")
@@ -113,16 +120,19 @@ def mean(b: Builder, node: Node) -> Value | None:
 @RECOVER.on("div")
 def average_pool(b: Builder, node: Node) -> Value | None:
     total, count = node.inputs
-    pool = total.made_by("reduce_window_sum")
+    pool = _behind_views(total)[0].made_by("reduce_window_sum")
     if not pool or not fits_pooling_kernel(pool) or total.shape != node.output.shape:
         return None
     x, params = pool.inputs[0], pool.params
     if scalar(count) == math.prod(params["window_dimensions"]):
-        return b.op("average_window", x, shape=total.shape, **params)
+        average = b.op("average_window", x, shape=pool.output.shape, **params)
+        return average if pool.output is total else _seen_as(b, average, total)
     # Divided by how many elements of each window lie inside the array.
     counter = count.made_by("reduce_window_sum")
     layout = params["window_dimensions"], params["window_strides"], params["padding"]
-    if not counter or counter.params != params or scalar(counter.inputs[0]) != 1:
+    if pool.output is not total or not counter:
+        return None
+    if counter.params != params or scalar(counter.inputs[0]) != 1:
         return None
     extents = zip(x.shape, counter.inputs[0].shape, params["window_dimensions"])
     if all(a == c or size == 1 for a, c, size in extents) and is_same_padding(x.shape, *layout):

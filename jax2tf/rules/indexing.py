@@ -15,6 +15,11 @@ def take(ctx: Context, x: Tensor, indices: Tensor, *, axis: int, batch_dims: int
     return tf.raw_ops.GatherV2(params=x, indices=indices, axis=axis, batch_dims=batch_dims)
 
 
+@rule("take_rows", needs="GatherNd")
+def take_rows(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
+    return tf.raw_ops.GatherNd(params=x, indices=tf.expand_dims(indices, -1))
+
+
 @rule("set_rows", needs="TensorScatterUpdate")
 def set_rows(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return tf.tensor_scatter_nd_update(x, _column(rows), updates)

@@ -1,7 +1,5 @@
 """Spellings for graphs that oneDNN would get wrong. Any graph may come to run under it."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
@@ -10,7 +8,6 @@ from jax2tf.ir.pattern import scalar
 from jax2tf.registry import rule
 from jax2tf.rules.checks import being_compiled
 from jax2tf.rules.context import Context, Tensor
-from jax2tf.rules.shapes import pad_amounts
 from jax2tf.targets import Target
 
 # What TensorFlow's optimiser may turn into one multiplication by a constant.
@@ -42,12 +39,6 @@ def _passes_for_leaky_relu(node: Node, target: Target) -> bool:
 def mirrored_maximum(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
     """`max(x, a * x)` is replaced with a leaky ReLU even if `a` is above 1, which gives `min`."""
     return tf.negative(tf.minimum(tf.negative(x), tf.negative(y)))
-
-
-@rule("pad_edges", needs="PadV2:unfused")
-def unfused_pad(ctx: Context, x: Tensor, value: Tensor, *, padding: Any) -> Tensor:
-    """`Pad` is merged into a convolution, at the cost of batch and channel padding, or of SAME."""
-    return tf.raw_ops.PadV2(input=x, paddings=pad_amounts(ctx, padding), constant_values=value)
 
 
 def _may_not_be_finite(node: Node, target: Target) -> bool:

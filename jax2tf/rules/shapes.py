@@ -131,10 +131,6 @@ def slice_at(ctx: Context, x: Tensor, starts: Tensor) -> Tensor:
     return tf.raw_ops.Slice(input=x, begin=starts, size=ctx.vector(ctx.result.shape))
 
 
-def pad_amounts(ctx: Context, padding: Any) -> Tensor:
-    return tf.convert_to_tensor([[ctx.dim(edge) for edge in pair] for pair in padding], tf.int32)
-
-
 def _pads_with_small_number(node: Node, target: Target) -> bool:
     value = node.inputs[1].const
     return value is not None and abs(int(value)) <= 2**24
@@ -143,9 +139,9 @@ def _pads_with_small_number(node: Node, target: Target) -> bool:
 @rule("pad_edges", needs="PadV2:small", when=_pads_with_small_number)
 @rule("pad_edges", needs="PadV2")
 def pad_edges(ctx: Context, x: Tensor, value: Tensor, *, padding: Any) -> Tensor:
-    amounts = pad_amounts(ctx, padding)
+    amounts = tf.convert_to_tensor([[ctx.dim(edge) for edge in pair] for pair in padding], tf.int32)
     known = ctx.node.inputs[1].const
-    if known is not None and not any(known.tobytes()):  # Runtimes fuse this form into convolutions.
+    if "Pad" in ctx.target.ops and known is not None and not any(known.tobytes()):
         return tf.raw_ops.Pad(input=x, paddings=amounts)
     return tf.raw_ops.PadV2(input=x, paddings=amounts, constant_values=value)
 

@@ -65,5 +65,5 @@ def test_close_candidates_are_timed_for_longer(slower, rounds, monkeypatch):
 def test_a_change_of_pace_does_not_pick_the_winner():
     """The machine slows down in the third round, between `b`'s turn and `a`'s."""
     times = [(10, 11), (10, 11), (20, 11), (20, 22), (20, 22)]
-    typical = tuning._typical_times([{"a": a, "b": b} for a, b in times])
+    typical = tuning.typical_times([{"a": a, "b": b} for a, b in times])
     assert typical["b"] / typical["a"] == pytest.approx(1.1)

@@ -4,8 +4,9 @@
     python tools/benchmark.py tfjs --stock-converter VENV/bin/tensorflowjs_converter
     python tools/benchmark.py tflite
 
-Every contender is saved, reloaded and checked against JAX; each round is shuffled, and the
-median is printed in milliseconds. Run nothing else on the machine meanwhile.
+Every contender is saved, reloaded and checked against JAX; each round is shuffled, and each time
+counts against the others of its round. Medians are printed in milliseconds. Run nothing else on
+the machine meanwhile.
 """
 
 import argparse
@@ -14,7 +15,6 @@ import functools
 import json
 import os
 import random
-import statistics
 import subprocess
 import tempfile
 import time
@@ -27,6 +27,7 @@ from benchmark_models import MODELS, example
 from jax.experimental import jax2tf as upstream
 
 import jax2tf
+from jax2tf.exporting.tuning import typical_times
 from jax2tf.formats import tfjs_runtime
 
 UNSEEN_BATCH = 3
@@ -153,9 +154,8 @@ def measure(subject, options):
         while len(rounds) < options.rounds or time.perf_counter() < deadline:
             order = random.sample(list(contenders.items()), len(contenders))
             rounds.append({label: clock(x) for label, (_, clock) in order})
-        table[f"batch {batch}"] = {
-            label: 1e3 * statistics.median(row[label] for row in rounds) for label in contenders
-        }
+        times = typical_times(rounds)
+        table[f"batch {batch}"] = {label: 1e3 * times[label] for label in contenders}
     if options.runtime == "tensorflow":
         x = example(subject.shape, subject.dtype, UNSEEN_BATCH)
         table["first call"] = {label: 1e3 * clock(x) for label, (_, clock) in contenders.items()}

@@ -87,7 +87,7 @@ def _race(
     while True:
         rounds.append({name: _milliseconds(models[name], tensors) for name in order})
         shuffler.shuffle(order)
-        times = _typical_times(rounds)
+        times = typical_times(rounds)
         best, *others = sorted(times.values())
         seconds = _SECONDS_IF_CLOSE if others and others[0] < _CLOSE * best else _SECONDS
         out_of_time = time.perf_counter() - start > seconds
@@ -95,7 +95,7 @@ def _race(
             return times
 
 
-def _typical_times(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def typical_times(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Each time counts against the others of its round, since a machine's pace drifts."""
     paces = [statistics.geometric_mean(times.values()) for times in rounds]
     return {

@@ -238,6 +238,21 @@ def test_on_tfjs_projections_are_merged_only_in_a_loop():
     )
 
 
+def test_on_plain_tensorflow_large_products_stay_apart_in_a_loop_or_if_they_widen():
+    def gated(x, width=256):
+        first, second = (normal(256, width, seed=seed) / 16 for seed in (7, 8))
+        return jnp.tanh(x @ first) * jnp.tanh(x @ second)
+
+    def looped(x):
+        return lax.fori_loop(0, 3, lambda _, y: gated(y), x)
+
+    x = normal(2, 256)
+    assert ops(gated, x)["matmul"] == 1
+    for fn in (looped, lambda x: gated(x, 300)):
+        assert ops(fn, x)["matmul"] == 2
+        assert ops(fn, x, target=COMPILED)["matmul"] == 1
+
+
 def recurrence(xs, h, *, on_state=False):
     def step(h, x):
         h = jnp.tanh((x * h if on_state else x) @ MATRIX + h @ jnp.sin(MATRIX + xs[0, 0, 0]) / 9)

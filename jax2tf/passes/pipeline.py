@@ -72,7 +72,6 @@ def lower(
     graph = _without_dead_state(rewrite(graph, recover))
     graph = legalise(graph, target, Rewrites(CLEANUP, LAYOUT), only=_LAYERS)
     graph = rewrite(graph, Rewrites(CLEANUP, LINEAR, FENCE_LATER))
-    # On wasm, splitting a merged product costs more than merging saves, outside loops.
-    merge_products(graph, only_in_regions=target.tuned_for == "wasm")
+    merge_products(graph, target)
     last = Rewrites(CLEANUP, _TUNINGS[target.tuned_for])
     return legalise(split_words(graph, target, CLEANUP), target, last)

@@ -36,6 +36,11 @@ def is_empty(shape: Shape) -> bool:
     return any(is_static(dim) and dim == 0 for dim in shape)
 
 
+def may_be_empty(shape: Shape) -> bool:
+    """As `x[1:]` is, where the free length of `x` is 1."""
+    return not all(at_least(dim, 1) for dim in shape)
+
+
 def static_size(shape: Shape) -> float:
     """The number of elements, or infinity where it depends on a free dimension."""
     return math.prod(shape) if is_static(*shape) else math.inf

@@ -138,6 +138,8 @@ TFJS = Target(
         # On wasm, only float arithmetic broadcasts quickly; all else takes 200 times as long.
         ("BroadcastTo:by_adding", _FLOAT32 | BOOLS),
         ("GatherNd", _FLOAT32),
+        # Spellings for arrays that turn out to be empty; each rule says why.
+        ("Sum:padded BroadcastTo:emptying", _NUMBERS | BOOLS),
         # On wasm, a slice with steps turns integers into floats.
         ("StridedSlice:steps", _FLOAT32),
         # On wasm, the padding value passes through float32.

@@ -169,6 +169,15 @@ def test_fixed_size_is_checked_where_tensorflow_does_not_know_it():
             traced(tf.ones(shape))
 
 
+@pytest.mark.parametrize("mode", ["plain", "xla"])
+def test_bitwise_reduction_of_an_axis_that_may_turn_out_empty(mode):
+    def fn(x):
+        return [f(x[1:], (0,)) for f in (lax.reduce_and, lax.reduce_or, lax.reduce_xor)]
+
+    x = np.uint8([[1, 2], [7, 200], [13, 255]])
+    assert_matches_jax(fn, (x,), (x[:1],), mode=mode, shapes=["b, 2"])
+
+
 def test_function_is_traced_once_for_all_sizes():
     traces = []
     f = jax2tf.convert(lambda x: traces.append(x) or x.shape[0], polymorphic_shapes=["b"])

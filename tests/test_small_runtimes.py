@@ -226,6 +226,23 @@ def test_a_tied_embedding_and_weights_on_the_left(check):
     check(fn, np.int32([[0, 499, 7], [3, 3, 250]]))
 
 
+@pytest.mark.parametrize("length", [1, 3])
+def test_an_axis_that_may_turn_out_empty(check, length):
+    def fn(x):
+        rest, whole = x[1:], (9 * x[1:]).astype(np.int32)
+        narrow = whole.astype(np.int8)
+        return (
+            (rest.sum(0), rest.prod(0), rest.mean(0), (rest[:, :1] * rest[:, 0]).sum()),
+            (rest.max(0, initial=-5), rest.min(0, initial=5), (rest > 0).any(0), (rest > 0).all(0)),
+            (whole.sum(0), whole.prod(0), lax.reduce_and(whole, (0,)), lax.reduce_xor(whole, (0,))),
+            (narrow.max(0, initial=-5), narrow.min(0, initial=5)),
+            jnp.concatenate([x.argmax(1), rest.argmax(1)]),
+            jnp.concatenate([x.astype(np.int32), jnp.broadcast_to(jnp.arange(6), rest.shape)]),
+        )
+
+    check(fn, normal(length, 6))
+
+
 def test_approximate_gelu(check):
     check(jax.nn.gelu, np.float32([*FLOATS, *np.linspace(-12, 12, 97), 1e20, -1e20]), atol=1e-6)
 

@@ -60,8 +60,12 @@ def _tree(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
     return [reshape(x, *x.shape[1:]) for x in arrays]
 
 
-def _reduce_with(function: Binary, x: Array, *, axes: Sequence[int]) -> Array:
-    return _tree(_single(function), [_reduced_axes_first(x, axes)])[0]
+def _reduce_with(function: Binary, identity: Any, x: Array, *, axes: Sequence[int]) -> Array:
+    rows = _reduced_axes_first(x, axes)
+    if dims.may_be_empty(rows.shape[:1]):
+        first = jnp.full((1, *rows.shape[1:]), np.array(identity).astype(x.dtype))
+        rows = lax.concatenate([first, rows], 0)
+    return _tree(_single(function), [rows])[0]
 
 
 def _extreme(name: str, x: Array, *, axes: Sequence[int]) -> Array:
@@ -73,20 +77,20 @@ def _extreme_or_nan(name: str, x: Array, *, axes: Sequence[int]) -> Array:
     return where(jnp.any(jnp.isnan(x), tuple(axes)), like(x, np.nan), _extreme(name, x, axes=axes))
 
 
-for _name, _kernel, _function in (
-    ("reduce_max", "largest", lax.max),
-    ("reduce_min", "smallest", lax.min),
+for _name, _kernel, _function, _identity in (
+    ("reduce_max", "largest", lax.max, -np.inf),
+    ("reduce_min", "smallest", lax.min, np.inf),
 ):
     decomposition(_name)(functools.partial(_extreme, _kernel))
     decomposition(_name, when=drops_nan("Max"))(functools.partial(_extreme_or_nan, _kernel))
-    decomposition(_name, when=on(is_complex))(functools.partial(_reduce_with, _function))
-for _name, _function in (
-    ("reduce_and", lax.bitwise_and),
-    ("reduce_or", lax.bitwise_or),
-    ("reduce_xor", lax.bitwise_xor),
-    ("reduce_prod", lax.mul),
+    decomposition(_name, when=on(is_complex))(functools.partial(_reduce_with, _function, _identity))
+for _name, _function, _identity in (
+    ("reduce_and", lax.bitwise_and, -1),
+    ("reduce_or", lax.bitwise_or, 0),
+    ("reduce_xor", lax.bitwise_xor, 0),
+    ("reduce_prod", lax.mul, 1),
 ):
-    decomposition(_name)(functools.partial(_reduce_with, _function))
+    decomposition(_name)(functools.partial(_reduce_with, _function, _identity))
 
 
 def _arg_by_comparing(largest: bool, x: Array, axis: int) -> Array:

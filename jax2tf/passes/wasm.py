@@ -51,7 +51,7 @@ def take_whole_rows(b: Builder, node: Node) -> Value | None:
     if x.dtype != dtypes.FLOAT32 or not 2 <= x.ndim <= TFJS.max_rank or indices.ndim > 1:
         return None
     # The kernel refuses an empty array, and on WebGL it never frees a tiny one.
-    if not all(dims.at_least(n, 1) for n in x.shape) or _typical_size(x) <= SMALL:
+    if dims.may_be_empty(x.shape) or _typical_size(x) <= SMALL:
         return None
     if math.prod(x.shape[:axis]) == 1:
         rows = b.reshape(x, x.shape[axis:])

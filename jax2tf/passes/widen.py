@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax2tf import dtypes
+from jax2tf import dims, dtypes
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder
 from jax2tf.ir.graph import Node, Value
@@ -43,6 +43,10 @@ def widen(b: Builder, node: Node) -> list[Value] | None:
         # A runtime with no half floats keeps the extra precision, as XLA may.
         if dtypes.is_float(narrow):
             return b.op("cast", x, dtype=narrow)
+        if node.op in ("largest", "smallest") and dims.may_be_empty(node.inputs[0].shape):
+            # The extreme of nothing is the wide type's limit, which would wrap around.
+            limit = b.constant(dtypes.extreme(narrow, highest=node.op == "smallest"), wide)
+            x = x if flips else b.op("minimum" if node.op == "smallest" else "maximum", x, limit)
         return b.convert(flipped(x), narrow)
 
     inputs = [

@@ -59,6 +59,9 @@ def fenced_transpose(ctx: Context, x: Tensor, *, permutation: Sequence[int]) -> 
 
 
 def _broadcasts_by_adding(ctx: Context, value: Value) -> bool:
+    # TF.js's BroadcastTo and Select leave a size of 1 as it is where it should become 0.
+    if "BroadcastTo:emptying" in ctx.target.ops and dims.may_be_empty(ctx.result.shape):
+        return True
     return ctx.target.supports("BroadcastTo:by_adding", ctx.target.physical(value.dtype))
 
 
@@ -67,6 +70,8 @@ def _broadcast(ctx: Context, x: Tensor, value: Value) -> Tensor:
     by_adding = _broadcasts_by_adding(ctx, value)
     if not value.shape and (value.const is not None or not by_adding):
         return tf.raw_ops.Fill(dims=shape, value=x)
+    if by_adding and x.dtype.is_integer:
+        return x + tf.raw_ops.Fill(dims=shape, value=0)
     if by_adding:  # Adding minus zero changes no number, not even zero.
         return tf.cast(tf.cast(x, tf.float32) + tf.raw_ops.Fill(dims=shape, value=-0.0), x.dtype)
     return tf.raw_ops.BroadcastTo(input=x, shape=shape)

@@ -87,6 +87,19 @@ def test_elementary_decomposition(name, dtype):
     assert_matches(function, getattr(lax, name), line(dtype), relative)
 
 
+def test_float64_tangent_keeps_its_digits_near_zeros_and_poles():
+    x = np.arange(1, 4000, 37) * (np.pi / 2) + 1e-3
+    assert_matches(jax.jit(transcendental.tan), lax.tan, [x], 16)
+
+
+@pytest.mark.parametrize("function", [lax.erf, functools.partial(jax.nn.gelu, approximate=False)])
+def test_float64_erf_of_numbers_whose_square_overflows(function):
+    sizes = np.repeat([0.5, 10, 1e155, 1e308, np.inf, np.nan], 8)  # enough for vector kernels
+    converted = jax2tf.convert(lambda x: function(x), enable_xla=False)
+    # GELU at -10 is 1e-22, which its spelling with erf rounds to zero.
+    assert_matches(converted, function, [np.concatenate([sizes, -sizes])], 8, 1)
+
+
 def test_atan2_in_every_quadrant_and_on_every_axis():
     assert_matches(jax.jit(transcendental.atan2), lax.atan2, grid(np.float32, EDGES, EDGES), 4)
 

@@ -18,7 +18,8 @@ from jax2tf.registry import decomposition
 
 _LN2 = math.log(2)
 # Pi / 2 in parts so short that their products with up to 2^12 turns are exact in float32.
-_QUARTER_TURN = (1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.5633440682570896e-12)
+# The last has all the remaining digits, which float64 needs.
+_QUARTER_TURN = (1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.563344151594519e-12)
 _LARGEST_REDUCED = 6400.0
 _TAN_EIGHTH_PI = math.sqrt(2) - 1
 # Beyond this, 1 is lost beside x * x in every dtype, and x * x does not overflow before it.

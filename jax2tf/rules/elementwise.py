@@ -18,7 +18,7 @@ from jax2tf.targets import Target
 _UNARY = """
     neg:Neg abs:Abs square:Square floor:Floor ceil:Ceil exp:Exp expm1:Expm1 log:Log log1p:Log1p
     sqrt:Sqrt rsqrt:Rsqrt tanh:Tanh logistic:Sigmoid sin:Sin cos:Cos tan:Tan asin:Asin acos:Acos
-    atan:Atan erf:Erf erfc:Erfc is_finite:IsFinite not:LogicalNot not:Invert
+    atan:Atan erfc:Erfc is_finite:IsFinite not:LogicalNot not:Invert
     finite_exp:Exp:finite finite_log:Log:finite"""
 _BINARY = """
     add:AddV2 sub:Sub mul:Mul div:RealDiv rem:TruncateMod trunc_div:TruncateDiv floor_div:FloorDiv
@@ -113,13 +113,21 @@ def round_to_even(ctx: Context, x: Tensor, *, rounding_method: lax.RoundingMetho
     return tf.round(x)
 
 
+@rule("erf", needs="Erf")
+def erf(ctx: Context, x: Tensor) -> Tensor:
+    """The float64 kernel gives NaN once x * x overflows. Beyond 6, the answer rounds to 1."""
+    if x.dtype == tf.float64:
+        x = tf.where(tf.abs(x) > 6.0, 6.0 * tf.sign(x), x)
+    return tf.raw_ops.Erf(x=x)
+
+
 @rule("gelu", needs="Gelu")
 def gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
     """In the spellings that TensorFlow's and TFLite's own fusers look for."""
     if approximate:
         cube = x * x * x
         return 0.5 * x * (1.0 + tf.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * cube)))
-    return 0.5 * x * (1.0 + tf.math.erf(x * np.sqrt(0.5)))
+    return 0.5 * x * (1.0 + erf(ctx, x * np.sqrt(0.5)))
 
 
 @rule("select", needs="SelectV2")

@@ -8,6 +8,7 @@ from jax2tf.ir.pattern import scalar
 from jax2tf.registry import rule
 from jax2tf.rules.checks import being_compiled
 from jax2tf.rules.context import Context, Tensor
+from jax2tf.rules.elementwise import erf
 from jax2tf.targets import Target
 
 # What TensorFlow's optimiser may turn into one multiplication by a constant.
@@ -59,4 +60,4 @@ def renormalised_softmax(ctx: Context, x: Tensor) -> Tensor:
 )
 def unfused_gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
     """Fused into a product, it gives NaN for infinity."""
-    return x * (0.5 + 0.5 * tf.math.erf(x * np.sqrt(0.5)))
+    return x * (0.5 + 0.5 * erf(ctx, x * np.sqrt(0.5)))

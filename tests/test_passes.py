@@ -106,6 +106,14 @@ def test_activations_follow_their_kernel_only_for_finite_values():
     assert ops(lambda x: jnp.maximum(x, 0.1), ROWS, target=FINITE) == {"maximum": 1}
 
 
+def test_a_residual_block_is_a_convolution_a_bias_an_add_and_an_activation():
+    def order(block):
+        return [node.op for node in lowered(block, IMAGE, target=FINITE).nodes]
+
+    assert order(lambda x: nn.relu(x + norm(conv(x)))) == ["conv2d", "bias_add", "add", "relu"]
+    assert order(lambda x: nn.relu(x + conv(x))) == ["conv2d", "add", "relu"]
+
+
 def test_softmax_is_recovered():
     assert ops(jax.nn.softmax, IMAGE) == {"softmax": 1}
     attention = nnx.MultiHeadAttention(2, 16, rngs=nnx.Rngs(0), decode=False)
@@ -293,10 +301,14 @@ def test_an_lstm_carries_only_its_state():
     assert (inside["matmul"], inside["split"], len(loop.outputs)) == (1, 1, 3)
 
 
-def test_a_cache_update_writes_only_its_rows():
-    def write(cache, entry, at):
-        return cache.at[:, at].set(entry)
-
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda cache, entry, at: cache.at[:, at].set(entry),
+        lambda cache, entry, at: lax.dynamic_update_index_in_dim(cache, entry, at, 1),
+    ],
+)
+def test_a_cache_update_writes_only_its_rows(write):
     counts = ops(write, IMAGE, IMAGE[:, 0] + 1, np.int32(3))
     assert (counts["set_rows"], counts["transpose"], counts["pad_edges"]) == (1, 0, 0)
 

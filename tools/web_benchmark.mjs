@@ -1,27 +1,9 @@
 // Times what `peers_benchmark.py networks FOLDER` wrote, in Chromium, on wasm with one thread.
 // Usage: node tools/web_benchmark.mjs CHROMIUM FOLDER
 import fs from "node:fs";
-import http from "node:http";
-import path from "node:path";
-import { chromium } from "playwright-core";
+import { TFJS, serve, withBrowser } from "./chromium.cjs";
 
 const [executablePath, folder] = process.argv.slice(2);
-const ROOTS = { model: folder, npm: path.join(import.meta.dirname, "../node_modules") };
-const SCRIPTS = ["@tensorflow/tfjs/dist/tf", "@tensorflow/tfjs-backend-wasm/dist/tf-backend-wasm", "onnxruntime-web/dist/ort.wasm"];
-const PAGE = `<!doctype html>
-<script type="importmap">{"imports": {"@litertjs/wasm-utils": "/npm/@litertjs/wasm-utils/dist/index.js"}}</script>
-${SCRIPTS.map((name) => `<script src="/npm/${name}.min.js"></script>`).join("")}`;
-const FLAGS = `--disable-gpu --disable-quic --no-first-run --disable-background-networking
-  --disable-component-update --disable-sync`.split(/\s+/);
-
-function serve(request, response) {
-  const [, root, ...rest] = new URL(request.url, "http://localhost").pathname.split("/");
-  if (!root) return response.setHeader("Content-Type", "text/html").end(PAGE);
-  const file = Object.hasOwn(ROOTS, root) && path.join(ROOTS[root], ...rest);
-  if (!file || !fs.existsSync(file)) return response.writeHead(404).end();
-  response.setHeader("Content-Type", file.endsWith(".wasm") ? "application/wasm" : "text/javascript");
-  fs.createReadStream(file).pipe(response);
-}
 
 // Runs in the page.
 async function race(base) {
@@ -50,19 +32,18 @@ async function race(base) {
   return times.map((list) => list.slice(1).sort((a, b) => a - b)[5]);
 }
 
-const server = http.createServer(serve).listen(0, "127.0.0.1").unref();
-const browser = await chromium.launch({ executablePath, args: FLAGS });
+const url = await serve(folder, [...TFJS, "onnxruntime-web/dist/ort.wasm.min.js"]);
 const names = fs.readdirSync(folder);
 const means = [1, 1];
 console.log("|  | ONNX Runtime Web | TF.js | LiteRT.js |\n| --- | --: | --: | --: |");
 for (const name of names) {
-  const page = await browser.newPage();
-  await page.goto(`http://127.0.0.1:${server.address().port}/`);
-  const [peer, ...ours] = await page.evaluate(race, `/model/${name}`);
-  await page.close();
+  const [peer, ...ours] = await withBrowser(executablePath, ["--disable-gpu"], async (browser) => {
+    const page = await browser.newPage();
+    await page.goto(url);
+    return page.evaluate(race, `/models/${name}`);
+  });
   ours.forEach((ms, i) => (means[i] *= (ms / peer) ** (1 / names.length)));
   const cells = ours.map((ms) => `${ms.toFixed(1)} (${(ms / peer).toFixed(2)})`);
   console.log(`| ${name} | ${peer.toFixed(1)} | ${cells.join(" | ")} |`);
 }
 console.log(`| geometric mean |  | ${means.map((x) => x.toFixed(2)).join(" | ")} |`);
-await browser.close();

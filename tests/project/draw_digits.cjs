@@ -1,6 +1,6 @@
 // Draws digits on the example page with the mouse, and prints what the page made of them.
 // Usage: node draw_digits.cjs CHROMIUM URL SCREENSHOT
-const { chromium } = require("playwright-core");
+const { withBrowser } = require("../../tools/chromium.cjs");
 
 const arc = (x, y, rx, ry, from, to) =>
   Array.from({ length: 15 }, (_, i) => {
@@ -16,42 +16,34 @@ const DIGITS = [
   [3, [[...arc(0.48, 0.34, 0.18, 0.15, -160, 95), ...arc(0.47, 0.65, 0.22, 0.17, -90, 160)]]],
 ];
 
-async function main(executablePath, url, screenshot) {
-  const args = `--disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync`.split(/\s+/);
-  const browser = await chromium.launch({ executablePath, args });
-  try {
-    const page = await browser.newPage({ viewport: { width: 900, height: 620 } });
-    const errors = [];
-    const requests = [];
-    page.on("pageerror", (error) => errors.push(error.message));
-    page.on("request", (request) => requests.push(request.url()));
-    await page.goto(url);
-    await page.waitForFunction(() => !document.body.innerText.includes("Loading"));
-    const guess = async () => {
-      await page.evaluate(() => new Promise(requestAnimationFrame));
-      return page.textContent("#guess");
-    };
-    const pad = await page.locator("#pad").boundingBox();
-    const guesses = {};
-    for (const [digit, strokes] of DIGITS) {
-      await page.click("#clear");
-      guesses.cleared = await guess();
-      for (const points of strokes) {
-        for (const [i, [x, y]] of points.entries()) {
-          await page.mouse.move(pad.x + x * pad.width, pad.y + y * pad.height);
-          if (i === 0) await page.mouse.down();
-        }
-        await page.mouse.up();
+const [executablePath, url, screenshot] = process.argv.slice(2);
+withBrowser(executablePath, ["--disable-gpu"], async (browser) => {
+  const page = await browser.newPage({ viewport: { width: 900, height: 620 } });
+  const errors = [];
+  const requests = [];
+  page.on("pageerror", (error) => errors.push(error.message));
+  page.on("request", (request) => requests.push(request.url()));
+  await page.goto(url);
+  await page.waitForFunction(() => !document.body.innerText.includes("Loading"));
+  const guess = async () => {
+    await page.evaluate(() => new Promise(requestAnimationFrame));
+    return page.textContent("#guess");
+  };
+  const pad = await page.locator("#pad").boundingBox();
+  const guesses = {};
+  for (const [digit, strokes] of DIGITS) {
+    await page.click("#clear");
+    guesses.cleared = await guess();
+    for (const points of strokes) {
+      for (const [i, [x, y]] of points.entries()) {
+        await page.mouse.move(pad.x + x * pad.width, pad.y + y * pad.height);
+        if (i === 0) await page.mouse.down();
       }
-      guesses[digit] = await guess();
+      await page.mouse.up();
     }
-    await page.screenshot({ path: screenshot, animations: "disabled" });
-    const status = await page.textContent("#status");
-    console.log(JSON.stringify({ status, guesses, errors, requests }));
-  } finally {
-    await browser.close();
+    guesses[digit] = await guess();
   }
-}
-
-main(...process.argv.slice(2));
+  await page.screenshot({ path: screenshot, animations: "disabled" });
+  const status = await page.textContent("#status");
+  console.log(JSON.stringify({ status, guesses, errors, requests }));
+});

@@ -1,7 +1,7 @@
 """The errors that jax2tf raises. Each names its cause and the way out, and survives pickling."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _MAX_LINES, _MAX_LINE_LENGTH, _MAX_LISTED = 6, 400, 8
 
@@ -50,7 +50,7 @@ class UnsupportedError(Jax2TfError, NotImplementedError):
         lines = "".join(f"\n  - {obstacle}" for obstacle in self.obstacles)
         super().__init__(f"cannot convert for {target}:{lines}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.target, self.obstacles)
 
 

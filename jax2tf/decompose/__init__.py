@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from jax2tf.decompose import (
     bits,
@@ -33,6 +32,7 @@ from jax2tf.decompose import (
     words,
 )
 from jax2tf.decompose.linalg import cholesky, eig, householder, jacobi, lu, schur, solves
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS
 from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table, keywords
@@ -48,13 +48,15 @@ _MODULES = (
 BUILT_IN = Table(*(module.DECOMPOSITIONS for module in _MODULES))
 
 
-def decompositions(node: Node, target: Target) -> Iterator[Callable[..., Any]]:
+def decompositions(node: Node, target: Target) -> Iterator[Callable[..., Tree]]:
     """Those that apply, the user's first. Each may still decline."""
     for table in (USERS_DECOMPOSITIONS, BUILT_IN):
         yield from table.matching(node, target)
 
 
-def with_params(function: Callable[..., Any], node: Node, target: Target) -> functools.partial[Any]:
+def with_params(
+    function: Callable[..., Tree], node: Node, target: Target
+) -> functools.partial[Tree]:
     """A decomposition as a function of a node's operands alone. It may ask for three more facts."""
     params, wanted = dict(node.params), keywords(function)
     if "out_shape" in wanted:

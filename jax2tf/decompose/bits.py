@@ -13,11 +13,11 @@ WebGL holds integers in floats, so small operands should not give large intermed
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jax2tf.decompose.approximation import choose, is_negative
 from jax2tf.frontend.kernel import kernel
@@ -35,7 +35,7 @@ def _of_int32(primitive: str) -> Callable[[Function], Function]:
     return decomposition(primitive, when=lambda node, _: node.inputs[0].dtype == np.int32)
 
 
-def _binary(name: str, a: Array, b: Any) -> Array:
+def _binary(name: str, a: Array, b: ArrayLike) -> Array:
     b = jnp.asarray(b, np.int32)
     return kernel(name, a, b, shape=lax.broadcast_shapes(a.shape, b.shape), dtype=np.int32)
 
@@ -199,7 +199,7 @@ def _bits_from_float(x: Array) -> Array:
 @decomposition(
     "bitcast_convert_type", when=lambda _, target: not target.has("bitcast_convert_type")
 )
-def bitcast_convert_type(x: Array, *, new_dtype: Any) -> Array:
+def bitcast_convert_type(x: Array, *, new_dtype: np.dtype) -> Array:
     """Between float32 and 32-bit integers. A NaN loses its sign and payload."""
     words = (np.int32, np.uint32)
     if x.dtype in words and new_dtype == np.float32:

@@ -1,8 +1,7 @@
 """Collectives over one device, which is the only kind of `shard_map` that is inlined."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +14,11 @@ decomposition = DECOMPOSITIONS.add
 
 
 def _all_reduce(
-    reduce: Any, x: Array, *, axes: Sequence[Any], axis_index_groups: Any = None
+    reduce: Callable[..., Array],
+    x: Array,
+    *,
+    axes: Sequence[Hashable],
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
 ) -> Array:
     return reduce(x, [axis for axis in axes if isinstance(axis, int)])
 
@@ -34,8 +37,8 @@ def _exchange(
     x: Array,
     *,
     out_shape: Shape,
-    axis_name: Any,
-    axis_index_groups: Any = None,
+    axis_name: Hashable,
+    axis_index_groups: Sequence[Sequence[int]] | None = None,
     axis_size: int = 1,
     tiled: bool = False,
     all_gather_dimension: int = 0,
@@ -55,10 +58,10 @@ for _name in (
 
 
 @decomposition("ppermute")
-def ppermute(x: Array, *, axis_name: Any, perm: Sequence[tuple[int, int]]) -> Array:
+def ppermute(x: Array, *, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> Array:
     return x if perm else jnp.zeros_like(x)
 
 
 @decomposition("axis_index")
-def axis_index(*, axis_name: Any) -> Array:
+def axis_index(*, axis_name: Hashable) -> Array:
     return jnp.zeros((), "int32")

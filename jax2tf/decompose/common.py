@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
+from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
 from jax2tf.dims import Dim
@@ -34,7 +35,7 @@ def is_complex(dtype: np.dtype) -> bool:
     return dtype.kind == "c"
 
 
-def like(x: Array, value: Any) -> np.ndarray:
+def like(x: Array, value: ArrayLike) -> np.ndarray:
     return np.array(value, x.dtype)
 
 
@@ -73,14 +74,14 @@ def span(x: Array, axis: int, start: Dim, size: Dim, stride: int = 1) -> Array:
     return window(x, starts, replaced(x.shape, axis, size), strides)
 
 
-def pad_edges(x: Array, value: Any, padding: Sequence[tuple[Dim, Dim]]) -> Array:
+def pad_edges(x: Array, value: ArrayLike, padding: Sequence[tuple[Dim, Dim]]) -> Array:
     if all(low == 0 and high == 0 for low, high in padding):
         return x
     shape = [low + dim + high for dim, (low, high) in zip(x.shape, padding)]
     return kernel("pad_edges", x, jnp.asarray(value, x.dtype), shape=shape, padding=tuple(padding))
 
 
-def pad_axis(x: Array, value: Any, axis: int, low: Dim, high: Dim) -> Array:
+def pad_axis(x: Array, value: ArrayLike, axis: int, low: Dim, high: Dim) -> Array:
     return pad_edges(x, value, replaced(((0, 0),) * x.ndim, axis, (low, high)))
 
 
@@ -143,7 +144,7 @@ def running(combine: Combine, arrays: Sequence[Array], axis: int) -> Sequence[Ar
     """An inclusive scan with an associative `combine`, in a logarithmic number of steps."""
     length = arrays[0].shape[axis]
 
-    def step(distance: Any, current: Sequence[Array]) -> list[Array]:
+    def step(distance: ArrayLike, current: Sequence[Array]) -> list[Array]:
         earlier = lax.max(arange(length) - distance, np.int32(0))
         merged = combine([take(x, earlier, axis) for x in current], current)
         reaches = positions(current[0], axis) >= distance

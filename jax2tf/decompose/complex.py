@@ -5,10 +5,10 @@ The inverse functions follow Kahan, "Branch cuts for complex elementary function
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jax2tf.decompose.approximation import choose, times_sign
 from jax2tf.ir.table import Function, Table
@@ -35,7 +35,7 @@ def _over_i(z: Array) -> Array:
     return _complex(z.imag, -z.real)
 
 
-def _scaled(z: Array, factor: Any) -> Array:
+def _scaled(z: Array, factor: ArrayLike) -> Array:
     return _complex(z.real * factor, z.imag * factor)
 
 

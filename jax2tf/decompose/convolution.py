@@ -36,7 +36,7 @@ def channels_last(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    precision: Any,
+    precision: lax.PrecisionLike,
     preferred_element_type: np.dtype | None,
     out_shape: Shape,
     out_dtype: np.dtype,

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
 from jax2tf.decompose.common import arange, reshape, where
@@ -42,8 +43,8 @@ def dot_general(
     lhs: Array,
     rhs: Array,
     *,
-    dimension_numbers: Any,
-    precision: Any,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike,
     preferred_element_type: np.dtype | None,
     out_shape: Shape,
     out_dtype: np.dtype,
@@ -89,9 +90,9 @@ def ragged_dot(
     rhs: Array,
     group_sizes: Array,
     *,
-    ragged_dot_dimension_numbers: Any,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
     preferred_element_type: np.dtype | None,
-    group_offset: Any,
+    group_offset: Array | None,
 ) -> Array:
     """One dense product for each group, of which each row keeps its own group's."""
     numbers = ragged_dot_dimension_numbers
@@ -110,7 +111,7 @@ def ragged_dot(
         layout = (lhs_sum, renumbered(rhs_sum)), (lhs_batch, renumbered(rhs_batch))
         return lax.dot_general(a, b, layout, preferred_element_type=preferred_element_type)
 
-    def only(group: int, x: Array, axis: int, otherwise: Any = 0) -> Array:
+    def only(group: int, x: Array, axis: int, otherwise: ArrayLike = 0) -> Array:
         return where(lax.broadcast_in_dim(mask[group], x.shape, (axis,)), x, otherwise)
 
     groups = range(group_sizes.shape[0])

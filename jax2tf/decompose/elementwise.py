@@ -1,7 +1,6 @@
 """Elementwise primitives on floats and booleans, and the order of complex numbers."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,7 @@ DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
 
-def binary(name: str, x: Array, y: Any) -> Array:
+def binary(name: str, x: Array, y: Array | np.ndarray) -> Array:
     return kernel(name, x, y, shape=lax.broadcast_shapes(x.shape, y.shape))
 
 
@@ -118,12 +117,12 @@ def float_remainder(x: Array, y: Array) -> Array:
 
 
 @decomposition("conj")
-def conjugate_of_real(x: Array, *, input_dtype: Any = None) -> Array:
+def conjugate_of_real(x: Array, *, input_dtype: np.dtype | None = None) -> Array:
     return lax.complex(x, jnp.zeros_like(x))
 
 
 @decomposition("sharding_constraint")
-def without_sharding(x: Array, *, sharding: Any) -> Array:
+def without_sharding(x: Array, *, sharding: object) -> Array:
     return x
 
 

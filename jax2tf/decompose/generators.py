@@ -7,18 +7,17 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax2tf.dims import Dim, Shape
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
-Shape = tuple[Any, ...]
 
 _THREEFRY_PARITY = np.uint32(0x1BD11BDA)
 _THREEFRY_ROUNDS = 20
@@ -125,7 +124,7 @@ def _joined(low: Array, high: Array) -> Array:
     return low.astype(np.uint64) + (high.astype(np.uint64) << np.uint64(32))
 
 
-def _draw_philox(state: Sequence[Array], shape: Shape, wide: bool) -> tuple[Array, Any]:
+def _draw_philox(state: Sequence[Array], shape: Shape, wide: bool) -> tuple[Array, Dim]:
     size = math.prod(shape)
     per_block = 2 if wide else 4
     blocks = (size + per_block - 1) // per_block
@@ -136,7 +135,7 @@ def _draw_philox(state: Sequence[Array], shape: Shape, wide: bool) -> tuple[Arra
     return lax.slice(jnp.stack(words, axis=1).ravel(), [0], [size]).reshape(shape), blocks
 
 
-def _draw_threefry(state: Sequence[Array], shape: Shape, wide: bool) -> tuple[Array, Any]:
+def _draw_threefry(state: Sequence[Array], shape: Shape, wide: bool) -> tuple[Array, Dim]:
     def draw(shape: Shape) -> list[Array]:
         index = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
         return threefry2x32(*state[:2], *_advanced(state[2:], index))
@@ -167,7 +166,9 @@ def _paired_axis(shape: Shape) -> int:
 
 
 @decomposition("rng_bit_generator")
-def rng_bit_generator(key: Array, *, shape: Shape, dtype: Any, algorithm: Any) -> list[Array]:
+def rng_bit_generator(
+    key: Array, *, shape: Shape, dtype: np.dtype, algorithm: object
+) -> list[Array]:
     """XLA's state is a 64-bit key and a 64-bit counter. Its default on CPU is Philox."""
     packed = key.dtype == np.uint64
     if packed:

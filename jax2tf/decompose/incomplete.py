@@ -1,7 +1,6 @@
 """The regularised incomplete gamma and beta functions, summed until every element converges."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax2tf.decompose.approximation import answer_of_jax, choose
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
@@ -36,7 +36,7 @@ def _gamma_sum(
         term = term * choose(upper, numerator * quotient, x / (a + n))
         return total + term, term, quotient
 
-    def step(carry: Any) -> Any:
+    def step(carry: Tree) -> Tree:
         n, active, states = carry
         if with_slope:
             tangents = (jnp.ones_like(a), states[1])
@@ -113,7 +113,7 @@ def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
     def off_zero(value: Array) -> Array:
         return choose(lax.abs(value) < eps / 2, eps / 2, value)
 
-    def step(carry: Any) -> Any:
+    def step(carry: Tree) -> Tree:
         m, active, fraction, above, below = carry
         even = m * (b - m) * x / ((a + (2 * m - 1)) * (a + 2 * m))
         odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + (2 * m + 1)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -91,7 +91,7 @@ def gather(
     unique_indices: bool,
     indices_are_sorted: bool,
     mode: lax.GatherScatterMode,
-    fill_value: Any,
+    fill_value: float | None,
     out_shape: Shape,
 ) -> Array:
     numbers, batch = dimension_numbers, indices.shape[:-1]

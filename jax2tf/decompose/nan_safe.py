@@ -17,11 +17,11 @@ maximum = functools.partial(_pick, lax.gt)
 minimum = functools.partial(_pick, lax.lt)
 
 
-def _reduce(pick: Any, start: float, x: Array, *, axes: Sequence[int]) -> Array:
+def _reduce(pick: Callable[..., Array], start: float, x: Array, *, axes: Sequence[int]) -> Array:
     return lax.reduce(x, np.array(start, x.dtype), lambda a, b: pick(a, b), axes)
 
 
-def _pool(pick: Any, start: float, x: Array, **window: Any) -> Array:
+def _pool(pick: Callable[..., Array], start: float, x: Array, **window: Any) -> Array:
     return lax.reduce_window(x, np.array(start, x.dtype), lambda a, b: pick(a, b), **window)
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +30,7 @@ def _in_pairs(node: Node, target: Target) -> bool:
 _of_pairs = functools.partial(decomposition, when=_in_pairs)
 
 
-def _bilinear(product: Callable[[Any, Any], Array], x: Any, y: Any) -> Array:
+def _bilinear(product: Callable[..., Array], x: Array, y: Array | np.ndarray) -> Array:
     if not is_complex(x.dtype):
         return lax.complex(product(x, y.real), product(x, y.imag))
     if not is_complex(y.dtype):
@@ -46,7 +45,7 @@ _of_pairs("ne")(lambda x, y: (x.real != y.real) | (x.imag != y.imag))
 
 
 @_of_pairs("conj")
-def conjugate(z: Array, *, input_dtype: Any = None) -> Array:
+def conjugate(z: Array, *, input_dtype: np.dtype | None = None) -> Array:
     return lax.complex(z.real, -z.imag) if is_complex(z.dtype) else NotImplemented
 
 
@@ -62,7 +61,12 @@ def divide(x: Array, y: Array) -> Array:
 
 @_of_pairs("dot_general")
 def dot_general(
-    lhs: Array, rhs: Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: Any
+    lhs: Array,
+    rhs: Array,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike,
+    preferred_element_type: np.dtype | None,
 ) -> Array:
     if preferred_element_type is not None and not is_complex(np.dtype(preferred_element_type)):
         return NotImplemented

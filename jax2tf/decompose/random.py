@@ -5,43 +5,44 @@ not the same as a draw per key.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jax2tf.dims import Shape
 from jax2tf.frontend import compat_random
+from jax2tf.frontend.compat_random import PRNGImpl
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
-Shape = tuple[Any, ...]
 
-
-def _mapped(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+def _mapped(function: Callable[..., Tree], rank: int) -> Callable[..., Tree]:
     for _ in range(rank):
         function = jax.vmap(function)
     return function
 
 
-def _for_each_key(function: Callable[[Array], Any], keys: Array, impl: Any) -> Any:
+def _for_each_key(function: Callable[[Array], Tree], keys: Array, impl: PRNGImpl) -> Tree:
     return _mapped(function, keys.ndim - len(impl.key_shape))(keys)
 
 
 @decomposition("random_seed")
-def random_seed(seeds: Array, *, impl: Any) -> Array:
+def random_seed(seeds: Array, *, impl: PRNGImpl) -> Array:
     return _mapped(impl.seed, seeds.ndim)(seeds)
 
 
 @decomposition("random_split")
-def random_split(keys: Array, *, shape: Shape, impl: Any) -> Array:
+def random_split(keys: Array, *, shape: Shape, impl: PRNGImpl) -> Array:
     return _for_each_key(lambda key: impl.split(key, shape), keys, impl)
 
 
 @decomposition("random_fold_in")
-def random_fold_in(keys: Array, data: Array, *, impl: Any) -> Array:
+def random_fold_in(keys: Array, data: Array, *, impl: PRNGImpl) -> Array:
     key_rank = keys.ndim - len(impl.key_shape)
     if key_rank == 0:
         return _mapped(lambda datum: impl.fold_in(keys, datum), data.ndim)(data)
@@ -60,7 +61,7 @@ def random_fold_in(keys: Array, data: Array, *, impl: Any) -> Array:
 
 @decomposition("random_bits")
 def random_bits(
-    keys: Array, *, bit_width: int, shape: Shape, impl: Any, num_streams: int = 1
+    keys: Array, *, bit_width: int, shape: Shape, impl: PRNGImpl, num_streams: int = 1
 ) -> list[Array]:
     def draw(key: Array) -> list[Array]:
         if num_streams == 1:
@@ -71,23 +72,23 @@ def random_bits(
 
 
 @decomposition("raw_bits")
-def raw_bits(keys: Array, *, shape: Shape, impl: Any) -> list[Array]:
+def raw_bits(keys: Array, *, shape: Shape, impl: PRNGImpl) -> list[Array]:
     return list(_for_each_key(lambda key: compat_random.raw_streams(impl, key, shape), keys, impl))
 
 
-def _typed(keys: Array, impl: Any) -> Array:
+def _typed(keys: Array, impl: PRNGImpl) -> Array:
     return jax.random.wrap_key_data(keys, impl=impl)
 
 
 @decomposition("random_gamma")
-def random_gamma(keys: Array, a: Array, *, log_space: bool, impl: Any) -> Array:
+def random_gamma(keys: Array, a: Array, *, log_space: bool, impl: PRNGImpl) -> Array:
     if 0 in a.shape:
         return a
     return compat_random.sample_gamma(_typed(keys, impl), a, log_space)
 
 
 @decomposition("random_poisson")
-def random_poisson(keys: Array, rate: Array, *, dtype: Any, impl: Any) -> Array:
+def random_poisson(keys: Array, rate: Array, *, dtype: np.dtype, impl: PRNGImpl) -> Array:
     if 0 in rate.shape:
         return jnp.zeros(rate.shape, dtype)
     return compat_random.sample_poisson(_typed(keys, impl), rate, dtype)

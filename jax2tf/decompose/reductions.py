@@ -3,12 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
 from jax2tf.decompose.common import (
@@ -63,7 +63,7 @@ def _tree(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
     return [reshape(x, *x.shape[1:]) for x in arrays]
 
 
-def _reduce_with(function: Binary, identity: Any, x: Array, *, axes: Sequence[int]) -> Array:
+def _reduce_with(function: Binary, identity: ArrayLike, x: Array, *, axes: Sequence[int]) -> Array:
     rows = _reduced_axes_first(x, axes)
     if dims.may_be_empty(rows.shape[:1]):
         first = jnp.full((1, *rows.shape[1:]), np.array(identity).astype(x.dtype))
@@ -108,7 +108,14 @@ def _arg_by_kernel(largest: bool, x: Array, axis: int) -> Array:
     return kernel("arg_extreme", x, shape=shape, dtype=np.int32, axis=axis, largest=largest)
 
 
-def _arg(find: Any, largest: bool, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+def _arg(
+    find: Callable[..., Array],
+    largest: bool,
+    x: Array,
+    *,
+    axes: Sequence[int],
+    index_dtype: np.dtype,
+) -> Array:
     return find(largest, x, axes[0]).astype(index_dtype)
 
 
@@ -126,7 +133,7 @@ def arg_extreme(x: Array, *, axis: int, largest: bool) -> Array:
 
 
 def reduce_leading_axis(
-    jaxpr: Any, consts: Sequence[Any], arrays: Sequence[Array], initial: Sequence[Array]
+    jaxpr: compat.Jaxpr, consts: Sequence[Array], arrays: Sequence[Array], initial: Sequence[Array]
 ) -> Sequence[Array]:
     """Reduce with a user's computation on scalars."""
 
@@ -149,7 +156,7 @@ def reduce_leading_axis(
 
 @decomposition("reduce")
 def reduce(
-    *operands: Array, computation: Any, jaxpr: Any, dimensions: Sequence[int]
+    *operands: Array, computation: object, jaxpr: compat.Jaxpr, dimensions: Sequence[int]
 ) -> Sequence[Array]:
     arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     arrays = tuple(_reduced_axes_first(x, dimensions) for x in arrays)

@@ -44,7 +44,7 @@ _COMBINE: dict[str, Combine] = {
 }
 
 
-def _on_rows(name: str, x: Array, rows: Array, updates: Array, **params: Any) -> Array:
+def _on_rows(name: str, x: Array, rows: Array, updates: Array, **params: object) -> Array:
     return kernel(name, x, rows, updates, shape=x.shape, **params)
 
 
@@ -54,8 +54,8 @@ def scatter(
     indices: Array,
     updates: Array,
     *,
-    update_jaxpr: Any,
-    update_consts: Sequence[Any],
+    update_jaxpr: compat.Jaxpr,
+    update_consts: Sequence[Array],
     dimension_numbers: lax.ScatterDimensionNumbers,
     indices_are_sorted: bool,
     unique_indices: bool,
@@ -202,14 +202,16 @@ def update_by_selecting(x: Array, starts: Array, update: Array) -> Array:
     return where(inside, update, x)
 
 
-def _dynamic_update_slice(write: Any, x: Array, update: Array, *start_indices: Array) -> Array:
+def _dynamic_update_slice(
+    write: Callable[..., Array], x: Array, update: Array, *start_indices: Array
+) -> Array:
     if dims.is_empty(update.shape):
         return x
     starts = clamped_starts(x, update.shape, start_indices)
     return write(x, update, starts) if starts else update
 
 
-def _write_row(write: Any, x: Array, index: Array, row: Array) -> Array:
+def _write_row(write: Callable[..., Array], x: Array, index: Array, row: Array) -> Array:
     return write(x, reshape(row, 1, *row.shape), {0: index})
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -133,7 +132,7 @@ def approx_top_k(
     *,
     k: Dim,
     reduction_dimension: int,
-    recall_target: Any,
+    recall_target: float,
     is_max_k: bool,
     reduction_input_size_override: int,
     aggregate_to_topk: bool,

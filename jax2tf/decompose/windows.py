@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
+from jax.extend.core import Primitive
+from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
 from jax2tf.decompose.common import (
@@ -33,10 +35,12 @@ from jax2tf.decompose.common import (
 from jax2tf.decompose.reductions import reduce_leading_axis
 from jax2tf.decompose.shapes import pad
 from jax2tf.dims import Dim, Shape
+from jax2tf.frontend import compat
 from jax2tf.frontend.kernel import kernel
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Target
+from jax2tf.ir.target import Condition, Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -55,7 +59,7 @@ class Window(NamedTuple):
     dilation: Sequence[int]
     out_shape: Shape
 
-    def padded(self, x: Array, value: Any) -> Array:
+    def padded(self, x: Array, value: ArrayLike) -> Array:
         config = [(*edges, gap - 1) for edges, gap in zip(self.padding, self.spacing)]
         shape = [a + max_dim((n - 1) * (g + 1) + 1, 0) + b for n, (a, b, g) in zip(x.shape, config)]
         value = jnp.asarray(value, x.dtype)
@@ -63,7 +67,7 @@ class Window(NamedTuple):
             return lax.broadcast(value, shape)
         return pad(x, value, padding_config=config, out_shape=tuple(shape))
 
-    def contents(self, x: Array, value: Any) -> Array:
+    def contents(self, x: Array, value: ArrayLike) -> Array:
         """Shaped [element of the window, *result], in row-major order within the window."""
         x, count = self.padded(x, value), math.prod(self.sizes)
         if dims.is_static(count) and count <= _MOST_SLICES:
@@ -90,10 +94,12 @@ def is_same_padding(
     return list(map(tuple, padding)) == list(map(tuple, same))
 
 
-def _windowed(name: str, when: Any = None) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _windowed(
+    name: str, when: Condition | None = None
+) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
     """Register `function(x, window)` for a primitive with the usual window parameters."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: Callable[..., Tree]) -> Callable[..., Tree]:
         @decomposition(name, when=when)
         def adapter(
             x: Array,
@@ -113,7 +119,13 @@ def _windowed(name: str, when: Any = None) -> Callable[[Callable[..., Any]], Cal
     return register
 
 
-def _separably(combine: Any, reduce: Any, x: Array, w: Window, identity: Any) -> Array:
+def _separably(
+    combine: Callable[[Array, Array], Array],
+    reduce: Callable[..., Array],
+    x: Array,
+    w: Window,
+    identity: ArrayLike,
+) -> Array:
     x = w.padded(x, identity)
     for axis in w.axes():
         count, stride, gap, length = (
@@ -216,8 +228,8 @@ def average_without_padding(x: Array, w: Window) -> Array:
 @decomposition("reduce_window")
 def reduce_window(
     *operands: Array,
-    jaxpr: Any,
-    consts: Sequence[Any],
+    jaxpr: compat.Jaxpr,
+    consts: Sequence[Array],
     window_dimensions: Sequence[Dim],
     window_strides: Sequence[int],
     padding: Padding,
@@ -254,7 +266,7 @@ def select_and_gather_add(
     tangents: Array,
     x: Array,
     *,
-    select_prim: Any,
+    select_prim: Primitive,
     window_dimensions: Sequence[Dim],
     window_strides: Sequence[int],
     padding: Padding,
@@ -275,7 +287,7 @@ def select_and_scatter_add(
     source: Array,
     x: Array,
     *,
-    select_prim: Any,
+    select_prim: Primitive,
     window_dimensions: Sequence[Dim],
     window_strides: Sequence[int],
     padding: Padding,

@@ -13,6 +13,7 @@ from jax import Array
 from jax2tf.decompose import bits
 from jax2tf.decompose.approximation import choose
 from jax2tf.decompose.bits import BYTE, HALF, small_divmod, small_product
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
@@ -132,7 +133,7 @@ def _bitcast(x: Word, *, new_dtype: np.dtype) -> Any:
 
 
 # By primitive. Each takes words and the primitive's parameters, and may return None to decline.
-ARITHMETIC: dict[str, Callable[..., Any]] = {
+ARITHMETIC: dict[str, Callable[..., Tree]] = {
     "add": _add,
     "sub": _subtract,
     "mul": _multiply,

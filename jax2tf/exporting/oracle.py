@@ -29,7 +29,7 @@ class Oracle:
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
-        self._compiled: dict[tuple[tuple[int, ...], ...], Callable[..., list[Any]]] = {}
+        self._compiled: dict[tuple[tuple[int, ...], ...], Callable[..., list[jax.Array]]] = {}
 
     def __call__(self, feeds: Feeds, weights: Sequence[Any] | None = None) -> Feeds:
         entry, shapes = self._entry, tuple(x.shape for x in feeds.values())
@@ -60,8 +60,10 @@ class Oracle:
         """Of the weights at these places. For complex numbers, it is the conjugate of JAX's."""
         entry = self._entry
 
-        def pulled_back(inputs: list[Any], arrays: list[Any], upstream: Feeds) -> list[Any]:
-            def outputs(trained: list[Any]) -> dict[str, Any]:
+        def pulled_back(
+            inputs: list[jax.Array], arrays: list[jax.Array], upstream: Feeds
+        ) -> list[jax.Array]:
+            def outputs(trained: list[jax.Array]) -> dict[str, jax.Array]:
                 given = dict(zip(places, trained))
                 results = entry.call(inputs, [given.get(i, x) for i, x in enumerate(arrays)])
                 named = dict(zip(entry.outputs, jax.tree.leaves(results)))

@@ -24,7 +24,7 @@ from jax2tf.ir.graph import Value
 from jax2tf.passes import evaluate
 from jax2tf.passes.quantise.plan import Levels, Part, Plan
 from jax2tf.passes.quantise.precision import Precision
-from jax2tf.passes.quantise.recipe import BITS, FULL, Recipe, budget_of
+from jax2tf.passes.quantise.recipe import BITS, FULL, Recipe, usual_budget
 from jax2tf.passes.quantise.rounding import Grid
 from jax2tf.passes.quantise.search import Outcome, Result, search
 
@@ -46,7 +46,7 @@ class Quantising:
         self._backend, self._recipe, self._entries, self._cases = backend, recipe, entries, cases
         self._tolerance, self._progress = tolerance, backend.settings.progress
         self.budget = recipe.budget or (
-            None if tolerance is not None else max(budget_of(recipe), least_budget)
+            None if tolerance is not None else max(usual_budget(recipe), least_budget)
         )
         # Made-up inputs say little of a model for which there are real ones.
         real = {sample.entry for sample in cases if sample.given_by_user}
@@ -147,7 +147,7 @@ class Quantising:
         plan, backend = self._plan, self._backend
         self._progress("Rounding the weights")
         if backend.missing_runtime():
-            self.outcome = Outcome({p: p.ladder[0] for p in plan.parts}, Result(0, 0), {})
+            self.outcome = Outcome({p: p.ladder[0] for p in plan.parts}, {})
             return self._write(plan.precision(self.outcome.levels), path), []
         with backend.runtimes(path) as runtimes:
 
@@ -169,7 +169,7 @@ class Quantising:
         return written, list(runtimes)
 
     def _check(self, written: Written) -> None:
-        levels, _, effects = self.outcome
+        levels, effects = self.outcome
         result = self._result(self.tally)
         is_narrow = any(part.weight and level != FULL for part, level in levels.items())
         is_asked = self._tolerance is not None or self._recipe.budget is not None
@@ -201,7 +201,7 @@ class Quantising:
             )
 
     def summary(self, float_size: int | None) -> dict[str, Any]:
-        levels, _, effects = self.outcome
+        levels, effects = self.outcome
         return {
             "precision": self._recipe.precision,
             "float_size_bytes": float_size,

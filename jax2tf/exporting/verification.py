@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Var
 
 from jax2tf import dtypes
 from jax2tf.backends.interface import Sample
@@ -155,7 +155,7 @@ def _steps(jaxpr: compat.Jaxpr, args: Sequence[Any], caller: Source | None = Non
     jaxpr = compat.closed(jaxpr)
     values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args]))
 
-    def read(atom: Any) -> Any:
+    def read(atom: Var | Literal) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:

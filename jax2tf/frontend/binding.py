@@ -1,13 +1,13 @@
 """How an export's named inputs reach the parameters of the user's function."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from jax2tf.errors import InputError
+from jax2tf.frontend.trees import Tree
 
 
-def takes_keywords(fn: Any, inputs: Sequence[str], has_state: bool = False) -> bool:
+def takes_keywords(fn: Callable[..., Tree], inputs: Sequence[str], has_state: bool = False) -> bool:
     """Whether the inputs go by name, since each is named after a parameter; else, in order."""
     first = ["params", "state"][: 1 + has_state]
     call = f"fn({', '.join([*first, *inputs])})"
@@ -40,7 +40,7 @@ def takes_keywords(fn: Any, inputs: Sequence[str], has_state: bool = False) -> b
     return False
 
 
-def _misfit(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> str:
+def _misfit(signature: inspect.Signature, /, *args: object, **kwargs: object) -> str:
     try:
         signature.bind(*args, **kwargs)
     except TypeError as error:

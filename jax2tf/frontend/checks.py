@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jax2tf.frontend import compat
 from jax2tf.ir.builder import Builder
@@ -30,7 +31,7 @@ def import_checkify(b: Builder, params: Mapping[str, Any], operands: Sequence[Va
             _add(b, *parts)
 
 
-def _equinox_callback(equation: Any) -> tuple[Any, Sequence[str]] | None:
+def _equinox_callback(equation: JaxprEqn) -> tuple[Any, Sequence[str]] | None:
     """`eqx.error_if` is a branch that calls back to raise one of its messages."""
     if equation.primitive.name != "cond" or len(equation.params["branches"]) != 2:
         return None
@@ -41,11 +42,11 @@ def _equinox_callback(equation: Any) -> tuple[Any, Sequence[str]] | None:
     return None
 
 
-def is_equinox_check(equation: Any) -> bool:
+def is_equinox_check(equation: JaxprEqn) -> bool:
     return _equinox_callback(equation) is not None
 
 
-def import_equinox(b: Builder, equation: Any, operands: Sequence[Value]) -> None:
+def import_equinox(b: Builder, equation: JaxprEqn, operands: Sequence[Value]) -> None:
     found = _equinox_callback(equation)
     assert found is not None
     (callback, messages), (branch, *arguments) = found, operands

@@ -12,10 +12,14 @@ from jax._src.interpreters import mlir, partial_eval
 from jax._src.lib import _jax
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef, AccumEffect, WriteEffect
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.typing import ArrayLike
 
+from jax2tf.dims import Dim
 from jax2tf.errors import InputError
+from jax2tf.frontend.compat_random import PRNGImpl
 from jax2tf.frontend.source import Source
+from jax2tf.frontend.trees import Tree
 
 Jaxpr = Any  # Open or closed: JAX 0.12 no longer tells them apart.
 
@@ -45,15 +49,15 @@ def equations(jaxpr: Jaxpr) -> Iterator[tuple[Any, ...]]:
             yield from ((equation, *path) for path in equations(inner))
 
 
-def substitute(jaxpr: Jaxpr, meaning: Callable[[Any], Callable[..., Any] | None]) -> Jaxpr:
+def substitute(jaxpr: Jaxpr, meaning: Callable[[JaxprEqn], Callable[..., Tree] | None]) -> Jaxpr:
     """Replace each equation, at any depth, for which `meaning` gives a function."""
 
-    def param(value: Any) -> Any:
+    def param(value: object) -> object:
         if isinstance(value, core.Jaxpr | ClosedJaxpr):
             return substitute(value, meaning)
         return tuple(map(param, value)) if type(value) is tuple else value
 
-    def replaced(equation: Any) -> Any:
+    def replaced(equation: JaxprEqn) -> JaxprEqn:
         if (function := meaning(equation)) is None:
             return equation.replace(params={k: param(v) for k, v in equation.params.items()})
         (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
@@ -66,7 +70,7 @@ def substitute(jaxpr: Jaxpr, meaning: Callable[[Any], Callable[..., Any] | None]
     return jaxpr.replace(eqns=list(map(replaced, jaxpr.eqns)))
 
 
-def scan_layout(equation: Any) -> tuple[int, int]:
+def scan_layout(equation: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "ft_in" not in equation.params:
         return equation.params["num_consts"], equation.params["num_carry"]
@@ -74,12 +78,12 @@ def scan_layout(equation: Any) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def key_impl(aval: Any) -> Any:
+def key_impl(aval: object) -> PRNGImpl | None:
     """The generator behind an array of typed keys; None for any other array."""
     return getattr(getattr(aval, "dtype", None), "_impl", None)
 
 
-def is_ref(aval: Any) -> bool:
+def is_ref(aval: object) -> bool:
     return isinstance(aval, AbstractRef)
 
 
@@ -115,30 +119,32 @@ def _with_own_refs(jaxpr: Jaxpr) -> Jaxpr:
     with jax.ensure_compile_time_eval():
         values = [c[...] if ref else c for c, ref in zip(jaxpr.consts, refs)]
 
-    def run(*args: Any) -> Any:
+    def run(*args: ArrayLike) -> list[jax.Array]:
         constants = [jax.new_ref(v) if ref else v for v, ref in zip(values, refs)]
         return core.eval_jaxpr(jaxpr.jaxpr, constants, *args)
 
     return jax.make_jaxpr(run)(*jaxpr.in_avals)
 
 
-def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, *args: ArrayLike) -> list[jax.Array]:
     return jaxpr_as_fun(closed(jaxpr))(*args)
 
 
-def bind(primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+def bind(
+    primitive: Primitive, args: Sequence[ArrayLike], params: dict[str, Any]
+) -> list[jax.Array]:
     """Apply a primitive as its equation would."""
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
 
 
-def own_lowering(primitive: Any) -> Callable[..., Any] | None:
+def own_lowering(primitive: Primitive) -> Callable[..., Tree] | None:
     """The rule that lowers a primitive to StableHLO on platforms with no rule of their own."""
     entry = mlir._lowerings.get(primitive)
     return entry.rule if entry else None
 
 
-def lowering_in_jax(primitive: Any) -> Callable[..., Any] | None:
+def lowering_in_jax(primitive: Primitive) -> Callable[..., Tree] | None:
     """The JAX function that a primitive is lowered through, where it has one."""
     rule = own_lowering(primitive)
     if getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
@@ -147,20 +153,22 @@ def lowering_in_jax(primitive: Any) -> Callable[..., Any] | None:
     return dict(zip(rule.__code__.co_freevars, rule.__closure__))["fun"].cell_contents
 
 
-def hlo_sharding(sharding: Any, rank: int) -> Any:
+def hlo_sharding(sharding: object, rank: int) -> Any:
     """XLA's form of a sharding, or None where it says nothing or names a single device."""
     if not isinstance(sharding, jax.sharding.Sharding) or sharding.num_devices <= 1:
         return None
     return sharding._to_xla_hlo_sharding(rank)
 
 
-def primitives_by_name() -> dict[str, Any]:
+def primitives_by_name() -> dict[str, Primitive]:
     """Every primitive that JAX can lower, from the modules imported so far."""
     tables = [mlir._lowerings, *mlir._platform_specific_lowerings.values()]
     return {primitive.name: primitive for table in tables for primitive in table}
 
 
-def lower_to_nothing(ctx: Any, *args: Any, **params: Any) -> list[Any]:
+def lower_to_nothing(
+    ctx: mlir.LoweringRuleContext, *args: object, **params: object
+) -> list[object]:
     ctx.set_tokens_out(ctx.tokens_in)
     return []
 
@@ -185,7 +193,7 @@ def exported_shardings(exported: jax.export.Exported) -> tuple[list[Any], list[A
     )
 
 
-def constraints_of(dim: Any) -> list[str]:
+def constraints_of(dim: Dim) -> list[str]:
     """The constraints in a free dimension's scope, in JAX's own spelling."""
     relations = {"GEQ": ">=", "EQ": "=="}
     return [f"{c.e1} {relations[c.cmp.name]} {c.e2}" for c in dim.scope._explicit_constraints]
@@ -196,7 +204,7 @@ def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
     if len(jaxpr.eqns) != 1 or (call := jaxpr.eqns[0]).primitive.name != "jit":
         return {}
 
-    def of(own: Sequence[Any], inner: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    def of(own: Sequence[Any], inner: Sequence[Any], shardings: Sequence[object]) -> list[Any]:
         given = {id(v): s for v, s in zip(inner, shardings) if hlo_sharding(s, v.aval.ndim)}
         return [given.get(id(var)) for var in own]
 
@@ -207,7 +215,7 @@ def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
     return {name: values for name, values in found.items() if any(s is not None for s in values)}
 
 
-def compiled(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
+def compiled(jaxpr: Jaxpr) -> Callable[..., list[jax.Array]]:
     """Under `jit`, with the jaxpr's constants passed in, so that no weight is copied into code."""
     run = jax.jit(lambda consts, args: core.eval_jaxpr(jaxpr.jaxpr, consts, *args))
     return lambda *args: run(list(jaxpr.consts), list(args))

@@ -6,6 +6,8 @@ from typing import Any
 from jax._src import callback, core, effects
 from jax._src.interpreters import mlir
 
+from jax2tf.frontend.trees import Tree
+
 
 class HostEffect(effects.Effect):
     """Keeps a call from being dropped or duplicated."""
@@ -32,7 +34,10 @@ def is_eager() -> bool:
 
 
 def lower_to_host(
-    ctx: Any, function: Callable[..., Any], operands: Sequence[Any], effect: HostEffect | None
+    ctx: Any,
+    function: Callable[..., Tree],
+    operands: Sequence[Any],
+    effect: HostEffect | None,
 ) -> Sequence[Any]:
     ordered = effect is ORDERED
     results, token, _ = callback.emit_python_callback(

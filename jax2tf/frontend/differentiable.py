@@ -7,16 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from jax2tf.dims import is_static
 from jax2tf.frontend import compat
+from jax2tf.frontend.trees import Tree
 
 
 def in_differentiable_form(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
     return compat.substitute(jaxpr, _form)
 
 
-def _form(equation: Any) -> Callable[..., Any] | None:
+def _form(equation: Any) -> Callable[..., Tree] | None:
     if equation.primitive.name != "conv_general_dilated":
         return None
     params, image = equation.params, equation.invars[0].aval
@@ -35,7 +37,7 @@ def _form(equation: Any) -> Callable[..., Any] | None:
     return functools.partial(_unstrided_convolution, equation)
 
 
-def _unstrided_convolution(equation: Any, image: jax.Array, kernel: jax.Array) -> jax.Array:
+def _unstrided_convolution(equation: JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.Array:
     params = equation.params
     numbers, spatial = params["dimension_numbers"], image.ndim - 2
     padding, strides = [(0, 0, 0)] * image.ndim, [1] * image.ndim

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from jax2tf import dims
@@ -37,13 +38,13 @@ DEFAULT_SIGNATURE = "serving_default"
 class Signature:
     """A further function of the same weights. The fields are as `export`'s arguments."""
 
-    fn: Callable[..., Any]
-    inputs: Mapping[str, Any]
+    fn: Callable[..., Tree]
+    inputs: Mapping[str, Tree]
     _: dataclasses.KW_ONLY
     constraints: Sequence[str] = ()
-    examples: Sequence[Mapping[str, Any]] = ()
+    examples: Sequence[Mapping[str, Tree]] = ()
     preprocess: Any = None
-    postprocess: Callable[[Any], Any] | None = None
+    postprocess: Callable[[Tree], Tree] | None = None
 
 
 class Entry:
@@ -96,15 +97,15 @@ class Entry:
         check_distinct(names := self.own_outputs + self.state_outputs, "outputs")
         self.outputs = dict(zip(names, map(physical, self.jaxpr.out_avals)))
         self.outputs_as_written = [names[place] for place in order] + self.state_outputs
-        self.output_tree: Any = jax.tree.structure(results)
+        self.output_tree: PyTreeDef = jax.tree.structure(results)
         self.renamed_outputs = dict(renamed_outputs(results))
 
     def call(self, inputs: Sequence[ArrayLike], arrays: Sequence[ArrayLike]) -> Tree:
         return self._run(inputs, arrays)[:2]
 
     def _run(
-        self, inputs: Sequence[Any], arrays: Sequence[ArrayLike]
-    ) -> tuple[Tree, list[Any], dict[int, Any]]:
+        self, inputs: Sequence[Tree], arrays: Sequence[ArrayLike]
+    ) -> tuple[Tree, list[ArrayLike], dict[int, jax.Array]]:
         """The outputs, the new state, and by place the weights that the call has replaced."""
         state, parameters = self.state, self.parameters
         impls = self.own_inputs.key_impls | state.key_impls
@@ -181,8 +182,8 @@ class Reset(Entry):
         super().__init__(RESET_SIGNATURE, Signature(lambda *_: None, {}), parameters, state)
 
     def _run(
-        self, inputs: Sequence[Any], arrays: Sequence[ArrayLike]
-    ) -> tuple[Tree, list[Any], dict[int, Any]]:
+        self, inputs: Sequence[Tree], arrays: Sequence[ArrayLike]
+    ) -> tuple[Tree, list[ArrayLike], dict[int, jax.Array]]:
         return _done(), list(map(_compact, self.state.initial.values())), {}
 
 

@@ -6,13 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.typing import ArrayLike
 
 from jax2tf import dtypes
 from jax2tf.errors import InputError
 from jax2tf.frontend import checks, compat
+from jax2tf.frontend.compat_random import PRNGImpl
 from jax2tf.frontend.kernel import kernel_p
 from jax2tf.frontend.source import Source
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.builder import Builder, Result
 from jax2tf.ir.graph import Graph, Value, prune
 
@@ -43,7 +47,7 @@ def physical(aval: Any) -> Result:
     return shape, dtypes.BOOL if aval.dtype == jax.dtypes.float0 else np.dtype(aval.dtype)
 
 
-def physical_array(data: Any, aval: Any) -> Any:
+def physical_array(data: Any, aval: ShapedArray) -> Any:
     if compat.key_impl(aval):
         with jax.ensure_compile_time_eval():
             return jax.random.key_data(data)
@@ -63,7 +67,7 @@ def import_jaxpr(jaxpr: compat.Jaxpr) -> Graph:
     return prune(builder.finish(inputs, inline_jaxpr(builder, jaxpr, inputs, locate=True)))
 
 
-def trace(function: Callable[..., Any], operands: Sequence[Value]) -> compat.Jaxpr:
+def trace(function: Callable[..., Tree], operands: Sequence[Value]) -> compat.Jaxpr:
     """Trace one of our own functions on arrays like `operands`, whatever the user's settings."""
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -76,12 +80,12 @@ def inline_jaxpr(
     """Add a jaxpr's equations. Unless `locate` is set, they keep the builder's source line."""
     jaxpr = compat.closed(jaxpr)
 
-    def constant(data: Any, aval: Any) -> Value:
+    def constant(data: object, aval: Any) -> Value:
         if isinstance(data, jax.core.Tracer):
             raise jax.errors.TracerArrayConversionError(data)
         return builder.constant(physical_array(data, aval), physical(aval)[1], shared=True)
 
-    def read(atom: Any) -> Value:
+    def read(atom: Var | Literal) -> Value:
         return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
 
     body = jaxpr.jaxpr
@@ -98,7 +102,9 @@ def inline_jaxpr(
     return list(map(read, body.outvars))
 
 
-def _import_equation(b: Builder, equation: Any, args: list[Value], locate: bool) -> list[Value]:
+def _import_equation(
+    b: Builder, equation: JaxprEqn, args: list[Value], locate: bool
+) -> list[Value]:
     name, params = equation.primitive.name, equation.params
     results = [physical(var.aval) for var in equation.outvars]
 
@@ -199,14 +205,14 @@ class _Original:
 
     __slots__ = ("_key_impls", "params", "primitive")
 
-    def __init__(self, equation: Any) -> None:
+    def __init__(self, equation: JaxprEqn) -> None:
         self.primitive, self.params = equation.primitive, equation.params
         self._key_impls = [compat.key_impl(var.aval) for var in equation.invars]
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: ArrayLike) -> list[jax.Array]:
         return compat.bind(self.primitive, args, self.params)
 
-    def on_data(self, *arrays: Any) -> list[jax.Array]:
+    def on_data(self, *arrays: jax.Array) -> list[jax.Array]:
         """Takes keys as the graph holds them."""
         pairs = zip(arrays, self._key_impls, strict=True)
         return self(*(jax.random.wrap_key_data(x, impl=impl) if impl else x for x, impl in pairs))
@@ -216,7 +222,7 @@ def _is_collective(params: dict[str, Any]) -> bool:
     return "axis_name" in params or "axis_index_groups" in params or "axes" in params
 
 
-def _sharded(b: Builder, values: list[Value], shardings: Sequence[Any]) -> list[Value]:
+def _sharded(b: Builder, values: list[Value], shardings: Sequence[object]) -> list[Value]:
     annotated = []
     for value, sharding in zip(values, shardings, strict=True):
         hlo = compat.hlo_sharding(sharding, value.ndim)
@@ -224,13 +230,15 @@ def _sharded(b: Builder, values: list[Value], shardings: Sequence[Any]) -> list[
     return annotated
 
 
-def _on_key_data(equation: Any, impls: list[Any]) -> Callable[..., list[Any]]:
+def _on_key_data(
+    equation: JaxprEqn, impls: list[PRNGImpl | None]
+) -> Callable[..., list[jax.Array]]:
     """An operation that moves or compares keys, as the same operation on each word of them."""
     name, params = equation.primitive.name, dict(equation.params)
     if params.get("fill_value") is not None:
         params["fill_value"] = np.iinfo(np.uint32).max
 
-    def apply(*data: jax.Array) -> list[Any]:
+    def apply(*data: jax.Array) -> list[jax.Array]:
         results = jax.vmap(
             lambda *words: compat.bind(equation.primitive, words, params),
             in_axes=tuple(-1 if impl else None for impl in impls),
@@ -246,7 +254,7 @@ def _on_key_data(equation: Any, impls: list[Any]) -> Callable[..., list[Any]]:
     return apply
 
 
-def trace_flat(function: Callable[..., Any], specs: Sequence[Any]) -> tuple[compat.Jaxpr, Any]:
+def trace_flat(function: Callable[..., Tree], specs: Sequence[Tree]) -> tuple[compat.Jaxpr, Tree]:
     """Trace `function(*specs)` afresh, and return its jaxpr with the shapes of its results."""
     # JAX would otherwise reuse an earlier trace, with what the function closed over back then.
     return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*specs)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jax2tf.errors import InputError, summary
 from jax2tf.frontend import compat
@@ -29,7 +30,7 @@ class NamedTrees:
     def __init__(self, trees: Mapping[str, Tree], what: str) -> None:
         check_depth(trees, what)
         self._trees = dict(trees)
-        self._structure: Any
+        self._structure: PyTreeDef
         paths, self._structure = jax.tree.flatten_with_path(self._trees)
         self._order = written_order(self._trees)
         names = legal_names([path_name(paths[place][0], "_") for place in self._order], what)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 
+from jax2tf.dims import Dim
+
 kernel_p = Primitive("jax2tf_kernel")
 kernel_p.multiple_results = True
 kernel_p.def_abstract_eval(
@@ -16,7 +18,7 @@ kernel_p.def_abstract_eval(
 
 
 def kernel_with_results(
-    name: str, /, *operands: Any, results: Sequence[tuple[Sequence[Any], Any]], **params: Any
+    name: str, /, *operands: Any, results: Sequence[tuple[Sequence[Any], Any]], **params: object
 ) -> list[jax.Array]:
     """Trace one node called `name`; `results` holds the shape and dtype of each result."""
     return kernel_p.bind(
@@ -28,7 +30,7 @@ def kernel_with_results(
 
 
 def kernel(
-    name: str, /, *operands: Any, shape: Sequence[Any], dtype: Any = None, **params: Any
+    name: str, /, *operands: Any, shape: Sequence[Dim], dtype: Any = None, **params: object
 ) -> jax.Array:
     """Trace one node with one result, by default of its first operand's dtype."""
     dtype = operands[0].dtype if dtype is None else dtype

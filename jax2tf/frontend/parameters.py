@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from jax2tf.errors import InputError
@@ -41,7 +42,7 @@ class Parameters:
     def __init__(self, params: Tree) -> None:
         check_depth(params, "params")
         self.given = plain_containers(params)
-        self._tree: Any = jax.tree.structure(self.given)
+        self._tree: PyTreeDef = jax.tree.structure(self.given)
         named = list(named_leaves(self.given))
         self._leaves = [_as_array(leaf.value) for leaf in named]
         if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self._leaves):

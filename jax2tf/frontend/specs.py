@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from jax.export import SymbolicScope
 
+from jax2tf.dims import Dim, Shape
 from jax2tf.errors import InputError
+from jax2tf.frontend.trees import Tree
 
 MAX_SPEC_LENGTH = 256
 MAX_POWER = 16
@@ -63,7 +66,7 @@ _PARSE_ERRORS = (
 class InputSpec:
     """One input of a model. Free dimensions are JAX's symbolic ones."""
 
-    shape: tuple[Any, ...]
+    shape: Shape
     dtype: np.dtype
     example: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
@@ -74,13 +77,13 @@ class InputSpec:
 class _Draft(NamedTuple):
     """A spec before it has a scope. A dimension is a size, a text, a symbolic value or None."""
 
-    dims: Sequence[Any]
+    dims: Sequence[Dim]
     dtype: np.dtype
     example: np.ndarray | None = None
 
 
 def parse_inputs(
-    inputs: Mapping[str, Any], constraints: Sequence[str] = ()
+    inputs: Mapping[str, Tree], constraints: Sequence[str] = ()
 ) -> dict[str, InputSpec]:
     """Reads named inputs into specs whose free dimensions all share one symbolic scope.
 
@@ -239,7 +242,7 @@ def _anonymous_name(axis: int, taken: set[str]) -> str:
     return name
 
 
-def _scope(dims: Sequence[Any], constraints: Sequence[str]) -> Any:
+def _scope(dims: Sequence[Dim], constraints: Sequence[str]) -> Any:
     from jax import export
 
     given = {id(dim.scope): dim.scope for dim in dims if hasattr(dim, "scope")}
@@ -264,7 +267,7 @@ def _scope(dims: Sequence[Any], constraints: Sequence[str]) -> Any:
         ) from None
 
 
-def _dimension(name: str, dim: Any, scope: Any) -> Any:
+def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Any:
     from jax import export
 
     if getattr(dim, "scope", None) is scope:

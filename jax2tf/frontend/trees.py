@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax.experimental import checkify
+from jax.tree_util import PyTreeDef
 
 from jax2tf.errors import InputError
 
@@ -135,7 +136,7 @@ def written_order(tree: Tree) -> list[int]:
         for node in jax.tree.leaves(part, is_leaf=_is_sorted_by_jax):
             yield from leaves(list(node.values())) if _is_sorted_by_jax(node) else [node]
 
-    structure: Any = jax.tree.structure(tree)
+    structure: PyTreeDef = jax.tree.structure(tree)
     return list(leaves(in_order_of(tree, structure.unflatten(range(structure.num_leaves)))))
 
 

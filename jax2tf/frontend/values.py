@@ -1,7 +1,5 @@
 """Numbers that JAX would change without a word, or that no trained model holds."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -10,7 +8,7 @@ from jax2tf.errors import InputError
 from jax2tf.frontend import compat
 
 
-def overflow(array: Any, dtype: np.dtype | None = None) -> str | None:
+def overflow(array: np.ndarray | jax.Array, dtype: np.dtype | None = None) -> str | None:
     """A number that `dtype` cannot hold; by default, the dtype that JAX narrows the array to."""
     if compat.key_impl(array) or not array.size or array.dtype.kind in "bc":
         return None
@@ -29,13 +27,13 @@ def overflow(array: Any, dtype: np.dtype | None = None) -> str | None:
     return None if kept.all() else f"{ends[~kept][0]}, which {dtype} cannot hold"
 
 
-def check_range(name: str, array: Any, dtype: np.dtype | None = None) -> None:
+def check_range(name: str, array: np.ndarray | jax.Array, dtype: np.dtype | None = None) -> None:
     if number := overflow(array, dtype):
         way_out = "widen the model's dtype" if dtype else "turn on jax_enable_x64"
         raise InputError(f"{name} holds {number}; {way_out}, or store smaller numbers")
 
 
-def count_nan(array: Any) -> int:
+def count_nan(array: np.ndarray | jax.Array) -> int:
     if compat.key_impl(array) or not dtypes.is_float(np.dtype(array.dtype)):
         return 0
     array = np.asarray(array)

@@ -2,23 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import jax
 import numpy as np
 import tensorflow as tf
+from jax.core import ShapedArray
+from jax.export import SymbolicScope
 
 from jax2tf.backends.tensorflow.context import Tensor
+from jax2tf.dims import Shape
 from jax2tf.errors import InputError, InputTypeError
 from jax2tf.frontend.importer import physical, physical_array
 from jax2tf.frontend.specs import check_shape_text
-from jax2tf.frontend.trees import plain_containers
+from jax2tf.frontend.trees import Tree, plain_containers
 
 
 class PolyShape(tuple):
     """A shape with free dimensions, spelled as a tuple: `PolyShape("b", 28, ...)`."""
 
-    def __new__(cls, *dim_specs: Any) -> "PolyShape":
+    def __new__(cls, *dim_specs: int | str | EllipsisType) -> "PolyShape":
         for spec in dim_specs:
             if not (isinstance(spec, int | str) or spec is ...):
                 raise InputError(f"a PolyShape holds ints, strings and ..., not {spec!r}")
@@ -35,7 +39,7 @@ class PolyShape(tuple):
 class Spec:
     """What is known of an argument. None stands for an unknown size or rank."""
 
-    shape: tuple[Any, ...] | None
+    shape: Shape | None
     dtype: Any
     weak_type: bool = False
 
@@ -67,17 +71,17 @@ def spec_of(value: Any) -> Spec:
     return Spec(aval.shape, aval.dtype, aval.weak_type)
 
 
-def as_tensor(value: Any, aval: Any) -> Tensor:
+def as_tensor(value: Any, aval: ShapedArray) -> Tensor:
     dtype = physical(aval)[1]
     if tf.is_tensor(value) or hasattr(value, "__tf_tensor__"):
         return tf.cast(tf.convert_to_tensor(value), dtype)
     return tf.constant(np.asarray(physical_array(value, aval)).astype(dtype, copy=False))
 
 
-def with_free_dims(specs: Any, shapes: Any, constraints: Sequence[str], label: str) -> Any:
+def with_free_dims(specs: Tree, shapes: Tree, constraints: Sequence[str], label: str) -> Any:
     """JAX's specs for a tree of arguments, given a prefix tree of shapes as text."""
 
-    def is_shape(node: Any) -> bool:
+    def is_shape(node: object) -> bool:
         return node is None or isinstance(node, str | PolyShape)
 
     shapes = plain_containers(shapes)
@@ -111,7 +115,7 @@ def with_free_dims(specs: Any, shapes: Any, constraints: Sequence[str], label: s
     return jax.tree.unflatten(tree, leaves)
 
 
-def _free_spec(spec: Spec, text: Any, scope: Any, name: str) -> jax.ShapeDtypeStruct:
+def _free_spec(spec: Spec, text: object, scope: SymbolicScope, name: str) -> jax.ShapeDtypeStruct:
     shape: Any = spec.shape
     if text is not None:
         if not isinstance(text, str | PolyShape):

@@ -10,15 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from jax2tf import dims
 from jax2tf.backends.tensorflow.compat import eager_mode
-from jax2tf.backends.tensorflow.context import Tensor
+from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
 from jax2tf.errors import InputError, InputTypeError
 from jax2tf.frontend import compat, compat_callback
-from jax2tf.frontend.trees import plain_containers
+from jax2tf.frontend.trees import Tree, plain_containers
 from jax2tf.interop.gradients import differentiable
 from jax2tf.ir.ops import CALL_TF
 
@@ -28,7 +31,7 @@ _INFERRED: Any = object()
 class StandIns:
     """JAX values that receive the gradients of TensorFlow variables, within `convert`."""
 
-    def __init__(self, variables: Sequence[Any] = (), values: Sequence[Any] = ()) -> None:
+    def __init__(self, variables: Sequence[tf.Variable] = (), values: Sequence[Any] = ()) -> None:
         self.values = {variable.ref(): value for variable, value in zip(variables, values)}
 
 
@@ -37,12 +40,12 @@ STAND_INS = jax.make_user_context(StandIns())
 
 
 def call_tf(
-    callable_tf: Callable[..., Any],
+    callable_tf: Callable[..., Tree],
     has_side_effects: bool = True,
     ordered: bool = False,
-    output_shape_dtype: Any = _INFERRED,
+    output_shape_dtype: Tree = _INFERRED,
     call_tf_graph: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., Tree]:
     """Turn a function of TensorFlow tensors into one that JAX can call and transform.
 
     Args:
@@ -55,15 +58,17 @@ def call_tf(
     """
     if not callable(callable_tf):
         raise InputError(f"call_tf() takes a function, not {type(callable_tf).__name__}")
-    effect: Any = compat_callback.UNORDERED if has_side_effects else None
+    effect: compat_callback.HostEffect | None = (
+        compat_callback.UNORDERED if has_side_effects else None
+    )
     effect = compat_callback.ORDERED if ordered else effect
     callees: dict[Hashable, _Callee] = {}
 
-    def called(*args: Any, **kwargs: Any) -> Any:
+    def called(*args: Tree, **kwargs: Tree) -> Tree:
         leaves, tree = jax.tree.flatten(plain_containers((args, kwargs)))
         arrays = list(map(_as_array, leaves))
 
-        def flat(*tensors: Tensor) -> Any:
+        def flat(*tensors: Tensor) -> Tree:
             args, kwargs = jax.tree.unflatten(tree, tensors)
             return callable_tf(*args, **kwargs)
 
@@ -80,7 +85,7 @@ def call_tf(
     return called
 
 
-def variables_in(jaxpr: compat.Jaxpr) -> list[Any]:
+def variables_in(jaxpr: compat.Jaxpr) -> list[tf.Variable]:
     """The trainable variables that a jaxpr's `call_tf` equations use."""
     calls = (path[-1] for path in compat.equations(jaxpr.jaxpr))
     callees = (call.params["callee"] for call in calls if call.primitive is call_tf_p)
@@ -99,22 +104,26 @@ def _as_array(value: Any) -> jax.Array:
     return array
 
 
-def _aval(spec: Any) -> Any:
+def _aval(spec: Any) -> ShapedArray:
     dtype = getattr(spec.dtype, "as_numpy_dtype", spec.dtype)
     return jax.core.ShapedArray(tuple(spec.shape), jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _tensor_spec(aval: Any) -> tf.TensorSpec:
+def _tensor_spec(aval: ShapedArray) -> tf.TensorSpec:
     return tf.TensorSpec([dim if dims.is_static(dim) else None for dim in aval.shape], aval.dtype)
 
 
 class _Callee:
     """A TensorFlow function of flat arguments, at one set of argument types."""
 
-    result_tree: Any
+    result_tree: PyTreeDef
 
     def __init__(
-        self, function: Callable[..., Any], inputs: Sequence[Any], declared: Any, effect: Any
+        self,
+        function: Callable[..., Tree],
+        inputs: Sequence[Tree],
+        declared: Tree,
+        effect: compat_callback.HostEffect | None,
     ) -> None:
         self.function, self.inputs, self.declared, self.effect = function, inputs, declared, effect
         self._x64 = compat.x64_is_on()
@@ -152,23 +161,23 @@ class _Callee:
                 "return dense numeric tensors"
             ) from None
 
-    def run_now(self, *arrays: Any) -> list[jax.Array]:
+    def run_now(self, *arrays: ArrayLike) -> list[jax.Array]:
         with eager_mode():  # Not tf.init_scope, in which tapes record nothing.
             results = self.run(*(tf.constant(np.asarray(x)) for x in arrays))
         return [jnp.asarray(result.numpy()) for result in results]
 
     @functools.cached_property
-    def traced(self) -> Any:
+    def traced(self) -> ConcreteFunction:
         function = tf.function(lambda *tensors: self.run(*tensors), autograph=False)
         return function.get_concrete_function(*map(_tensor_spec, self.inputs))
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[tf.Variable]:
         used = self.traced.trainable_variables
         return [v for v in used if v.dtype.is_floating or v.dtype.is_complex]
 
     @property
-    def results(self) -> list[Any]:
+    def results(self) -> list[ShapedArray]:
         inferred = self.traced.structured_outputs
         if self.declared is not _INFERRED:
             return list(map(_aval, jax.tree.leaves(self.declared)))
@@ -179,7 +188,7 @@ class _Callee:
             )
         return list(map(_aval, inferred))
 
-    def pull_back(self, variables: Sequence[Any], cotangents: Sequence[Any]) -> _Callee:
+    def pull_back(self, variables: Sequence[tf.Variable], cotangents: Sequence[Any]) -> _Callee:
         """From the arguments and cotangents, to those of the variables and inexact arguments."""
         sources = differentiable(self.inputs)
 
@@ -199,15 +208,20 @@ class _Callee:
 
 
 def _apply(
-    callee: _Callee, variables: Sequence[Any], stand_ins: list[Any], arrays: list[Any]
+    callee: _Callee,
+    variables: Sequence[tf.Variable],
+    stand_ins: list[jax.Array],
+    arrays: list[jax.Array],
 ) -> list[jax.Array]:
     @jax.custom_vjp
-    def call(stand_ins: list[Any], arrays: list[Any]) -> list[jax.Array]:
+    def call(stand_ins: list[jax.Array], arrays: list[jax.Array]) -> list[jax.Array]:
         if compat_callback.is_eager():  # The function need not be one that TensorFlow can trace.
             return callee.run_now(*arrays)
         return list(call_tf_p.bind(*arrays, callee=callee))
 
-    def backward(operands: tuple[list[Any], list[Any]], upstream: list[Any]) -> tuple[Any, Any]:
+    def backward(
+        operands: tuple[list[jax.Array], list[jax.Array]], upstream: list[jax.Array]
+    ) -> tuple[Any, Any]:
         stand_ins, arrays = operands
         cotangents = [upstream[i] for i in differentiable(upstream)]
         pull_back = callee.pull_back(variables, cotangents)
@@ -215,7 +229,7 @@ def _apply(
             _apply(pull_back, variables, stand_ins, [*arrays, *cotangents]) if cotangents else []
         )
         of_arrays = dict(zip(differentiable(arrays), found[len(variables) :]))
-        of_variables: Sequence[Any] = found[: len(variables)] or [None] * len(variables)
+        of_variables: Sequence[tf.Variable] = found[: len(variables)] or [None] * len(variables)
         return of_variables, [of_arrays.get(i) for i in range(len(arrays))]
 
     call.defvjp(lambda *operands: (call(*operands), operands), backward)
@@ -228,8 +242,10 @@ call_tf_p.def_impl(lambda *arrays, callee: callee.run_now(*arrays))
 call_tf_p.def_effectful_abstract_eval(lambda *_, callee: (callee.results, {callee.effect} - {None}))
 
 
-def _lower(ctx: Any, *operands: Any, callee: _Callee) -> Sequence[Any]:
-    def on_host(*arrays: Any) -> tuple[np.ndarray, ...]:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, callee: _Callee
+) -> Sequence[Any]:
+    def on_host(*arrays: ArrayLike) -> tuple[np.ndarray, ...]:
         with eager_mode():
             results = callee.traced(*(tf.constant(np.asarray(x)) for x in arrays))
         return tuple(np.asarray(result.numpy()) for result in results)
@@ -239,8 +255,8 @@ def _lower(ctx: Any, *operands: Any, callee: _Callee) -> Sequence[Any]:
 
 def _one_example_at_a_time(
     operands: Sequence[Any], axes: Sequence[int | None], *, callee: _Callee
-) -> tuple[list[Any], list[int]]:
-    def call(example: dict[int, Any]) -> list[Any]:
+) -> tuple[list[jax.Array], list[int]]:
+    def call(example: dict[int, Any]) -> list[jax.Array]:
         return call_tf_p.bind(*(example.get(i, x) for i, x in enumerate(operands)), callee=callee)
 
     mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}

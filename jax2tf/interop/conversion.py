@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import tensorflow as tf
+from jax.tree_util import PyTreeDef
 
 from jax2tf.backends.tensorflow.compat import xla_sharding
 from jax2tf.backends.tensorflow.context import Tensor
@@ -15,7 +16,7 @@ from jax2tf.backends.tensorflow.targets import XLA, plain_tensorflow
 from jax2tf.errors import InputError, InputTypeError, Jax2TfError
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import physical, trace_flat
-from jax2tf.frontend.trees import plain_containers
+from jax2tf.frontend.trees import Tree, plain_containers
 from jax2tf.interop.arguments import as_tensor, spec_of, with_free_dims
 from jax2tf.interop.calling_tf import STAND_INS, StandIns, variables_in
 from jax2tf.interop.program import Mode, Program
@@ -25,16 +26,16 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def convert(
-    fun_jax: Callable[..., Any],
+    fun_jax: Callable[..., Tree],
     *,
-    polymorphic_shapes: Any = None,
+    polymorphic_shapes: Tree = None,
     polymorphic_constraints: Sequence[str] = (),
     with_gradient: bool = True,
     enable_xla: bool = True,
     native_serialization: bool | None = None,
     native_serialization_platforms: Sequence[str] | None = None,
     native_serialization_disabled_checks: Sequence[DisabledSafetyCheck] = (),
-) -> Callable[..., Any]:
+) -> Callable[..., Tree]:
     """Turn a JAX function into a function of TensorFlow tensors.
 
     Args:
@@ -63,7 +64,9 @@ def convert(
 
 
 def _native_options(
-    native: bool | None, platforms: Sequence[str] | None, disabled_checks: Sequence[Any]
+    native: bool | None,
+    platforms: Sequence[str] | None,
+    disabled_checks: Sequence[DisabledSafetyCheck],
 ) -> NativeOptions | None:
     implied = bool(platforms or disabled_checks)
     if native is False and implied:
@@ -79,16 +82,16 @@ def _native_options(
 
 class _Conversion(NamedTuple):
     program: Program
-    result_tree: Any
+    result_tree: PyTreeDef
     # Those that `call_tf` uses. They follow the arguments, so that they get their gradients.
-    variables: list[Any]
+    variables: list[tf.Variable]
 
 
-def _traced(function: Callable[..., Any], specs: Any, mode: Mode) -> _Conversion:
+def _traced(function: Callable[..., Tree], specs: Tree, mode: Mode) -> _Conversion:
     jaxpr, results = trace_flat(lambda args, kwargs: function(*args, **kwargs), specs)
     if variables := variables_in(jaxpr):
 
-        def with_stand_ins(args: Any, kwargs: Any, values: list[Any]) -> Any:
+        def with_stand_ins(args: Tree, kwargs: Tree, values: list[jax.Array]) -> Tree:
             with STAND_INS(StandIns(variables, values)):
                 return function(*args, **kwargs)
 
@@ -102,13 +105,13 @@ def _traced(function: Callable[..., Any], specs: Any, mode: Mode) -> _Conversion
 
 
 def convert_in_mode(
-    function: Callable[..., Any], mode: Mode, shapes: Any = None, constraints: Sequence[str] = ()
-) -> Callable[..., Any]:
+    function: Callable[..., Tree], mode: Mode, shapes: Tree = None, constraints: Sequence[str] = ()
+) -> Callable[..., Tree]:
     by_arguments: dict[Hashable, _Conversion] = {}
     # Arguments of many sizes have the same specs once their dimensions are free.
     by_specs: dict[Hashable, _Conversion] = {}
 
-    def conversion_for(leaves: list[Any], tree: Any) -> _Conversion:
+    def conversion_for(leaves: list[Any], tree: Tree) -> _Conversion:
         known = tuple(map(spec_of, leaves))
         context = (tree, compat.trace_settings())
         if (context, known) not in by_arguments:
@@ -123,7 +126,7 @@ def convert_in_mode(
             by_arguments[context, known] = by_specs[key]
         return by_arguments[context, known]
 
-    def converted(*args: Any, **kwargs: Any) -> Any:
+    def converted(*args: Tree, **kwargs: Tree) -> Tree:
         leaves, tree = jax.tree.flatten(plain_containers((args, kwargs)))
         try:
             program, result_tree, variables = conversion_for(leaves, tree)
@@ -140,17 +143,17 @@ def convert_in_mode(
     return tf.autograph.experimental.do_not_convert(converted)
 
 
-def dtype_of_val(val: Any) -> tf.DType:
+def dtype_of_val(val: object) -> tf.DType:
     """The TensorFlow dtype that JAX's rules give `val`: 32 bits wide unless x64 is enabled."""
     return tf.as_dtype(physical(jax.core.ShapedArray((), spec_of(val).dtype))[1])
 
 
 def eval_polymorphic_shape(
-    fun_jax: Callable[..., Any], *, polymorphic_shapes: Any = None
-) -> Callable[..., Any]:
+    fun_jax: Callable[..., Tree], *, polymorphic_shapes: Tree = None
+) -> Callable[..., Tree]:
     """A function from specs of the arguments to the results' specs, and their shapes as text."""
 
-    def evaluate(*args_specs: Any) -> tuple[Any, Any]:
+    def evaluate(*args_specs: Tree) -> tuple[Tree, Tree]:
         specs = with_free_dims(jax.tree.map(spec_of, args_specs), polymorphic_shapes, (), "args")
         results = jax.eval_shape(fun_jax, *specs)
         return results, jax.tree.map(lambda result: str(result.shape), results)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorflow as tf
+from jax.core import ShapedArray
 
 from jax2tf.backends.tensorflow.checks import fail
 from jax2tf.backends.tensorflow.compat import in_save_context, let_gradient_die_with_graph
@@ -14,6 +15,7 @@ from jax2tf.backends.tensorflow.context import Tensor
 from jax2tf.errors import Jax2TfError, UnsupportedError
 from jax2tf.frontend import compat
 from jax2tf.frontend.differentiable import in_differentiable_form
+from jax2tf.frontend.trees import Tree
 
 Flat = Callable[..., list[Tensor]]
 
@@ -26,11 +28,11 @@ class NoGradientError(Jax2TfError):
 NO_GRADIENT = (NoGradientError, UnsupportedError)
 
 
-def differentiable(avals: Sequence[Any]) -> list[int]:
+def differentiable(avals: Sequence[ShapedArray | jax.Array]) -> list[int]:
     return [i for i, aval in enumerate(avals) if _is_inexact(aval)]
 
 
-def _is_inexact(aval: Any) -> bool:
+def _is_inexact(aval: ShapedArray | jax.Array) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
@@ -39,8 +41,8 @@ def vjp_jaxpr(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
     jaxpr = in_differentiable_form(jaxpr)
     sources, results = differentiable(jaxpr.in_avals), differentiable(jaxpr.out_avals)
 
-    def vjp(args: list[Any], cotangents: list[Any]) -> list[Any]:
-        def primal(*varying: Any) -> list[Any]:
+    def vjp(args: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+        def primal(*varying: jax.Array) -> list[jax.Array]:
             given = dict(zip(sources, varying))
             outputs = compat.evaluate(jaxpr, *(given.get(i, x) for i, x in enumerate(args)))
             return [outputs[i] for i in results]
@@ -113,8 +115,10 @@ def _cotangent(upstream: Tensor | None, output: Tensor) -> Tensor:
     return tf.broadcast_to(upstream, tf.shape(output))
 
 
-def _with_gradient(outputs: list[Tensor], inputs: list[Tensor], gradient: Any) -> list[Tensor]:
-    def named(*upstream: Tensor, variables: Sequence[Any] | None = None) -> Any:
+def _with_gradient(
+    outputs: list[Tensor], inputs: list[Tensor], gradient: Callable[..., Tree]
+) -> list[Tensor]:
+    def named(*upstream: Tensor, variables: Sequence[tf.Variable] | None = None) -> Any:
         # TensorFlow finds variables by walking the graph. Those that matter are among the inputs.
         computed = gradient(*upstream)
         return computed if variables is None else (computed, [None] * len(variables))

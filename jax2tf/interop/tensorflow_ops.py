@@ -13,6 +13,7 @@ from jax import lax, nn
 from jax.core import max_dim, min_dim
 
 from jax2tf.dims import Dim
+from jax2tf.frontend.trees import Tree
 
 Array = jax.Array | np.ndarray
 
@@ -21,10 +22,10 @@ class Attributes(Protocol):
     def __getitem__(self, name: str) -> Any: ...
 
 
-Meaning = Callable[..., Any]
+Meaning = Callable[..., Tree]
 
 
-def _plain(function: Callable[..., Any]) -> Meaning:
+def _plain(function: Callable[..., Tree]) -> Meaning:
     return lambda attrs, *operands: function(*operands)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jax2tf.dims import Dim, Shape
 from jax2tf.ir import ops
-from jax2tf.ir.graph import Graph, Node, Origin, Value, prune
+from jax2tf.ir.graph import Graph, Node, Value, prune
 
 Result = tuple[Shape, np.dtype]
 # Returns the values that replace the node's results, or None for no match.
@@ -60,7 +61,7 @@ class Rewrites:
         return self._by_op[op]
 
 
-def params_key(params: Mapping[str, Any]) -> Hashable | None:
+def params_key(params: Mapping[str, object]) -> Hashable | None:
     """A dictionary key for equal parameters, or None where they cannot be hashed."""
     key = tuple((k, repr(v) if isinstance(v, float) else v) for k, v in sorted(params.items()))
     try:
@@ -88,7 +89,7 @@ class Builder:
         self._nodes: list[Node] = []
         self._running: list[Rewrite] = []
         self._known: dict[Hashable, list[Value]] = {}
-        self._constants: dict[Hashable, tuple[Any, Value]] = parent._constants if parent else {}
+        self._constants: dict[Hashable, tuple[object, Value]] = parent._constants if parent else {}
 
     def input(self, shape: Shape, dtype: np.dtype) -> Value:
         return Value(tuple(shape), dtype, depth=self.depth)
@@ -97,14 +98,19 @@ class Builder:
         return Graph(list(inputs), self._nodes, list(outputs))
 
     def constant(
-        self, data: Any, dtype: Any = None, *, shared: bool = False, like: Value | None = None
+        self,
+        data: object,
+        dtype: DTypeLike | None = None,
+        *,
+        shared: bool = False,
+        like: Value | None = None,
     ) -> Value:
         """Equal small ones are one value; `shared` large ones too, by identity.
 
         `like` is the constant that it stands for.
         """
         array = np.asarray(data, dtype)
-        origin = (like.origin or Origin((), like.dtype)) if like else None
+        origin = like.first_form if like else None
         value = Value(array.shape, array.dtype, const=array, origin=origin)
         if array.nbytes <= _LARGEST_SHARED_CONSTANT:
             key: Hashable = (array.dtype, array.shape, array.tobytes())
@@ -130,7 +136,7 @@ class Builder:
         op: str,
         inputs: Sequence[Value],
         results: Iterable[Result],
-        params: Mapping[str, Any],
+        params: Mapping[str, object],
         regions: Sequence[Graph] = (),
         *,
         effect: bool = False,
@@ -244,8 +250,8 @@ class Builder:
         /,
         *inputs: Value,
         shape: Shape | None = None,
-        dtype: Any = None,
-        **params: Any,
+        dtype: DTypeLike | None = None,
+        **params: object,
     ) -> Value:
         """A node with one result: by default elementwise, and of its first operand's dtype."""
         shape = broadcast_shape(inputs) if shape is None else shape
@@ -264,6 +270,25 @@ class Builder:
 
     def broadcast(self, x: Value, shape: Sequence[Dim]) -> Value:
         return x if x.shape == tuple(shape) else self.op("broadcast", x, shape=tuple(shape))
+
+    def slice(self, x: Value, starts: Sequence[Dim], shape: Sequence[Dim]) -> Value:
+        if x.shape == tuple(shape):
+            return x
+        limits = tuple(start + size for start, size in zip(starts, shape))
+        bounds = {"start_indices": tuple(starts), "limit_indices": limits, "strides": (1,) * x.ndim}
+        return self.add("slice", [x], [(tuple(shape), x.dtype)], bounds)[0]
+
+    def matmul(
+        self, x: Value, y: Value, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Value:
+        shape = (
+            *x.shape[:-2],
+            x.shape[-1 if transpose_a else -2],
+            y.shape[-2 if transpose_b else -1],
+        )
+        return self.op(
+            "matmul", x, y, shape=shape, transpose_a=transpose_a, transpose_b=transpose_b
+        )
 
     def convert(self, x: Value, dtype: np.dtype) -> Value:
         if x.dtype == dtype:

@@ -36,6 +36,10 @@ class Value:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def first_form(self) -> Origin:
+        return self.origin or Origin((), self.dtype)
+
     def made_by(self, *ops: str) -> Node | None:
         return self.node if self.node is not None and self.node.op in ops else None
 
@@ -58,6 +62,12 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
+    def operands(self) -> Iterator[Value]:
+        """Its inputs, and every use of a value in its regions."""
+        yield from self.inputs
+        for region in self.regions:
+            yield from region.operands()
+
 
 @dataclass(eq=False, slots=True)
 class Graph:
@@ -76,10 +86,12 @@ class Graph:
     def operands(self) -> Iterator[Value]:
         """Every use of a value, nested regions included."""
         for node in self.nodes:
-            yield from node.inputs
-            for region in node.regions:
-                yield from region.operands()
+            yield from node.operands()
         yield from self.outputs
+
+    def regions(self) -> list[Graph]:
+        """Itself, and those within it at any depth."""
+        return [self, *(region for node in self.walk() for region in node.regions)]
 
     def __str__(self) -> str:
         return "\n".join(self._lines({}))

@@ -10,7 +10,7 @@ import numpy as np
 from jax.export import is_symbolic_dim
 
 from jax2tf.dims import Dim, Shape
-from jax2tf.ir.graph import Node
+from jax2tf.ir.graph import Node, Value
 
 
 class Role(enum.Enum):
@@ -31,8 +31,8 @@ class Schema:
     # None stands for any number, of any dtype.
     operands: Sequence[Role] | None
     results: Sequence[Role] | None
-    params: Mapping[str, Any] = field(default_factory=dict)
-    optional: Mapping[str, Any] = field(default_factory=dict)
+    params: Mapping[str, object] = field(default_factory=dict)
+    optional: Mapping[str, object] = field(default_factory=dict)
     # Whether the shapes of operands, results and regions agree.
     fits: Callable[[Node], bool] = lambda node: True
     regions: int = 0
@@ -42,7 +42,7 @@ class Schema:
     typed: bool = True
 
 
-def is_of_type(value: Any, kind: Any) -> bool:
+def is_of_type(value: Dim, kind: Any) -> bool:
     """For classes, `Size`, literals, unions, sequences and pairs."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Literal:
@@ -138,7 +138,7 @@ def _is_cut_into(whole: Shape, parts: Sequence[Shape], axis: int) -> bool:
     return all(same((*part[:axis], total, *part[axis + 1 :]), whole) for part in parts)
 
 
-def _alike(*sides: Sequence[Any]) -> bool:
+def _alike(*sides: Sequence[Value]) -> bool:
     return len(set(map(len, sides))) == 1 and all(
         same(x.shape, first.shape) and x.dtype == first.dtype
         for first, *others in zip(*sides)

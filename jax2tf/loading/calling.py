@@ -7,21 +7,22 @@ from inspect import Parameter
 from typing import Any
 
 from jax2tf.errors import InputError
+from jax2tf.frontend.trees import Tree
 
-Arrange = Callable[[Sequence[Any]], tuple[tuple[Any, ...], dict[str, Any]]]
+Arrange = Callable[[Sequence[Any]], tuple[tuple[Any, ...], dict[str, Tree]]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
+def parameters_of(function: Callable[..., Tree]) -> list[Parameter]:
     try:
         return list(inspect.signature(_with_constructor(function)).parameters.values())
     except (TypeError, ValueError):
         return [Parameter("args", _VARIADIC[0]), Parameter("kwargs", _VARIADIC[1])]
 
 
-def _with_constructor(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_constructor(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """NNX's metaclass hides a class's arguments behind (*args, **kwargs)."""
     if isinstance(function, functools.partial):
         inner = _with_constructor(function.func)
@@ -47,7 +48,7 @@ def arrangement(
     label: str,
     parameters: Sequence[Parameter],
     inputs: Sequence[str],
-    constants: Mapping[str, Any],
+    constants: Mapping[str, object],
 ) -> Arrange:
     """Returns a function from the inputs' values to (args, kwargs).
 
@@ -75,7 +76,7 @@ def arrangement(
             f"add an --input, or a constant with --kwarg {absent[0]}=VALUE"
         )
 
-    def arrange(values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arrange(values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Tree]]:
         given = dict(zip(inputs, values))
         kwargs = {slot: given[name] for slot, name in slots.items()} | dict(constants)
         # Positions are used where possible: vmap and static_argnums treat keywords differently.

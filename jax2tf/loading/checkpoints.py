@@ -14,6 +14,7 @@ import numpy as np
 
 from jax2tf.backends import remote
 from jax2tf.errors import InputError, Jax2TfError, MissingDependencyError, listing, summary
+from jax2tf.frontend.trees import Tree
 from jax2tf.loading import files
 
 Note = Callable[[str], None]
@@ -48,7 +49,7 @@ def located(path: str | os.PathLike[str]) -> Path:
     return found
 
 
-def read_checkpoint(path: str | os.PathLike[str], note: Note) -> Any:
+def read_checkpoint(path: str | os.PathLike[str], note: Note) -> Tree:
     """The tree as it was saved."""
     path = located(path)
     if remote.is_remote(path):
@@ -86,7 +87,7 @@ def _own_files(folder: Path) -> list[Path]:
     return indices + [x for x in entries if x.suffix.lower() in SUFFIXES and x not in shards]
 
 
-def _read_folder(folder: Path, note: Note) -> Any:
+def _read_folder(folder: Path, note: Note) -> Tree:
     if _is_orbax_tree(folder):
         return _read_orbax(folder)
     entries, own = sorted(folder.iterdir()), _own_files(folder)
@@ -95,7 +96,7 @@ def _read_folder(folder: Path, note: Note) -> Any:
     items = [entry for entry in entries if _is_orbax_tree(entry) and entry not in steps]
     inner = [x for x in entries if x.is_dir() and (x in steps or _holds_weights(x))]
 
-    def chosen(entry: Path, what: str) -> Any:
+    def chosen(entry: Path, what: str) -> Tree:
         others = [x for x in dict.fromkeys([*own, *reversed(inner), *steps]) if x != entry]
         passed = f", and passing over {listing(x.name for x in others)}" if others else ""
         note(f"using {what}{entry}{passed}")
@@ -150,7 +151,7 @@ def _legacy_orbax(folder: Path) -> Path | None:
     return next(filter(Path.is_file, (folder / "checkpoint", folder / "default/checkpoint")), None)
 
 
-def _read_legacy_orbax(file: Path) -> Any:
+def _read_legacy_orbax(file: Path) -> Tree:
     def restored(leaf: Any) -> Any:
         if not (isinstance(leaf, str) and leaf.startswith("PLACEHOLDER://")):
             return leaf
@@ -174,7 +175,7 @@ def _orbax(folder: Path) -> Any:
     return orbax.checkpoint
 
 
-def _read_orbax(folder: Path) -> Any:
+def _read_orbax(folder: Path) -> Tree:
     ocp = _orbax(folder)
 
     def as_numpy(leaf: Any) -> Any:

@@ -4,7 +4,7 @@ import json
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import jax
 import ml_dtypes
@@ -13,6 +13,7 @@ import numpy as np
 import safetensors
 
 from jax2tf.errors import InputError, MissingDependencyError
+from jax2tf.frontend.trees import Tree
 
 FORMATS = "Orbax, Flax msgpack, safetensors, npz and Equinox's .eqx"
 _NPY_MAGIC = b"\x93NUMPY"
@@ -39,7 +40,7 @@ def is_index(file: Path) -> bool:
     return file.name.lower().endswith(".index.json")
 
 
-def read_file(file: Path) -> Any:
+def read_file(file: Path) -> Tree:
     """The format is told from the content, not from the name."""
     with file.open("rb") as stream:
         head = stream.read(1 << 16)
@@ -82,7 +83,7 @@ def _known_dtype(array: np.ndarray, file: Path) -> np.ndarray:
     return array.view(ml_dtypes.bfloat16)
 
 
-def _read_npy(stream: Any, file: Path) -> np.ndarray:
+def _read_npy(stream: IO[bytes], file: Path) -> np.ndarray:
     try:
         return _known_dtype(np.lib.format.read_array(stream, allow_pickle=False), file)
     except ValueError as error:
@@ -128,7 +129,7 @@ def shards_of(index: Path) -> dict[str, Path]:
     return {name: index.parent / shard for name, shard in mapping.items()}
 
 
-def _read_shards(index: Path) -> dict[str, Any]:
+def _read_shards(index: Path) -> dict[str, Tree]:
     """A shard may hold stale copies of other weights, so only the mapping counts."""
     shards, arrays = shards_of(index), {}
     for shard in dict.fromkeys(shards.values()):
@@ -146,7 +147,7 @@ def _read_shards(index: Path) -> dict[str, Any]:
     return {name: arrays[name] for name in shards}
 
 
-def _read_msgpack(file: Path) -> Any:
+def _read_msgpack(file: Path) -> Tree:
     try:
         from flax.serialization import msgpack_restore
     except ImportError:

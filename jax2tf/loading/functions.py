@@ -6,6 +6,7 @@ from typing import Any
 
 from jax2tf.errors import InputError, listing, summary
 from jax2tf.frontend import misfit
+from jax2tf.frontend.trees import Tree
 from jax2tf.loading import calling
 from jax2tf.loading.layouts import in_natural_order, layouts, sorted_levels
 from jax2tf.loading.request import (
@@ -22,7 +23,7 @@ from jax2tf.loading.weights import Saved, describe_array
 _WEIGHT_PARAMETERS = {"params", "variables", "weights"}
 
 
-def from_function(function: Any, own_params: Any, request: Request) -> Model:
+def from_function(function: Any, own_params: Tree, request: Request) -> Model:
     if request.method:
         if not callable(getattr(function, request.method, None)):
             raise InputError(f"{request.name} has no method '{request.method}'; drop --method")
@@ -36,7 +37,7 @@ def from_function(function: Any, own_params: Any, request: Request) -> Model:
         _check_takes_no_weights(parameters, request)
     arrange = calling.arrangement(request.name, parameters, names, request.constants)
 
-    def apply(params: Any, *inputs: Any) -> Any:
+    def apply(params: Tree, *inputs: Tree) -> Tree:
         args, kwargs = arrange((params, *inputs) if takes_params else inputs)
         return function(*args, **kwargs)
 
@@ -76,7 +77,7 @@ def _check_takes_no_weights(parameters: list[inspect.Parameter], request: Reques
         )
 
 
-def accepted_layout(apply: Callable[..., Any], checkpoint: Saved, request: Request) -> Any:
+def accepted_layout(apply: Callable[..., Tree], checkpoint: Saved, request: Request) -> Tree:
     failures = []
     for changes, as_saved in layouts(checkpoint):
         model = Model(apply, in_natural_order(as_saved))
@@ -109,13 +110,13 @@ def _is_lookup_failure(error: Exception) -> bool:
     )
 
 
-def _note_order(model: Model, as_saved: Any, request: Request) -> None:
+def _note_order(model: Model, as_saved: Tree, request: Request) -> None:
     """safetensors and Orbax sort their keys, which changes a function that loops over them."""
     if not (levels := list(sorted_levels(as_saved))):
         return
     doubtful = {frozenset(level) for level in levels}
 
-    def turned(tree: Any) -> Any:
+    def turned(tree: Tree) -> Tree:
         if not isinstance(tree, dict):
             return list(map(turned, tree)) if isinstance(tree, list) else tree
         names = reversed(tree) if frozenset(tree) in doubtful else tree

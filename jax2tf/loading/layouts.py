@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax2tf.frontend.trees import Tree
 from jax2tf.loading.files import UnnamedArrays
 from jax2tf.loading.weights import TRAINING_STATE, WRAPPERS, Saved, is_weight, key_of
 
@@ -46,14 +47,14 @@ def layouts(checkpoint: Saved) -> Iterator[Layout]:
                     yield [change for change in (splitting, *changes) if change], candidate
 
 
-def _nest(tree: Any, split: Callable[[str], list[str]]) -> Any:
+def _nest(tree: Tree, split: Callable[[str], list[str]]) -> Tree:
     """Nested dicts with string keys and array leaves; None for whatever is not a weight."""
     if isinstance(tree, list | tuple):
         tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
         leaf = np.asarray(tree) if isinstance(tree, int | float | complex) else tree
         return leaf if is_weight(leaf) else None
-    nested: dict[str, Any] = {}
+    nested: dict[str, Tree] = {}
     for name, child in tree.items():
         *parents, last = split(str(name))
         level = nested
@@ -67,13 +68,13 @@ def _nest(tree: Any, split: Callable[[str], list[str]]) -> Any:
     return nested
 
 
-def _select(tree: Any, root: tuple[str, ...]) -> Any:
+def _select(tree: Tree, root: tuple[str, ...]) -> Tree:
     for name in root:
         tree = tree.get(name) if isinstance(tree, dict) else None
     return tree
 
 
-def _under_key(whole: Any, root: tuple[str, ...]) -> Iterator[Layout]:
+def _under_key(whole: Tree, root: tuple[str, ...]) -> Iterator[Layout]:
     if (tree := _select(whole, root)) is None:
         return
     yield from _parts(tree)
@@ -82,7 +83,7 @@ def _under_key(whole: Any, root: tuple[str, ...]) -> Iterator[Layout]:
         yield ["the batch_stats beside that key"], {"batch_stats": statistics} | variables
 
 
-def in_natural_order(tree: Any) -> Any:
+def in_natural_order(tree: Tree) -> Tree:
     """Where a file has sorted the keys as text, "layer_2" is put before "layer_10" again."""
     if isinstance(tree, list):
         return list(map(in_natural_order, tree))
@@ -96,7 +97,7 @@ def in_natural_order(tree: Any) -> Any:
     return {name: in_natural_order(tree[name]) for name in names}
 
 
-def sorted_levels(tree: Any) -> Iterator[dict[str, Any]]:
+def sorted_levels(tree: Tree) -> Iterator[dict[str, Tree]]:
     """The dicts whose order may be the file's, and not the user's."""
     if isinstance(tree, dict) and len(tree) > 1 and list(tree) == sorted(tree):
         yield tree
@@ -106,13 +107,13 @@ def sorted_levels(tree: Any) -> Iterator[dict[str, Any]]:
         yield from sorted_levels(child)
 
 
-def _parts(tree: Any) -> Iterator[Layout]:
+def _parts(tree: Tree) -> Iterator[Layout]:
     yield from _unwrapped(tree, "")
     if isinstance(tree, dict) and "params" not in tree:
         yield ['a "params" level added'], {"params": tree}
 
 
-def _unwrapped(tree: Any, level: str) -> Iterator[Layout]:
+def _unwrapped(tree: Tree, level: str) -> Iterator[Layout]:
     changes = [f"only its {level.rstrip('/')}"] if level else []
     if not isinstance(tree, dict):
         yield changes, tree
@@ -134,7 +135,7 @@ def _unwrapped(tree: Any, level: str) -> Iterator[Layout]:
         yield from _unwrapped(tree[name], f"{level}{name}/")
 
 
-def _with_lists(tree: Any) -> Any:
+def _with_lists(tree: Tree) -> Tree:
     if not isinstance(tree, dict):
         return tree
     tree = {name: _with_lists(child) for name, child in tree.items()}

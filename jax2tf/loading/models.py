@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jax2tf.errors import InputError
+from jax2tf.frontend.trees import Tree
 from jax2tf.loading import calling
 from jax2tf.loading.adapters import adapter_for, haiku
 from jax2tf.loading.adapters.base import is_instance
@@ -64,7 +65,7 @@ def load_model(found: Any, request: Request) -> Model:
     return vmapped(model) if request.vmap else model
 
 
-def check_has_values(params: Any, request: Request) -> None:
+def check_has_values(params: Tree, request: Request) -> None:
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
         raise needs_weights(request, "has shapes in place of weights")
 

@@ -23,8 +23,8 @@ INFERENCE_FLAGS = {
 
 
 class Model(NamedTuple):
-    fn: Callable[..., Any]
-    params: Any
+    fn: Callable[..., Tree]
+    params: Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Request:
     inputs: Mapping[str, Tree]
     note: Note
     checkpoint: Checkpoint | None = None
-    build: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    constants: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    build: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    constants: Mapping[str, object] = dataclasses.field(default_factory=dict)
     method: str | None = None
     vmap: bool = False
     # For further methods of the model, and whether functions that we cannot see into use it too.
@@ -72,7 +72,7 @@ def abstract_inputs(request: Request) -> list[Tree]:
     return [in_order_of(tree, jax.tree.map(abstract, tree)) for tree in request.inputs.values()]
 
 
-def traced(model: Model, request: Request) -> Any:
+def traced(model: Model, request: Request) -> Tree:
     """The jaxpr, from dicts in the user's order."""
     arguments = [model.params, *abstract_inputs(request)]
     return jax.make_jaxpr(lambda values: model.fn(*in_order_of(arguments, values)))(arguments)
@@ -104,7 +104,7 @@ def blame_input(
 
 
 def vmapped(model: Model) -> Model:
-    def batched(params: Any, *inputs: Any) -> Any:
+    def batched(params: Tree, *inputs: Tree) -> Tree:
         before = mutation.snapshot(params)
         outputs = jax.vmap(lambda *example: model.fn(params, *example))(*inputs)
         if changed := mutation.changes(before, mutation.snapshot(params)):

@@ -133,15 +133,15 @@ def _takes_params(signature: Signature, params: Tree, state: Tree) -> bool:
     return is_first_free and len(needed) == 1 + (state is not None) + len(signature.inputs)
 
 
-def _in_order(signature: Signature, state: Tree) -> Callable[..., Any]:
+def _in_order(signature: Signature, state: Tree) -> Callable[..., Tree]:
     names, count = list(signature.inputs), int(state is not None)
     if not takes_keywords(signature.fn, names, bool(count)):
         return signature.fn
     return lambda params, *xs: signature.fn(params, *xs[:count], **dict(zip(names, xs[count:])))
 
 
-def _given_the_model(adapter: Adapter, function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(params: Tree, *inputs: Any) -> Any:
+def _given_the_model(adapter: Adapter, function: Callable[..., Tree]) -> Callable[..., Tree]:
+    def call(params: Tree, *inputs: Tree) -> Tree:
         with adapter.bound(params) as model:
             return function(model, *inputs)
 

@@ -10,13 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jax2tf.errors import InputError, listing
-from jax2tf.frontend.trees import in_order_of
+from jax2tf.frontend.trees import Tree, in_order_of
 from jax2tf.loading.checkpoints import Note
 from jax2tf.loading.files import UnnamedArrays
 
 Key = tuple[str, ...]
+Weight = np.ndarray | jax.Array | jax.ShapeDtypeStruct
 
 # Levels that people put around a model's weights, and what training leaves beside them.
 WRAPPERS = frozenset(
@@ -35,21 +37,21 @@ def key_of(*parts: object) -> Key:
     return tuple(words)
 
 
-def name_of(path: Sequence[Any]) -> str:
+def name_of(path: Sequence[object]) -> str:
     """A pytree path as a/b/0."""
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
-def is_weight(leaf: Any) -> bool:
+def is_weight(leaf: object) -> bool:
     dtype = getattr(leaf, "dtype", None)
     return dtype is not None and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
 
 
-def describe_array(array: Any) -> str:
+def describe_array(array: Weight) -> str:
     return f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
 
 
-def leaves_with_names(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     # Dicts are walked here because JAX sorts their keys, and a file may mix numbers and strings.
     if isinstance(tree, dict):
         for name, child in tree.items():
@@ -69,14 +71,14 @@ class MisfitError(InputError):
 class Saved:
     """A saved tree, and the user's wishes on how to read it."""
 
-    tree: Any
+    tree: Tree
     label: str
     note: Note
     root: str = ""
     ignore_extra: bool = False
     ignore_missing: bool = False
 
-    def arrays(self) -> dict[Key, Any]:
+    def arrays(self) -> dict[Key, Weight]:
         arrays = {}
         for name, leaf in leaves_with_names(self.tree):
             array = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
@@ -93,7 +95,7 @@ class Saved:
             raise InputError(f"{self.label} has nothing under '{self.root}'; it has: {tops}")
         return arrays
 
-    def fill(self, groups: Mapping[str, Any], optional: Collection[str] = ()) -> dict[str, Any]:
+    def fill(self, groups: Mapping[str, Tree], optional: Collection[str] = ()) -> dict[str, Tree]:
         """Replaces the weights in each group's tree with the checkpoint's.
 
         Groups, such as "params" and "batch_stats", may be saved together or apart. An optional
@@ -105,7 +107,7 @@ class Saved:
                 "save a dict of arrays as npz, safetensors or msgpack"
             )
         arrays = self.arrays()
-        wanted: dict[Key, Any] = {}
+        wanted: dict[Key, Weight] = {}
         places: dict[str, Key] = {}
         for group, tree in groups.items():
             expected = {
@@ -146,9 +148,9 @@ class Saved:
             if group in places or group not in optional
         }
 
-    def beside(self, groups: Mapping[str, Any]) -> dict[str, Any]:
+    def beside(self, groups: Mapping[str, Tree]) -> dict[str, Tree]:
         """As nested dicts, all that lies where these groups' weights do."""
-        found: dict[str, Any] = {}
+        found: dict[str, Tree] = {}
         arrays = self.arrays()
         for group, tree in groups.items():
             expected = [key_of(name) for name, _ in leaves_with_names(tree)]
@@ -160,7 +162,9 @@ class Saved:
                 ] = arrays[key]
         return found
 
-    def _place(self, group: str, expected: Collection[Key], arrays: dict[Key, Any]) -> Key | None:
+    def _place(
+        self, group: str, expected: Collection[Key], arrays: dict[Key, Weight]
+    ) -> Key | None:
         """The level of the checkpoint under which most of the expected keys are found."""
         root = key_of(self.root)
         # With --params-key ema_params, the batch statistics are beside that key and not under it.
@@ -180,7 +184,7 @@ class Saved:
                 return best[0]
         return None
 
-    def _likely_place(self, group: str, arrays: dict[Key, Any]) -> Key:
+    def _likely_place(self, group: str, arrays: dict[Key, Weight]) -> Key:
         """Where a group that is wholly absent should have been, for the error message."""
         root = key_of(self.root)
         levels = [at for at in _levels(arrays, root, WRAPPERS) if at[-1:] == (group,)]
@@ -188,10 +192,10 @@ class Saved:
 
     def _compare(
         self,
-        wanted: dict[Key, Any],
-        arrays: dict[Key, Any],
+        wanted: dict[Key, Weight],
+        arrays: dict[Key, Weight],
         extra: list[Key],
-        groups: Mapping[str, Any],
+        groups: Mapping[str, Tree],
     ) -> None:
         differences = {
             "missing from the checkpoint": [
@@ -239,14 +243,14 @@ class Saved:
         raise error
 
 
-def fits(array: Any, expected: Any) -> bool:
+def fits(array: Weight, expected: Weight) -> bool:
     """Floats may differ in width, since weights are often saved narrower than they were made."""
     floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in (array, expected)]
     return tuple(array.shape) == tuple(expected.shape) and floats[0] == floats[1]
 
 
-def _replace(tree: Any, arrays: dict[Key, Any], place: Key) -> Any:
-    def pick(path: Any, leaf: Any) -> Any:
+def _replace(tree: Tree, arrays: dict[Key, Weight], place: Key) -> Tree:
+    def pick(path: KeyPath, leaf: Any) -> Any:
         return arrays.get(place + key_of(name_of(path)), leaf) if is_weight(leaf) else leaf
 
     return in_order_of(tree, jax.tree.map_with_path(pick, tree))
@@ -279,7 +283,7 @@ def _levels(keys: Collection[Key], level: Key, wrappers: Collection[str]) -> Ite
             yield from _levels(below, level + (child,), wrappers)
 
 
-def _holders(tree: Any, arrays: dict[Key, Any], wanted: Collection[Key]) -> list[str]:
+def _holders(tree: Tree, arrays: dict[Key, Weight], wanted: Collection[Key]) -> list[str]:
     """Other levels that have every key of the tree."""
     expected = {key_of(name) for name, leaf in leaves_with_names(tree) if is_weight(leaf)}
     counts = Counter(

@@ -3,12 +3,13 @@
 from jax2tf import dims
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
+from jax2tf.passes.draws import ON_KEYS
 
 CHUNKS = Rewrites()
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_ITERATIONS = 3, 32, 4
 _MOST_NODES = 400
 # Each of these becomes about a hundred ops.
-_LONG = ("random_bits", "random_split", "random_fold_in", "threefry2x32")
+_LONG = ON_KEYS | {"threefry2x32"}
 
 
 @CHUNKS.on("scan")

@@ -11,6 +11,7 @@ from jax2tf import dtypes
 from jax2tf.decompose import decompositions
 from jax2tf.errors import Obstacle
 from jax2tf.frontend.importer import inline_jaxpr, trace
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, rewrite
 from jax2tf.ir.graph import Graph, Node, Value
@@ -61,7 +62,7 @@ class _Declined(Exception):
     pass
 
 
-def _whole(function: Callable[..., Any], params: Mapping[str, Any], *arrays: Any) -> Any:
+def _whole(function: Callable[..., Tree], params: Mapping[str, Any], *arrays: Any) -> Any:
     if (results := function(*arrays, **params)) is NotImplemented:
         raise _Declined
     return results

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 from scipy import special
 
 from jax2tf import dims
@@ -31,7 +32,13 @@ def _gelu(x: np.ndarray, approximate: bool) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnames=("strides", "dilations", "padding"))
-def _convolve(x: Any, weights: Any, strides: Any, dilations: Any, padding: Any) -> jax.Array:
+def _convolve(
+    x: jax.Array,
+    weights: jax.Array,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+) -> jax.Array:
     axes = _IMAGES if x.ndim == 4 else ("NDHWC", "DHWIO", "NDHWC")
     groups = x.shape[-1] // weights.shape[-2]
     return lax.conv_general_dilated(
@@ -43,14 +50,23 @@ def _depthwise(x: np.ndarray, weights: np.ndarray, **window: Any) -> jax.Array:
     return _convolve(x, weights.reshape(*weights.shape[:2], 1, -1), **window)
 
 
-def _convolve_transposed(shape: Any, x: Any, weights: Any, strides: Any, padding: str) -> jax.Array:
+def _convolve_transposed(
+    shape: Sequence[int], x: np.ndarray, weights: np.ndarray, strides: Sequence[int], padding: str
+) -> jax.Array:
     def forward(y: jax.Array) -> jax.Array:
         return _convolve(y, weights, strides, (1, 1), padding)
 
     return jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, x.dtype))(x)[0]
 
 
-def _pool(start: float, join: Any, x: Any, sizes: Any, strides: Any, padding: str) -> jax.Array:
+def _pool(
+    start: float,
+    join: Callable[..., jax.Array],
+    x: np.ndarray,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    padding: str,
+) -> jax.Array:
     return lax.reduce_window(x, start, join, (1, *sizes, 1), (1, *strides, 1), padding)
 
 
@@ -62,21 +78,27 @@ def _window(starts: np.ndarray, shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(starts, shape))
 
 
-def _updated(x: np.ndarray, place: Any, update: np.ndarray) -> np.ndarray:
+def _updated(
+    x: np.ndarray, place: np.ndarray | tuple[slice, ...], update: np.ndarray
+) -> np.ndarray:
     (x := x.copy())[place] = update
     return x
 
 
-def _segment_sum(shape: Any, updates: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _segment_sum(shape: Sequence[int], updates: np.ndarray, rows: np.ndarray) -> np.ndarray:
     np.add.at(total := np.zeros(shape, updates.dtype), rows, updates)
     return total
 
 
-def _running(function: Any, x: np.ndarray, axis: int, reverse: bool) -> np.ndarray:
+def _running(
+    function: Callable[..., np.ndarray], x: np.ndarray, axis: int, reverse: bool
+) -> np.ndarray:
     return np.flip(function(np.flip(x, axis), axis), axis) if reverse else function(x, axis)
 
 
-def _reduction(function: Any, x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+def _reduction(
+    function: Callable[..., np.ndarray], x: np.ndarray, axes: Sequence[int]
+) -> np.ndarray:
     return function(x, tuple(axes))
 
 
@@ -95,7 +117,7 @@ def _in_numpy(table: str) -> dict[str, Any]:
     return {pair.split(":")[0]: getattr(np, pair.split(":")[-1]) for pair in table.split()}
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
     **_in_numpy(_SAME_IN_NUMPY),
     **{op: functools.partial(_reduction, f) for op, f in _in_numpy(_REDUCTIONS).items()},
     **{op: functools.partial(_running, f) for op, f in _in_numpy("cumsum cumprod").items()},
@@ -131,7 +153,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "dim_as_value": lambda dim: dim,
 }
 # These take the result's shape first.
-_TO_SHAPE: dict[str, Callable[..., Any]] = {
+_TO_SHAPE: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
     "reshape": lambda shape, x: x.reshape(shape),
     "broadcast": lambda shape, x: np.broadcast_to(x, shape),
     "slice_at": lambda shape, x, starts: x[_window(starts, shape)],
@@ -202,7 +224,7 @@ def _last_uses(graph: Graph) -> dict[Node, list[Value]]:
     alive = {y for node in graph.nodes for y in node.outputs} - set(graph.outputs)
     ends = {}
     for node in reversed(graph.nodes):
-        touched = {*Graph([], [node], []).operands(), *node.outputs}
+        touched = {*node.operands(), *node.outputs}
         ends[node] = list(touched & alive)
         alive -= touched
     return ends

@@ -1,11 +1,12 @@
 """Computing with NumPy what depends only on constants."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
+from jax2tf.dims import Shape
 from jax2tf.ir.builder import ANY_OP, Builder, Rewrites
 from jax2tf.ir.graph import Node, Origin, Value
 
@@ -27,18 +28,22 @@ def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray | None:
     return x.astype(new_dtype)
 
 
-def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+def _slice(
+    x: np.ndarray, start_indices: Shape, limit_indices: Shape, strides: Sequence[int]
+) -> np.ndarray | None:
     if not dims.is_static(*start_indices, *limit_indices):
         return None
     return x[tuple(map(slice, start_indices, limit_indices, strides))]
 
 
-def _real_only(function: Callable[..., Any]) -> Callable[..., Any]:
+def _real_only(
+    function: Callable[..., ArrayLike | None],
+) -> Callable[..., ArrayLike | None]:
     return lambda x, *rest: function(x, *rest) if dtypes.is_float(x.dtype) else None
 
 
 # Only where NumPy means exactly what JAX does.
-_NUMPY: dict[str, Callable[..., Any]] = {
+_NUMPY: dict[str, Callable[..., ArrayLike | None]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -74,7 +79,7 @@ _NUMPY: dict[str, Callable[..., Any]] = {
     "take": lambda x, indices, axis: np.take(x, indices, axis, mode="clip"),
 }
 # These take what they need from the result's type.
-_NUMPY_TO: dict[str, Callable[..., Any]] = {
+_NUMPY_TO: dict[str, Callable[..., ArrayLike | None]] = {
     "reshape": lambda result, x: x.reshape(result.shape),
     "cast": lambda result, x: x.astype(result.dtype),
     "range": lambda result: np.arange(result.shape[0]),
@@ -131,7 +136,7 @@ def fold(b: Builder, node: Node) -> Value | None:
 
 
 def joined_origin(parts: Sequence[Value]) -> Origin:
-    origins = [x.origin or Origin((), x.dtype) for x in parts]
+    origins = [x.first_form for x in parts]
     return Origin(tuple(name for origin in origins for name in origin.names), origins[0].dtype)
 
 

@@ -117,13 +117,9 @@ def product_the_other_way(b: Builder, node: Node) -> Value | None:
     rank = len(order)
     if not product or product.output.uses > 1 or order[-1] != rank - 2:
         return None
-    shape = product.output.shape
-    swapped = b.op(
-        "matmul",
-        *product.inputs[::-1],
-        shape=(*shape[:-2], shape[-1], shape[-2]),
-        transpose_a=not product.params["transpose_b"],
-        transpose_b=not product.params["transpose_a"],
+    left, right = product.inputs
+    swapped = b.matmul(
+        right, left, not product.params["transpose_b"], not product.params["transpose_a"]
     )
     exchange = {rank - 1: rank - 2, rank - 2: rank - 1}
     return b.transpose(swapped, (exchange.get(axis, axis) for axis in order))

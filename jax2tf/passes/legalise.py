@@ -13,6 +13,7 @@ from jax2tf.errors import Obstacle, UnsupportedError
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import inline_jaxpr, trace
 from jax2tf.frontend.refusals import REFUSALS
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir import ops
 from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, params_key, rewrite
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS, USERS_RULES
@@ -30,7 +31,7 @@ def is_legal(node: Node, target: Target) -> bool:
     return target.has_kernel_for(node) or _users_rule(node, target) is not None
 
 
-def _users_rule(node: Node, target: Target) -> Callable[..., Any] | None:
+def _users_rule(node: Node, target: Target) -> Callable[..., Tree] | None:
     return None if target.translate else next(USERS_RULES.matching(node, target), None)
 
 
@@ -115,7 +116,7 @@ class _Legaliser:
         function = self.target.translate(node, self.target)
         return self._inlined(b, node, functools.partial(function)) if function else None
 
-    def _candidates(self, node: Node) -> Iterator[functools.partial[Any]]:
+    def _candidates(self, node: Node) -> Iterator[functools.partial[Tree]]:
         for function in decompositions(node, self.target):
             _check_params(node, keywords(function))
             yield with_params(function, node, self.target)
@@ -133,14 +134,14 @@ class _Legaliser:
         )
 
     def _inlined(
-        self, b: Builder, node: Node, candidate: functools.partial[Any]
+        self, b: Builder, node: Node, candidate: functools.partial[Tree]
     ) -> list[Value] | None:
         if (jaxpr := self._trace(candidate, node)) is None:
             return None
         results = inline_jaxpr(b, jaxpr, node.inputs)
         return [_fitted(b, node, got, want) for got, want in zip(results, node.outputs)]
 
-    def _trace(self, candidate: functools.partial[Any], node: Node) -> compat.Jaxpr | None:
+    def _trace(self, candidate: functools.partial[Tree], node: Node) -> compat.Jaxpr | None:
         values = node.inputs + node.outputs
         params = params_key(candidate.keywords)
         key = (

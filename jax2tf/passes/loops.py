@@ -19,7 +19,7 @@ def _needed(region: Graph, roots: Sequence[Value]) -> set[Value]:
     needed = set(roots)
     for node in reversed(region.nodes):
         if node.effect or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs, *(inner.operands() for inner in node.regions))
+            needed.update(node.operands())
     return needed
 
 
@@ -117,8 +117,7 @@ def one_layer_after_another(b: Builder, node: Node) -> list[Value] | None:
     def row(x: Value, i: int) -> Value:
         if x.const is not None:
             return b.constant(x.const[i], like=x)
-        bounds = {"start_indices": (i, *[0] * (x.ndim - 1)), "limit_indices": (i + 1, *x.shape[1:])}
-        part = b.op("slice", x, shape=(1, *x.shape[1:]), **bounds, strides=(1,) * x.ndim)
+        part = b.slice(x, (i, *[0] * (x.ndim - 1)), (1, *x.shape[1:]))
         return b.reshape(part, x.shape[1:])
 
     steps = {}

@@ -1,12 +1,10 @@
 """Removing work that changes nothing: reshape and transpose chains, broadcasts, identities."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from jax2tf import dims, dtypes
-from jax2tf.dims import Shape
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
 from jax2tf.ir.graph import Node, Value
@@ -124,12 +122,6 @@ def slice_of_join(b: Builder, node: Node) -> Value | None:
     return None
 
 
-def _slice_from(b: Builder, x: Value, starts: Sequence[int], sizes: Shape) -> Value:
-    limits = tuple(start + size for start, size in zip(starts, sizes))
-    params = {"start_indices": tuple(starts), "limit_indices": limits, "strides": (1,) * x.ndim}
-    return b.add("slice", [x], [(sizes, x.dtype)], params)[0]
-
-
 @SIMPLIFY.on("dynamic_slice")
 def slice_at_known_place(b: Builder, node: Node) -> Value | None:
     (x, *starts), sizes = node.inputs, node.output.shape
@@ -138,7 +130,7 @@ def slice_at_known_place(b: Builder, node: Node) -> Value | None:
         if dim != size and (start.const is None or not dims.is_static(dim - size)):
             return None
         known.append(0 if dim == size else min(max(int(scalar(start)), 0), dim - size))
-    return _slice_from(b, x, known, sizes)
+    return b.slice(x, known, sizes)
 
 
 @SIMPLIFY.on("gather")
@@ -151,7 +143,7 @@ def gather_of_one_known_window(b: Builder, node: Node) -> Value | None:
     starts = [given.get(axis, 0) for axis in range(x.ndim)]
     if not all(a >= 0 and dims.at_least(n, a + size) for a, n, size in zip(starts, x.shape, sizes)):
         return None
-    return b.reshape(_slice_from(b, x, starts, sizes), node.output.shape)
+    return b.reshape(b.slice(x, starts, sizes), node.output.shape)
 
 
 @SIMPLIFY.on("slice")

@@ -13,14 +13,13 @@ from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match
+from jax2tf.passes.draws import ON_KEYS
 
 ALL_STEPS = Rewrites()
 # In elements for one example: of one step's value, beyond which its op is worth starting; and of
 # all steps', which are held at once.
 _LARGEST_STEP, _LARGEST_STACK = 2**14, 2**20
 _FEWEST_STEPS = 4
-# They take any number of keys. One of them is about a hundred ops.
-_RANDOM = ("random_bits", "random_split", "random_fold_in", "raw_bits")
 _OPS_IN_RANDOM = 100
 _MOVES = ("reshape", "broadcast", "transpose", "slice", "concatenate", "split", "stack", "unstack")
 # Reading a step's row is an op too.
@@ -31,7 +30,7 @@ def _can_stack(node: Node, length: int) -> bool:
     sizes = [dims.for_one_example(math.prod(x.shape)) for x in node.outputs]
     if node.effect or max(sizes, default=0) > min(_LARGEST_STEP, _LARGEST_STACK / length):
         return False
-    if node.op in _RANDOM:  # Other generators draw otherwise for many keys than for each.
+    if node.op in ON_KEYS:  # Other generators draw otherwise for many keys than for each.
         return "threefry" in str(getattr(node.params.get("impl"), "name", ""))
     if node.op == "bitcast_convert_type":
         return node.inputs[0].shape == node.output.shape
@@ -60,7 +59,7 @@ def _stacked(b: Builder, node: Node, stacks: dict[Value, Value], length: Dim) ->
     if node.op == "dot_general":
         _, batch = params["dimension_numbers"]
         params["dimension_numbers"] = ((), ()), tuple((0, *(a + 1 for a in axes)) for axes in batch)
-    elif node.op not in ops.ELEMENTWISE and node.op not in _RANDOM:
+    elif node.op not in ops.ELEMENTWISE and node.op not in ON_KEYS:
         firsts = {"start_indices": 0, "limit_indices": length, "strides": 1}
         params |= {key: (first, *params[key]) for key, first in firsts.items() if key in params}
         params |= {key: params[key] + 1 for key in ("axis", "dimension") if key in params}
@@ -108,7 +107,7 @@ def _each_steps_value(b: Builder, scan: Node, place: int) -> Value:
 
 
 def _work(nodes: Sequence[Node]) -> int:
-    return sum(_OPS_IN_RANDOM if node.op in _RANDOM else node.op != "reshape" for node in nodes)
+    return sum(_OPS_IN_RANDOM if node.op in ON_KEYS else node.op != "reshape" for node in nodes)
 
 
 @ALL_STEPS.on("scan")

@@ -10,6 +10,7 @@ from jax2tf.frontend.importer import inline_jaxpr, trace
 from jax2tf.ir.builder import Builder, Rewrites, params_key, rewrite
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.target import Target
+from jax2tf.passes.draws import ON_KEYS
 from jax2tf.passes.legalise import legalise
 from jax2tf.passes.pairs import MOVES, Pairing
 
@@ -21,10 +22,9 @@ _HALVES = Pairing(
     lambda word: (word >> 16, word & 0xFFFF),
 )
 # Decomposed first, since their arithmetic is what has to be split.
-_GENERATORS = frozenset(
-    """random_seed random_split random_fold_in random_bits raw_bits random_gamma random_poisson
-    threefry2x32 threefry4x32 philox2x32 philox4x32 mulhi iota_2x32_shape
-    rng_bit_generator""".split()  # noqa: SIM905
+_GENERATORS = ON_KEYS | frozenset(
+    """random_seed random_gamma random_poisson threefry2x32 threefry4x32 philox2x32 philox4x32
+    mulhi iota_2x32_shape rng_bit_generator""".split()  # noqa: SIM905
 )
 
 

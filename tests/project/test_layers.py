@@ -11,7 +11,7 @@ pytestmark = pytest.mark.any_jax
 PACKAGE = ROOT / "jax2tf"
 MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
 LAYERS = [
-    "errors dtypes dims",
+    "errors dtypes dims arrays",
     "ir",
     "frontend",
     "decompose",

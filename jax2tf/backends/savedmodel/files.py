@@ -4,13 +4,13 @@ import contextlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from jax2tf import arrays
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
 from jax2tf.errors import ExportError
 
@@ -53,20 +53,14 @@ class Weights:
         return read(self.variable(array), array.dtype)
 
     def variable(self, array: np.ndarray) -> tf.Variable:
-        sample = array.flat[:: max(array.size // 64, 1)].tobytes()
-        similar = self._similar.setdefault((array.shape, array.dtype, sample), [])
+        similar = self._similar.setdefault((array.shape, arrays.glimpse(array)), [])
         with tf.init_scope():
-            equal = (v for v in similar if _same_bytes(v.numpy(), array))
+            equal = (v for v in similar if arrays.same_bytes(v.numpy(), array))
             if (variable := next(equal, None)) is None:
                 variable = device_variable(array, f"weight_{len(self.variables)}")
                 similar.append(variable)
                 self.variables.append(variable)
         return variable
-
-
-def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    a, b = (np.ascontiguousarray(x).view(np.uint8) for x in (a, b))
-    return np.array_equal(a, b)
 
 
 def release(variables: list[tf.Variable]) -> None:
@@ -132,12 +126,12 @@ def run(
 
 def count_ops(functions: list[ConcreteFunction]) -> dict[str, int]:
     """The ops that compute something, in concrete functions and in all that they call."""
-    nodes: list[Any] = []
-    library: dict[str, Any] = {}
+    nodes: list[tf.compat.v1.NodeDef] = []
+    library: dict[str, Iterable[tf.compat.v1.NodeDef]] = {}
     for function in functions:
         graph = function.graph.as_graph_def()
         nodes += graph.node
-        library |= {f.signature.name: f for f in graph.library.function}
-    nodes += [node for f in library.values() for node in f.node_def]
+        library |= {f.signature.name: f.node_def for f in graph.library.function}
+    nodes += [node for body in library.values() for node in body]
     counts = Counter(node.op for node in nodes if node.op not in _PLUMBING | _CALLS)
     return dict(counts.most_common())

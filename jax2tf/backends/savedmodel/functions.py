@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -28,6 +28,7 @@ from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.importer import trace_flat
 from jax2tf.frontend.parameters import Parameters
+from jax2tf.frontend.trees import Tree
 from jax2tf.interop import gradients
 from jax2tf.interop.program import Mode, Program
 from jax2tf.ir import ops
@@ -157,7 +158,7 @@ def _with_weights_as_arguments(jaxpr: compat.Jaxpr) -> tuple[compat.Jaxpr, list[
     if not large:
         return jaxpr, []
 
-    def run(args: list[Any], closed_over: dict[int, Any]) -> Any:
+    def run(args: list[jax.Array], closed_over: dict[int, jax.Array]) -> list[jax.Array]:
         fixed = jax.lax.stop_gradient(closed_over)
         consts = [fixed.get(i, x) for i, x in enumerate(jaxpr.consts)]
         return jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *args)
@@ -230,7 +231,7 @@ def saved_object(
     specs = list(model.input_signature)
     names = [spec.name for spec in specs]
 
-    def call(inputs: Any, training: bool = False) -> Any:
+    def call(inputs: Tree, training: bool = False) -> Tree:
         tensors = [inputs[name] for name in names] if isinstance(inputs, Mapping) else [inputs]
         outputs = model(*tensors)
         tree = structured(entry, outputs)
@@ -244,7 +245,7 @@ def saved_object(
     return root
 
 
-def _can_be_saved(tree: Any) -> bool:
+def _can_be_saved(tree: Tree) -> bool:
     """A SavedModel cannot describe containers of the user's own, or keys that are no strings."""
     keys = (key for path, _ in jax.tree.leaves_with_path(tree) for key in path)
     has_names = all(isinstance(getattr(key, "key", ""), str) for key in keys)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,12 +10,13 @@ from jax2tf.backends.savedmodel import SAVED_MODEL, files, functions
 from jax2tf.errors import InputError
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE
 from jax2tf.frontend.parameters import Parameters
+from jax2tf.frontend.trees import Tree
 from jax2tf.interop.conversion import convert
 
 
 def convert_and_save_model(
-    jax_fn: Callable[..., Any],
-    params: Any,
+    jax_fn: Callable[..., Tree],
+    params: Tree,
     model_dir: str | os.PathLike[str],
     *,
     input_signatures: Sequence[tf.TensorSpec],

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
 from jax2tf.backends.tensorflow.stablehlo import export_module
 from jax2tf.backends.tensorflow.targets import XLA
@@ -32,7 +32,7 @@ def calls_tensorflow(jaxpr: compat.Jaxpr) -> bool:
     return any(path[-1].primitive.name == CALL_TF for path in compat.equations(jaxpr.jaxpr))
 
 
-def _source(path: Sequence[Any]) -> str:
+def _source(path: Sequence[JaxprEqn]) -> str:
     source = None
     for equation in path:
         source = Source(equation.source_info.traceback, source)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -14,6 +15,7 @@ from jax2tf import dims, dtypes
 from jax2tf.decompose import collectives, decompositions, nan_safe, with_params
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import meaningful_params, physical
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.builder import Builder
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS
 from jax2tf.ir.graph import Node, Value
@@ -33,8 +35,10 @@ _KNOWN_CUSTOM_CALL = re.compile(
 )
 
 
-def _from_decomposition(primitive: Primitive, target: Target) -> Callable[..., Any]:
-    def meaning(results: Sequence[Any], *args: jax.Array, **params: Any) -> list[jax.Array]:
+def _from_decomposition(primitive: Primitive, target: Target) -> Callable[..., Tree]:
+    def meaning(
+        results: Sequence[ShapedArray], *args: jax.Array, **params: object
+    ) -> list[jax.Array]:
         inputs, outputs = ([Value(*physical(x)) for x in side] for side in (args, results))
         node = Node(primitive.name, inputs, meaningful_params(primitive.name, params), outputs)
         for function in decompositions(node, target):
@@ -44,7 +48,7 @@ def _from_decomposition(primitive: Primitive, target: Target) -> Callable[..., A
                 return jax.tree.leaves(values)
         raise NotImplementedError(f"{primitive.name} has no form that TensorFlow's XLA can run")
 
-    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> Any:
         function = functools.partial(meaning, ctx.avals_out, **params)
         return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
@@ -53,7 +57,7 @@ def _from_decomposition(primitive: Primitive, target: Target) -> Callable[..., A
 
 def _own_overrides(
     jaxpr: compat.Jaxpr, target: Target
-) -> Iterator[tuple[Primitive, Callable[..., Any]]]:
+) -> Iterator[tuple[Primitive, Callable[..., Tree]]]:
     """Lowerings for the primitives of one program, where JAX's would not run in TensorFlow."""
     equations = [path[-1] for path in compat.equations(jaxpr.jaxpr)]
     meshes = [e.params["mesh"] for e in equations if e.primitive.name == "shard_map"]
@@ -66,15 +70,15 @@ def _own_overrides(
             yield primitive, rule
 
 
-def _keeping_nan(primitive: Primitive, function: Callable[..., Any]) -> Callable[..., Any]:
-    def without_calls(*args: jax.Array, **params: Any) -> Any:
+def _keeping_nan(primitive: Primitive, function: Callable[..., Tree]) -> Callable[..., Tree]:
+    def without_calls(*args: jax.Array, **params: object) -> Tree:
         # A call would need the free dimensions, which a window's reducer does not have.
         with jax.disable_jit():
             return function(*args, **params)
 
     guarded = mlir.lower_fun(without_calls, multiple_results=False)
 
-    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> Any:
         if dtypes.is_float(ctx.avals_out[0].dtype):
             return guarded(ctx, *args, **meaningful_params(primitive.name, params))
         return compat.own_lowering(primitive)(ctx, *args, **params)  # type: ignore[misc]
@@ -83,7 +87,7 @@ def _keeping_nan(primitive: Primitive, function: Callable[..., Any]) -> Callable
 
 
 @functools.cache
-def _overrides(target: Target) -> tuple[tuple[Primitive, Callable[..., Any]], ...]:
+def _overrides(target: Target) -> tuple[tuple[Primitive, Callable[..., Tree]], ...]:
     named = compat.primitives_by_name()
     library = [named[name] for name in _LIBRARY_CALLS.split() if name in named]
     return (
@@ -94,7 +98,7 @@ def _overrides(target: Target) -> tuple[tuple[Primitive, Callable[..., Any]], ..
 
 
 def export_module(
-    function: Callable[..., Any],
+    function: Callable[..., Tree],
     specs: Sequence[jax.ShapeDtypeStruct],
     target: Target,
     *,

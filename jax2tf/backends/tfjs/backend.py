@@ -35,7 +35,7 @@ class Tfjs(QuantisingBackend):
         (entry,), weights = entries, {}
         # In a list, since TensorFlow's caches outlive the function, and would keep the weights.
         graphs = [precision.graphs[entry.name]]
-        narrowed = {fingerprint(x.const): to for x, to in precision.constants.items()}
+        narrowed = {fingerprint(np.asarray(x.const)): to for x, to in precision.constants.items()}
 
         def stand_in(array: np.ndarray) -> Tensor:
             tensor = tf.raw_ops.Placeholder(dtype=array.dtype, shape=array.shape)

@@ -5,9 +5,7 @@ from collections import defaultdict
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.tfjs.graph import Body, Node, Value
-
-AttrValue = tf.compat.v1.AttrValue
+from jax2tf.backends.tfjs.graph import AttrValue, Body, Node, Value
 
 _FUSED = {
     "Conv2D": "_FusedConv2D",

@@ -1,15 +1,18 @@
 """A TensorFlow function as the bare graph that TF.js needs: live nodes, bodies and weights."""
 
-import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from jax2tf import arrays
 from jax2tf.errors import ExportError
 
+NodeDef: TypeAlias = tf.compat.v1.NodeDef
+AttrValue: TypeAlias = tf.compat.v1.AttrValue
+_Item = TypeVar("_Item")
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _COPIES = {"Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape"}
 # TF.js runs both spellings alike, but frees the operands of a stateful `If` too early.
@@ -34,7 +37,7 @@ class Node:
 
     op: str
     inputs: list["Value"] = field(default_factory=list)
-    attrs: dict[str, Any] = field(default_factory=dict)
+    attrs: dict[str, AttrValue] = field(default_factory=dict)
     bodies: dict[str, "Body"] = field(default_factory=dict)
     constant: np.ndarray | None = None
     output_count: int = 1
@@ -122,16 +125,16 @@ class _Reader:
         self._graph = graph
         self._library = {f.signature.name: f for f in definition.library.function}
         self._bodies: dict[str, Body] = {}
-        self._constants: dict[tuple[Any, ...], Node] = {}
+        self._constants: dict[Hashable, Node] = {}
 
-    def constant(self, value: Any) -> Value:
+    def constant(self, value: np.ndarray) -> Value:
         # Small ones are shared too: TF.js walks over all weights on each step of a loop.
         array = to_storage(np.asarray(value), "a constant")
-        key = (array.dtype, array.shape, hashlib.sha256(array.ravel().data).digest())
+        key = (array.dtype, array.shape, arrays.digest(array))
         return Value(self._constants.setdefault(key, Node("Const", constant=array)))
 
     def walk(
-        self, definitions: Sequence[Any], bound: Mapping[str, Value], wanted: Sequence[str]
+        self, definitions: Sequence[NodeDef], bound: Mapping[str, Value], wanted: Sequence[str]
     ) -> list[Value]:
         by_name = {definition.name: definition for definition in definitions}
         outputs = {name: [value] for name, value in bound.items()}
@@ -154,7 +157,7 @@ class _Reader:
             outputs[name] = self._node(by_name[name], [find(text) for text in operands(name)])
         return [find(text) for text in wanted]
 
-    def _node(self, definition: Any, inputs: list[Value]) -> list[Value]:
+    def _node(self, definition: NodeDef, inputs: list[Value]) -> list[Value]:
         op = definition.op
         if op == "Const":
             return [self.constant(tf.make_ndarray(definition.attr["value"].tensor))]
@@ -190,12 +193,12 @@ class _Reader:
             self._bodies[name] = Body(arguments, results, signature)
         return self._bodies[name]
 
-    def _attrs(self, definition: Any) -> dict[str, Any]:
+    def _attrs(self, definition: NodeDef) -> dict[str, AttrValue]:
         declared = self._graph.op_def_for_type(definition.op).attr
         defaults = {a.name: a.default_value for a in declared if a.HasField("default_value")}
         return defaults | dict(definition.attr)
 
-    def _ports(self, definition: Any) -> dict[str, range]:
+    def _ports(self, definition: NodeDef) -> dict[str, range]:
         """The positions that each named output of an op takes among all its outputs."""
         attrs, ports, start = self._attrs(definition), {}, 0
         for arg in self._graph.op_def_for_type(definition.op).output_arg:
@@ -213,7 +216,9 @@ def _is_identity(permutation: np.ndarray | None) -> bool:
     return permutation is not None and np.array_equal(permutation, np.arange(permutation.size))
 
 
-def _postorder(roots: Sequence[Any], children: Any, seen: set[Any]) -> list[Any]:
+def _postorder(
+    roots: Sequence[_Item], children: Callable[[_Item], Iterable[_Item]], seen: set[_Item]
+) -> list[_Item]:
     """Depth first and without recursion, since a graph can be thousands of nodes deep."""
     order = []
     stack: list[tuple[Any, Iterator[Any]]] = [(None, iter(roots))]

@@ -34,17 +34,13 @@ def untransposed_product(b: Builder, node: Node) -> Value | None:
     if dims.for_one_example(math.prod(result.shape[:-2])) != 1:
         return None
 
-    def product(x: Value, y: Value) -> Value:
-        shape = (*x.shape[:-1], y.shape[-1])
-        return b.op("matmul", x, y, shape=shape, transpose_a=False, transpose_b=False)
-
     # Either the flagged operands are transposed, or the others and the result are. The second
     # spares a copy of weights that have another use, such as a tied embedding.
     flagged = [x for x, flag in zip(node.inputs, flags) if flag]
     others = [x for x, flag in zip(node.inputs, flags) if not flag]
     if _typical_size(*flagged) <= _typical_size(*others, result):
-        return product(_turned(b, left, flags[0]), _turned(b, right, flags[1]))
-    return _turned(b, product(_turned(b, right, not flags[1]), _turned(b, left, not flags[0])))
+        return b.matmul(_turned(b, left, flags[0]), _turned(b, right, flags[1]))
+    return _turned(b, b.matmul(_turned(b, right, not flags[1]), _turned(b, left, not flags[0])))
 
 
 @FOR_WASM.on("matmul")
@@ -71,8 +67,8 @@ def one_head_at_a_time(b: Builder, node: Node) -> Value | None:
         return [b.op("take_rows", x, row, shape=x.shape[1:]) for row in rows]
 
     factors = (parts(_turned(b, x, flag)) for x, flag in zip(node.inputs, flags))
-    shape, plain = (*stack[:-1], *result.shape[-2:]), dict.fromkeys(node.params, False)
-    products = [b.op("matmul", *pair, shape=shape, **plain) for pair in zip(*factors)]
+    shape = (*stack[:-1], *result.shape[-2:])
+    products = [b.matmul(*pair) for pair in zip(*factors)]
     joined = b.op("concatenate", *products, shape=(heads * shape[0], *shape[1:]), dimension=0)
     return b.transpose(b.reshape(joined, (heads, *shape)), np.argsort(order))
 

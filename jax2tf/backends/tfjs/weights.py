@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from jax2tf import arrays, dtypes
 from jax2tf.passes.quantise.rounding import Grid
 
 SHARD_BYTES = 4 * 2**20
@@ -13,9 +13,9 @@ SHARD_BYTES = 4 * 2**20
 
 def write(
     weights: Mapping[str, np.ndarray], folder: Path, narrowed: Mapping[Hashable, str]
-) -> list[Any]:
+) -> list[dict[str, object]]:
     """Writes the shards into `folder` and returns the `weightsManifest` of model.json."""
-    entries: list[dict[str, Any]] = []
+    entries: list[dict[str, object]] = []
     shards: list[str] = []
     pending = bytearray()
 
@@ -25,13 +25,13 @@ def write(
         pending.clear()
 
     for name, array in weights.items():
-        entry: dict[str, Any] = {
+        entry: dict[str, object] = {
             "name": name,
             "shape": list(array.shape),
             "dtype": array.dtype.name,
         }
         array = np.asarray(array, order="C")  # One at a time, since a transposed one is copied.
-        if array.dtype == np.float32 and (kind := narrowed.get(fingerprint(array))):
+        if narrowed and array.dtype == np.float32 and (kind := narrowed.get(fingerprint(array))):
             array, entry["quantization"] = _quantize(array, kind)
         entries.append(entry)
         data = array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).view(np.uint8)
@@ -46,14 +46,14 @@ def write(
     return [{"paths": shards, "weights": entries}]
 
 
-def fingerprint(array: Any) -> Hashable:
-    """Enough to know a weight again once it has been through TensorFlow."""
-    return array.shape, array.flat[:: max(array.size // 256, 1) | 1].astype(np.float32).tobytes()
+def fingerprint(array: np.ndarray) -> Hashable:
+    """By which a weight is known again once it has been through TensorFlow."""
+    return array.shape, arrays.digest(array, dtypes.FLOAT32)
 
 
-def _quantize(array: np.ndarray, kind: str) -> tuple[np.ndarray, dict[str, Any]]:
+def _quantize(array: np.ndarray, kind: str) -> tuple[np.ndarray, dict[str, object]]:
     """The codes, and how to read them."""
-    details = {"dtype": kind, "original_dtype": "float32"}
+    details: dict[str, object] = {"dtype": kind, "original_dtype": "float32"}
     if kind == "float16":
         return array.astype(np.float16), details
     grid = Grid.spanning(float(array.min()), float(array.max()), np.dtype(np.uint8))

@@ -132,7 +132,7 @@ def _javascript_order(key: str) -> float:
     return int(key) if is_index else float("inf")
 
 
-def _tensor_info(node_name: str, tensor: tf.Tensor) -> dict[str, Any]:
+def _tensor_info(node_name: str, tensor: tf.Tensor) -> dict[str, object]:
     dtype = tf.as_dtype(graph.storage_dtype(tensor.dtype.name, "an output"))
     info = tf.compat.v1.TensorInfo(
         name=f"{node_name}:0", dtype=dtype.as_datatype_enum, tensor_shape=tensor.shape.as_proto()
@@ -140,19 +140,19 @@ def _tensor_info(node_name: str, tensor: tf.Tensor) -> dict[str, Any]:
     return _json(info)
 
 
-def _json(message: Any) -> dict[str, Any]:
+def _json(message: Any) -> dict[str, object]:
     # By default a dimension of size 0 is left out, and TF.js reads that as NaN.
     return MessageToDict(message, always_print_fields_with_no_presence=True)
 
 
-def _node(node: Node, names: _Names) -> dict[str, Any]:
+def _node(node: Node, names: _Names) -> dict[str, object]:
     attrs = {key: _json(attr) for key, attr in node.attrs.items()}
     attrs |= {key: {"func": {"name": names[body]}} for key, body in node.bodies.items()}
     inputs = [names.of(value) for value in node.inputs]
     return {"name": names[node], "op": node.op, "input": inputs, "attr": attrs}
 
 
-def _function(body: Body, names: _Names) -> dict[str, Any]:
+def _function(body: Body, names: _Names) -> dict[str, object]:
     results = {f"result/{i}": names.of(value) for i, value in enumerate(body.results)}
     arguments = [names[node] for node in body.arguments]
     return {

@@ -1,19 +1,18 @@
 """A model's constants: each stored once, aligned, and streamed to the file after the tables."""
 
-import functools
-import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import flatbuffers
 import numpy as np
 
+from jax2tf import arrays
+
 # Kernels use a buffer where it lies in the file only if it is aligned.
 ALIGNMENT = 16
 # A flatbuffer cannot point further than 2 GB. This leaves room for the tables.
 LARGEST_INSIDE = 2**31 - 2**27
-_BLOCK = 2**20
 
 
 @dataclass(eq=False)
@@ -33,19 +32,6 @@ class Buffer:
     def is_inside(self) -> bool:
         return self.start + self.size <= LARGEST_INSIDE
 
-    def blocks(self) -> Iterator[memoryview]:
-        """The bytes, without a whole copy of an array that is transposed or of another dtype."""
-        stored = self.dtype.newbyteorder("<")
-        for part in _parts(np.atleast_1d(self.array)):
-            yield np.ascontiguousarray(part, stored).reshape(-1).view(np.uint8).data
-
-    @functools.cached_property
-    def digest(self) -> bytes:
-        hashed = hashlib.sha256()
-        for block in self.blocks():
-            hashed.update(block)
-        return hashed.digest()
-
     def Pack(self, builder: flatbuffers.Builder) -> int:
         """In place of the schema's own `Buffer`, which would copy the data and not align it."""
         builder.Prep(ALIGNMENT, 0)
@@ -60,35 +46,19 @@ class Buffer:
         return builder.EndObject()
 
 
-def _parts(array: np.ndarray) -> Iterator[np.ndarray]:
-    if array.size <= _BLOCK:
-        yield array
-    elif (rows := _BLOCK * len(array) // array.size) == 0:
-        for row in array:
-            yield from _parts(row)
-    else:
-        yield from (array[start : start + rows] for start in range(0, len(array), rows))
-
-
 class Buffers:
     def __init__(self) -> None:
         self.all: list[Buffer] = []
-        self._similar: dict[Hashable, list[tuple[int, Buffer]]] = {}
+        self._similar: dict[Hashable, list[int]] = {}
 
     def index(self, array: np.ndarray, dtype: np.dtype) -> int:
         """Counted from 1, since buffer 0 stands for no data."""
-        buffer = Buffer(array, dtype)
-        sample = array.flat[:: max(array.size // 64, 1)].astype(dtype).tobytes()
-        similar = self._similar.setdefault((array.size, dtype, sample), [])
-        for number, other in similar:
-            if (
-                array.size < 128
-                or _is_same_view(array, other.array)
-                or buffer.digest == other.digest
-            ):
+        similar = self._similar.setdefault(arrays.glimpse(array, dtype), [])
+        for number in similar:
+            if arrays.same_bytes(array, self.all[number - 1].array, dtype):
                 return number
-        self.all.append(buffer)
-        similar.append((len(self.all), buffer))
+        self.all.append(Buffer(array, dtype))
+        similar.append(len(self.all))
         return len(self.all)
 
     def lay_out(self) -> None:
@@ -103,11 +73,7 @@ class Buffers:
         for buffer in sorted(self.all, key=lambda buffer: buffer.start):
             file.write(bytes(base + buffer.start - 4 - file.tell()))
             file.write((buffer.size * buffer.is_inside).to_bytes(4, "little"))
-            for block in buffer.blocks():
+            for block in arrays.blocks(buffer.array, buffer.dtype):
                 file.write(block)
         # XNNPACK may read a little beyond the end of a tensor.
         file.write(bytes(ALIGNMENT))
-
-
-def _is_same_view(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.__array_interface__ == b.__array_interface__

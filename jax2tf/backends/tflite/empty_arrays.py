@@ -43,10 +43,7 @@ def pad_and_cut(b: Builder, node: Node) -> Value | None:
             whole[axis] = (shapes[0][axis] - 1) * stride + last
     operands = [_padded(b, x, shape) for x, shape in zip(node.inputs, shapes)]
     (y,) = b.copy(node, operands, [(tuple(whole), node.output.dtype)])
-    if y.shape == result:
-        return y
-    bounds = {"start_indices": (0,) * y.ndim, "limit_indices": result, "strides": (1,) * y.ndim}
-    return b.add("slice", [y], [(result, y.dtype)], bounds)[0]
+    return b.slice(y, (0,) * y.ndim, result)
 
 
 def _padded(b: Builder, x: Value, shape: Shape) -> Value:

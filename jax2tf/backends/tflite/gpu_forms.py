@@ -4,7 +4,6 @@ So masks and positions are computed in floats, wherever that gives the same resu
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -147,13 +146,7 @@ def _start(b: Builder, starts: Value, axis: int) -> Value:
     parts = starts.made_by("concatenate")
     if parts and len(parts.inputs) == starts.shape[0]:
         return b.reshape(_in_floats(b, parts.inputs[axis]), ())
-    return b.reshape(_slice(b, _in_floats(b, starts), [axis], (1,)), ())
-
-
-def _slice(b: Builder, x: Value, starts: Sequence[int], shape: dims.Shape) -> Value:
-    limits = tuple(start + size for start, size in zip(starts, shape))
-    bounds = {"start_indices": tuple(starts), "limit_indices": limits, "strides": (1,) * x.ndim}
-    return b.add("slice", [x], [(shape, x.dtype)], bounds)[0]
+    return b.reshape(b.slice(_in_floats(b, starts), [axis], (1,)), ())
 
 
 @FOR_GPU.on("update_slice")
@@ -174,8 +167,7 @@ def update_by_selecting(b: Builder, node: Node) -> Value | None:
         order = [*(other for other in range(x.ndim) if other != axis), axis]
         turned = b.transpose(update, order)
         rows = b.reshape(turned, (math.prod(turned.shape[:-1]), count))
-        flags = {"transpose_a": False, "transpose_b": False}
-        spread = b.op("matmul", rows, places, shape=(rows.shape[0], length), **flags)
+        spread = b.matmul(rows, places)
         update = b.transpose(b.reshape(spread, (*turned.shape[:-1], length)), np.argsort(order))
     mask = b.reshape(inside, (*ones[:axis], length, *ones[axis + 1 :]))
     return _choose(b, mask, update, x, x.shape)
@@ -188,8 +180,7 @@ def untransposed_factors(b: Builder, node: Node) -> Value | None:
     if not node.params["transpose_b"] or (right.const is not None and rank == 2):
         return None
     turned = b.transpose(right, (*range(rank - 2), rank - 1, rank - 2))
-    params = node.params | {"transpose_b": False}
-    return b.op("matmul", node.inputs[0], turned, shape=node.output.shape, **params)
+    return b.matmul(node.inputs[0], turned, node.params["transpose_a"])
 
 
 @FOR_GPU.on("split")
@@ -200,7 +191,7 @@ def one_slice_each(b: Builder, node: Node) -> list[Value] | None:
         return None
     starts = np.cumsum([0, *node.params["sizes"]]).tolist()
     places = ([start * (other == axis) for other in range(x.ndim)] for start in starts)
-    return [_slice(b, x, place, y.shape) for place, y in zip(places, node.outputs)]
+    return [b.slice(x, place, y.shape) for place, y in zip(places, node.outputs)]
 
 
 @FOR_GPU.on(*_BINARY)

@@ -1,12 +1,12 @@
 """What LiteRT runs with JAX's answer, on its own kernels and on XNNPACK's alike."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from jax2tf import dims, dtypes
 from jax2tf.backends.tflite.passes import FOR_LITERT
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir import ops
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS, USERS_RULES
 from jax2tf.ir.graph import Node
@@ -34,7 +34,7 @@ def _update_fits(node: Node, target: Target) -> bool:
     return x.ndim <= _MOST_AXES_UPDATED and all(map(dims.at_least, x.shape, update.shape))
 
 
-def _from_tensorflow(node: Node, target: Target) -> Callable[..., Any] | None:
+def _from_tensorflow(node: Node, target: Target) -> Callable[..., Tree] | None:
     """The TensorFlow code in a `call_tf` or in a user's rule, as JAX code."""
     has_rule = any(USERS_RULES.matching(node, target))
     if node.op != ops.CALL_TF and (

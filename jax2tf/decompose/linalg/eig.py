@@ -1,7 +1,5 @@
 """Eigenvalues and eigenvectors of general matrices, from the Schur form."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,7 +17,7 @@ def eig(
     *,
     compute_left_eigenvectors: bool,
     compute_right_eigenvectors: bool,
-    implementation: Any = None,
+    implementation: object = None,
     enable_eigvec_derivs: bool = False,
 ) -> list[Array]:
     """Vectors have length one and a real largest entry; conjugate pairs are adjacent and exact."""

@@ -5,7 +5,7 @@ the largest in size is real and positive. The margin keeps rounding from decidin
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -118,7 +118,7 @@ def eigh(
     lower: bool,
     sort_eigenvalues: bool,
     subset_by_index: tuple[int, int] | None,
-    algorithm: Any = None,
+    algorithm: object = None,
 ) -> list[Array]:
     """Eigenvalues always ascend, as they do on JAX's CPU backend."""
     if mx.is_empty(x):
@@ -181,7 +181,7 @@ def svd(
     full_matrices: bool,
     compute_uv: bool,
     subset_by_index: tuple[int, int] | None,
-    algorithm: Any = None,
+    algorithm: object = None,
 ) -> list[Array]:
     """With `x P = Q R` and rotations `J` that make `J R = S W*`: `U = Q J*` and `V = P W`.
 

@@ -1,13 +1,15 @@
 """Small tools for stacks of matrices. Any size may be symbolic."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jax2tf.dims import Dim
+
 State = TypeVar("State")
-Dim = Any
 
 
 def loop(start: Dim, stop: Dim, body: Callable[[Array, State], State], state: State) -> State:
@@ -24,7 +26,7 @@ def grid(a: Array) -> tuple[Array, Array]:
     return positions(a.shape[-2])[:, None], positions(a.shape[-1])[None, :]
 
 
-def identity(batch: tuple[Dim, ...], m: Dim, n: Dim, dtype: Any) -> Array:
+def identity(batch: tuple[Dim, ...], m: Dim, n: Dim, dtype: np.dtype) -> Array:
     ones = positions(m)[:, None] == positions(n)[None, :]
     return jnp.broadcast_to(ones.astype(dtype), (*batch, m, n))
 

@@ -4,7 +4,7 @@ Shifts are chosen as LAPACK chooses them for small matrices, so the eigenvalues 
 same order. Real matrices take double steps and stay real, with 2x2 blocks for conjugate pairs.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -227,7 +227,7 @@ def triangularise(a: Array, *, with_vectors: bool) -> tuple[Array, Array, Array]
 
 @decomposition("schur")
 def schur(
-    x: Array, *, compute_schur_vectors: bool, sort_eig_vals: bool, select_callable: Any
+    x: Array, *, compute_schur_vectors: bool, sort_eig_vals: bool, select_callable: object
 ) -> list[Array]:
     if sort_eig_vals:
         raise NotImplementedError(

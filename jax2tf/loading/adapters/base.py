@@ -27,7 +27,7 @@ class Adapter(abc.ABC):
     def __init__(self, model: Any, own_params: Tree, request: Request) -> None: ...
 
     @abc.abstractmethod
-    def method(self, request: Request) -> Callable[..., Any]:
+    def method(self, request: Request) -> Callable[..., Tree]:
         """One of the model's methods, as `fn(params, *inputs)`."""
 
     @contextlib.contextmanager
@@ -36,7 +36,7 @@ class Adapter(abc.ABC):
         yield opened(params)
 
 
-def is_instance(value: Any, module: str, class_name: str) -> bool:
+def is_instance(value: object, module: str, class_name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], class_name, ()))
 
 
@@ -68,7 +68,7 @@ def warn_of_training(model: Any, request: Request) -> None:
         )
 
 
-def method_call(module: Any, request: Request, **supplied: Any) -> tuple[str, calling.Arrange]:
+def method_call(module: Any, request: Request, **supplied: object) -> tuple[str, calling.Arrange]:
     """The method's name, and how to call it for inference."""
     name = request.method or "__call__"
     method = getattr(module, name, None)
@@ -84,10 +84,10 @@ def method_call(module: Any, request: Request, **supplied: Any) -> tuple[str, ca
 
 def for_inference(
     label: str,
-    function: Callable[..., Any],
+    function: Callable[..., Tree],
     module: Any,
     request: Request,
-    supplied: Mapping[str, Any],
+    supplied: Mapping[str, object],
 ) -> calling.Arrange:
     """`supplied` fills required arguments."""
     parameters = calling.parameters_of(function)
@@ -116,7 +116,7 @@ def fitted(fill: Callable[[Request], Tree], request: Request) -> Tree:
         raise
 
 
-def named_weights(tree: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
+def named_weights(tree: Tree) -> tuple[dict[str, Tree], Callable[[dict[str, Tree]], Any]]:
     """A tree's weights under readable names, and the function that puts such a dict back."""
     with_paths, structure = jax.tree.flatten_with_path(tree)
     names = ["/".join(key_of(name_of(path))) or "value" for path, _ in with_paths]
@@ -125,7 +125,7 @@ def named_weights(tree: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]],
     if len(weights) != sum(map(_is_array, leaves)):
         raise InputError("two of the model's weights have names that differ only in / and .")
 
-    def rebuild(values: dict[str, Any]) -> Any:
+    def rebuild(values: dict[str, Tree]) -> Any:
         return jax.tree.unflatten(
             structure, [values.get(name, leaf) for name, leaf in zip(names, leaves)]
         )

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Tree
@@ -61,12 +62,12 @@ class Equinox(Adapter):
     def bound(self, params: Tree) -> Iterator[Any]:
         yield self._rebuild(opened(params))
 
-    def method(self, request: Request) -> Callable[..., Any]:
+    def method(self, request: Request) -> Callable[..., Tree]:
         slot = object()
         supplied = {"key": None, "state": slot} if self._is_stateful else {"key": None}
         name, arrange = method_call(self._module, request, **supplied)
 
-        def apply(params: Tree, *inputs: Any) -> Any:
+        def apply(params: Tree, *inputs: Tree) -> Tree:
             args, kwargs = arrange(inputs)
             if not self._is_stateful:
                 return getattr(self._rebuild(params), name)(*args, **kwargs)
@@ -89,7 +90,7 @@ class Equinox(Adapter):
         return apply
 
 
-def _in_own_dtype(path: Any, new: Any, old: Any) -> Any:
+def _in_own_dtype(path: KeyPath, new: Any, old: Any) -> Any:
     """Equinox's layers do not promote, so narrow weights would clash with the inputs."""
     if not is_weight(old) or isinstance(new, jax.ShapeDtypeStruct):
         return new
@@ -97,7 +98,7 @@ def _in_own_dtype(path: Any, new: Any, old: Any) -> Any:
     return jnp.asarray(new, old.dtype)
 
 
-def _fill_in_order(tree: Any, source: Saved) -> Any:
+def _fill_in_order(tree: Tree, source: Saved) -> Tree:
     """Reads what equinox.tree_serialise_leaves wrote: every array and Python number, in order."""
     with_paths, structure = jax.tree.flatten_with_path(tree)
     leaves = [leaf for _, leaf in with_paths]

@@ -31,7 +31,7 @@ def takes(model: Any, argument: str) -> bool:
     return any(p.name == argument for p in calling.parameters_of(model.apply))
 
 
-def original_function(model: Any) -> Callable[..., Any]:
+def original_function(model: Any) -> Callable[..., Tree]:
     return getattr(model.apply, "_original_fn", lambda *args, **kwargs: None)
 
 
@@ -61,7 +61,7 @@ class Haiku(Adapter):
             )
         self.params = {k: x if k == "params" else in_cells(x) for k, x in groups.items()}
 
-    def _init(self, *inputs: Any) -> dict[str, Tree]:
+    def _init(self, *inputs: Tree) -> dict[str, Tree]:
         # Batch norm can make its statistics only in training.
         function, first = original_function(self._model), self._first
         names = {p.name for p in calling.parameters_of(function)} - set(first.inputs)
@@ -75,13 +75,13 @@ class Haiku(Adapter):
     def bound(self, params: Tree) -> Iterator[Any]:
         yield (params["params"], opened(params["state"])) if self._has_state else params["params"]
 
-    def method(self, request: Request) -> Callable[..., Any]:
+    def method(self, request: Request) -> Callable[..., Tree]:
         model, arrange = self._model, self._arrange
         if request is not self._first:
             arrange = for_inference(request.name, original_function(model), None, request, {})
         no_key = [None] * takes(model, "rng")
 
-        def apply(params: Tree, *inputs: Any) -> Any:
+        def apply(params: Tree, *inputs: Tree) -> Tree:
             args, kwargs = arrange(inputs)
             if not self._has_state:
                 return model.apply(params["params"], *no_key, *args, **kwargs)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from jax2tf.errors import InputError, summary
 from jax2tf.frontend.trees import Tree
@@ -34,7 +35,7 @@ class Keras(Adapter):
         if not model.built:
             raise InputError(f"{request.name} has no weights yet; build it, or call it once")
         self._model = model
-        self._variables: dict[str, Any] = {}
+        self._variables: dict[str, Tree] = {}
         for variable in model.variables:
             name = f"params/{variable.path}" if variable.trainable else variable.path
             self._variables[name + f"_{len(self._variables)}" * (name in self._variables)] = (
@@ -43,10 +44,10 @@ class Keras(Adapter):
         self.has_own_weights = own_params is None and request.checkpoint is None
         self.params = in_cells(self._weights(own_params, request))
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> dict[str, Tree]:
         return {name: variable.value for name, variable in self._variables.items()}
 
-    def _weights(self, own_params: Tree, request: Request) -> dict[str, Any]:
+    def _weights(self, own_params: Tree, request: Request) -> dict[str, Tree]:
         """Keras reads its own files and lists into the model, which is then put back as it was."""
         own = self._values()
         path = request.checkpoint and located(request.checkpoint.path)
@@ -82,7 +83,7 @@ class Keras(Adapter):
             if (new := scope.get_current_value(variable)) is not old:
                 params[name].value = new
 
-    def method(self, request: Request) -> Callable[..., Any]:
+    def method(self, request: Request) -> Callable[..., Tree]:
         model, name, names = self._model, request.method or "__call__", list(request.inputs)
         if name != "__call__":
             arrange = method_call(model, request)[1]
@@ -95,7 +96,7 @@ class Keras(Adapter):
             arrange = for_inference(f"{request.name}.call", model.call, model, quiet, {})
             arrange = _with_constants_by_name(arrange, model.call)
 
-        def apply(params: Tree, *inputs: Any) -> Any:
+        def apply(params: Tree, *inputs: Tree) -> Tree:
             args, kwargs = arrange(inputs)
             with self.bound(params):
                 return getattr(model, name)(*args, **kwargs)
@@ -103,11 +104,11 @@ class Keras(Adapter):
         return apply
 
 
-def _with_constants_by_name(arrange: calling.Arrange, call: Callable[..., Any]) -> calling.Arrange:
+def _with_constants_by_name(arrange: calling.Arrange, call: Callable[..., Tree]) -> calling.Arrange:
     """Keras takes only arrays by position."""
     parameters = calling.parameters_of(call)
 
-    def rearranged(inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def rearranged(inputs: Sequence[Tree]) -> tuple[tuple[Any, ...], dict[str, Tree]]:
         args, kwargs = arrange(inputs)
         return args[:1], kwargs | {p.name: x for p, x in zip(parameters[1:], args[1:])}
 
@@ -115,11 +116,11 @@ def _with_constants_by_name(arrange: calling.Arrange, call: Callable[..., Any]) 
 
 
 def _as_one_argument(
-    nested: Tree, names: list[str], constants: Mapping[str, Any]
+    nested: Tree, names: list[str], constants: Mapping[str, object]
 ) -> calling.Arrange:
     """A functional model's inputs go by its own names if those are given, and else in order."""
     leaves = jax.tree.leaves(nested)
-    structure: Any = jax.tree.structure(nested)
+    structure: PyTreeDef = jax.tree.structure(nested)
     own = sorted(nested) if isinstance(nested, dict) else [x.name for x in leaves]
     if set(own) != set(names) and isinstance(nested, dict) and len(names) > 1:
         raise InputError(f"the model's inputs are {own}, and {names} are given; use its names")

@@ -40,7 +40,7 @@ class Linen(Adapter):
         )
 
         def initial(request: Request, concrete: bool = False) -> Tree:
-            variables: dict[str, Any] = {}
+            variables: dict[str, Tree] = {}
             for each in (request, *request.others):
                 variables = _merged(_initial(model, each, concrete), variables)
             return {name: x for name, x in variables.items() if name not in kept}
@@ -81,13 +81,13 @@ class Linen(Adapter):
     def _hold(self, variables: Tree) -> None:
         self.params = {k: x if k in _SAVED else in_cells(x) for k, x in variables.items()}
 
-    def method(self, request: Request) -> Callable[..., Any]:
+    def method(self, request: Request) -> Callable[..., Tree]:
         from flax import errors
 
         name = request.method or "__call__"
         arrange = self._arrange if request is self._first else method_call(self._module, request)[1]
 
-        def run(module: Any, params: Tree, inputs: Any) -> Any:
+        def run(module: Any, params: Tree, inputs: Tree) -> Tree:
             args, kwargs = arrange(inputs)
             try:
                 return module.apply(opened(params), *args, method=name, **kwargs)
@@ -100,7 +100,7 @@ class Linen(Adapter):
             write_back(params, new)
             return outputs
 
-        def apply(params: Tree, *inputs: Any) -> Any:
+        def apply(params: Tree, *inputs: Tree) -> Tree:
             try:
                 return run(self._module, params, inputs)
             except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
@@ -140,7 +140,7 @@ def _initial(model: Any, request: Request, concrete: bool) -> Tree:
 
     method, arrange = method_call(model, dataclasses.replace(request, note=lambda text: None))
 
-    def init(*inputs: Any) -> Any:
+    def init(*inputs: Tree) -> Tree:
         args, kwargs = arrange(inputs)
         return linen.meta.unbox(model.init(jax.random.key(0), *args, method=method, **kwargs))
 

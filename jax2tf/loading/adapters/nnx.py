@@ -21,7 +21,7 @@ from jax2tf.loading.request import (
 _GROUPS = ("rngs", "scratch", "params", "batch_stats", "other_variables")
 
 
-def _split(module: Any) -> tuple[Any, dict[str, Any]]:
+def _split(module: Any) -> tuple[Any, dict[str, Tree]]:
     from flax import nnx
 
     scratch = (nnx.Cache, nnx.Intermediate)
@@ -56,7 +56,7 @@ class Nnx(Adapter):
         self._names = {group: list(found) for group, found in weights.items()}
         self.params = in_cells(self._flat(weights))
 
-    def _flat(self, weights: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    def _flat(self, weights: Mapping[str, Mapping[str, Any]]) -> dict[str, Tree]:
         return {_label(group, k): x for group, found in weights.items() for k, x in found.items()}
 
     @contextlib.contextmanager
@@ -74,10 +74,10 @@ class Nnx(Adapter):
             after = {group: named_weights(state)[0] for group, state in _split(module)[1].items()}
             write_back(params, self._flat(after))
 
-    def method(self, request: Request) -> Callable[..., Any]:
+    def method(self, request: Request) -> Callable[..., Tree]:
         name, arrange = method_call(self._module, request)
 
-        def apply(params: Tree, *inputs: Any) -> Any:
+        def apply(params: Tree, *inputs: Tree) -> Tree:
             args, kwargs = arrange(inputs)
             with self.bound(params) as module:
                 return getattr(module, name)(*args, **kwargs)

@@ -19,10 +19,10 @@ class Transformers(Adapter):
         is_grouped = "params" in shapes
         self.params = saved.fill(shapes) if is_grouped else saved.fill({"params": shapes})["params"]
 
-    def method(self, request: Request) -> Callable[..., Any]:
+    def method(self, request: Request) -> Callable[..., Tree]:
         name, arrange = method_call(self._model, request)
 
-        def apply(params: Tree, *inputs: Any) -> Any:
+        def apply(params: Tree, *inputs: Tree) -> Tree:
             args, kwargs = arrange(inputs)
             output = getattr(self._model, name)(*args, params=params, **kwargs)
             return dict(output.items()) if isinstance(output, Mapping) else output

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax2tf.passes.quantise import rounding
-from jax2tf.passes.quantise.recipe import BITS, CALIBRATED, FULL, HALF
+from jax2tf.passes.quantise.recipe import BITS, CALIBRATED, HALF
 from jax2tf.passes.quantise.rounding import Coded, Grid
 
 _MOST_CHANNELS_COMPARED, _MOST_ROWS_COMPARED = 256, 256
@@ -47,7 +47,7 @@ def coded(matrix: np.ndarray, level: str, rows: np.ndarray | None, *, quick: boo
 
 def as_floats(matrix: np.ndarray, level: str) -> np.ndarray:
     """For the precisions that have no scale for each row."""
-    if level in (FULL, HALF):
+    if level == HALF:
         return matrix.astype(level).astype(np.float32)
     grid = Grid.spanning(float(matrix.min()), float(matrix.max()), np.dtype(np.uint8))
     return grid.numbers(grid.codes(matrix))

@@ -8,7 +8,7 @@ import numpy as np
 from jax2tf import dtypes
 from jax2tf.errors import listing
 from jax2tf.ir.builder import Builder, Rewrites, rewrite
-from jax2tf.ir.graph import Graph, Node, Origin, Value
+from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.fold import NARROW
 from jax2tf.passes.pipeline import lower
@@ -63,10 +63,10 @@ def kept_narrow(
     decided = Precision(graphs)
     grown: dict[tuple[np.dtype, str], list[str]] = {}
     operands = (x for graph in graphs.values() for x in graph.operands())
-    if not any(x.const is not None and _origin(x).dtype in NARROW for x in operands):
+    if not any(x.const is not None and x.first_form.dtype in NARROW for x in operands):
         return decided
     for weight in find_weights(graphs.values()):
-        dtype = _origin(weight.uses[0].value).dtype
+        dtype = weight.uses[0].value.first_form.dtype
         if dtype not in NARROW or not is_large(weight.array):
             continue
         coded = None
@@ -90,7 +90,3 @@ def kept_narrow(
             f"such, and {why}, so these are in {stored}: {listing(labels)}. quantize shrinks them"
         )
     return decided
-
-
-def _origin(value: Value) -> Origin:
-    return value.origin or Origin((), value.dtype)

@@ -107,8 +107,8 @@ class Plan:
         self.graphs, self._recipe, self._followers = graphs, recipe, followers
         self._everywhere = np.dtype(recipe.precision) if recipe.integer_io else None
         self._weights = find_weights(graphs.values())
-        every = {node for weight in self._weights for node in weight.layers}
-        last = {node for graph in graphs.values() for node in _last_layers(graph, every)}
+        self._layers = {node for weight in self._weights for node in weight.layers}
+        last = {node for graph in graphs.values() for node in _last_layers(graph, self._layers)}
         self.parts = [self._part(weight, last) for weight in self._weights]
         self.parts = [part for part in self.parts if part.ladder != (FULL,) or part.reason]
         for weight in self._weights:
@@ -117,7 +117,7 @@ class Plan:
         self._ranges: dict[Value, tuple[float, float]] = {}
         self._users: dict[Value, Node] = {}
         self._codes: dict[tuple[Weight, int], Coded] = {}
-        self.error = functools.cache(self._error)
+        self.error, self._shift = functools.cache(self._error), functools.cache(self._mean_error)
 
     def _part(self, weight: Weight, last: Collection[Node]) -> Part:
         named = chosen_for(self._recipe, weight.names)
@@ -179,9 +179,8 @@ class Plan:
                 part.ladder = part.ladder[1:] or (FULL,)
                 part.reason = "no example reaches it, or its values hold masks or infinities"
         first = {part: part.ladder[0] for part in self.parts}
-        layered = {node for weight in self._weights for node in weight.layers}
         for node, dtype in self._on_codes(first, self._has_ranges).items():
-            if node.op in integers.ROUNDING and node not in layered:
+            if node.op in integers.ROUNDING and node not in self._layers:
                 name = f"{scope_of(node.source)} {node.op}".strip()
                 self.parts.append(Part(name, str(node.source), (dtype.name, FULL), node=node))
         places = {n: i for i, n in enumerate(n for g in self.graphs.values() for n in g.walk())}
@@ -191,14 +190,13 @@ class Plan:
         return all(x in self._ranges for x in self._values_around(node))
 
     def _on_codes(self, levels: Levels, allowed: Callable[[Node], bool]) -> dict[Node, np.dtype]:
-        layered = {node for weight in self._weights for node in weight.layers}
         starts = {
             node: np.dtype(level)
             for part, level in levels.items()
             if level in CALIBRATED
             for node in (part.weight.layers if part.weight else ())
         }
-        barred = {part.node for part, level in levels.items() if level == FULL} | layered - {
+        barred = {part.node for part, level in levels.items() if level == FULL} | self._layers - {
             *starts
         }
         found: dict[Node, np.dtype] = {}
@@ -264,11 +262,12 @@ class Plan:
             squared += layers.squared_error(matrix, rounded, level, rows, weight.groups, span)
         return squared**0.5
 
-    def _shift(self, weight: Weight, coded: Coded) -> np.ndarray | float:
+    def _mean_error(self, weight: Weight, level: str) -> np.ndarray | float:
         if (rows := self._seen.rows(weight)) is None or len(rows) < 64:
             return 0.0
         mean = rows.mean(0, keepdims=True)
-        return layers.product(mean, weight.matrix - coded.numbers(), weight.groups)[0]
+        missed = weight.matrix - self._coded(weight, level).numbers()
+        return layers.product(mean, missed, weight.groups)[0]
 
     def precision(self, levels: Levels, alone: Sequence[Part] = ()) -> Precision:
         """The parts in `alone` round even where the layers around them do not."""
@@ -283,6 +282,6 @@ class Plan:
                     continue
                 coded = self._coded(part.weight, level)
                 is_exact = use.node.op != "conv2d_transpose" and use.node in decided.integer
-                shift = self._shift(part.weight, coded) if is_exact else 0.0
+                shift = self._shift(part.weight, level) if is_exact else 0.0
                 decided.layers[use.node] = Layer(coded, level in ("dynamic", "int4"), shift)
         return decided

@@ -78,9 +78,8 @@ def precisions_in(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys([recipe.precision] * (recipe.precision != FULL or not named) + named))
 
 
-def budget_of(recipe: Recipe) -> float:
-    usual = (_BUDGETS.get(name, _BUDGET_OF_EIGHT_BITS) for name in precisions_in(recipe))
-    return recipe.budget or max(usual)
+def usual_budget(recipe: Recipe) -> float:
+    return max(_BUDGETS.get(name, _BUDGET_OF_EIGHT_BITS) for name in precisions_in(recipe))
 
 
 def _matches(pattern: str, name: str) -> bool:

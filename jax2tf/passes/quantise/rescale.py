@@ -63,7 +63,7 @@ def _sharing_scales(graphs: Sequence[Graph], weights: Sequence[Weight]) -> Itera
         if len(weight.layers) < len(weight.uses):
             join(_FIXED, _Side(weight, True), _Side(weight, False))
     for graph in graphs:
-        for region in _regions(graph):
+        for region in graph.regions():
             join(_FIXED, *region.inputs, *region.outputs)
         for node in graph.walk():
             if node in weight_of:
@@ -74,10 +74,6 @@ def _sharing_scales(graphs: Sequence[Graph], weights: Sequence[Weight]) -> Itera
             else:
                 join(_FIXED, *node.inputs, *node.outputs)
     return (members for members in sets.subsets() if _FIXED not in members)
-
-
-def _regions(graph: Graph) -> list[Graph]:
-    return [graph, *(region for node in graph.walk() for region in node.regions)]
 
 
 def _with_inputs_scaled(array: np.ndarray, groups: int, factors: np.ndarray) -> np.ndarray:
@@ -163,7 +159,7 @@ def rescale(
                     before |= _divide_input(use.node, factors)
                 else:
                     after[use.node] = _divide_result(use.node, factors)
-    for region in (region for graph in graphs for region in _regions(graph)):
+    for region in (region for graph in graphs for region in graph.regions()):
         around = ((before.get(node), node, after.get(node)) for node in region.nodes)
         region.nodes = [node for nodes in around for node in nodes if node]
     for graph in graphs:

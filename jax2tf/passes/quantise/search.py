@@ -26,7 +26,6 @@ class Result(NamedTuple):
 
 class Outcome(NamedTuple):
     levels: Levels
-    result: Result
     # The error that each part gives the outputs at its first choice. Empty if all choices held.
     effects: dict[Part, float]
 
@@ -38,7 +37,7 @@ Trial = Callable[[Levels, Sequence[Part] | None], Result]
 def search(plan: Plan, trial: Trial, progress: Callable[[str], None]) -> Outcome:
     levels = {part: part.ladder[0] for part in plan.parts}
     if (result := trial(levels, None)).excess <= 1:
-        return Outcome(levels, result, {})
+        return Outcome(levels, {})
     wider = _one_step_wider(levels)
     floor = trial(wider, ()).error
     # Against a background that is still narrow, a trial is several times quicker.
@@ -66,7 +65,7 @@ def search(plan: Plan, trial: Trial, progress: Callable[[str], None]) -> Outcome
         wide = sum(levels[part] != part.ladder[0] for part in levels)
         progress(f"Trying {wide} of {len(levels)} layers in wider types")
         result = trial(levels, None)
-    return Outcome(levels, result, {part: math.sqrt(x) for part, x in effects.items()})
+    return Outcome(levels, {part: math.sqrt(x) for part, x in effects.items()})
 
 
 def _one_step_wider(levels: Levels) -> dict[Part, str]:

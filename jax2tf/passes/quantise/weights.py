@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax2tf import dims, dtypes
+from jax2tf import arrays, dims, dtypes
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.graph import Graph, Node, Value
 
@@ -113,16 +113,11 @@ def find_weights(graphs: Iterable[Graph]) -> list[Weight]:
     similar: dict[Hashable, list[Weight]] = {}
     for use in _uses(graphs):
         array = use.read()
-        sample = array.flat[:: max(array.size // 64, 1)].tobytes()
         channels = use.node.inputs[0].shape[-1] if use.is_layer and array.ndim > 2 else None
-        key = array.shape, array.dtype, use.axis is None, channels, sample
+        key = array.shape, use.axis is None, channels, arrays.glimpse(array)
         others = similar.setdefault(key, [])
-        if not (weight := next((x for x in others if _equal(x.array, array)), None)):
+        if not (weight := next((x for x in others if arrays.same_bytes(x.array, array)), None)):
             others.append(weight := Weight(array))
             found.append(weight)
         weight.uses.append(use)
     return found
-
-
-def _equal(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.__array_interface__ == b.__array_interface__ or np.array_equal(a, b)

@@ -20,7 +20,7 @@ def compile_between_convolutions(graph: Graph) -> Graph:
             kept.add(node)
     last_use: dict[Value, int] = dict.fromkeys(graph.outputs, len(graph.nodes))
     for position, node in reversed(list(enumerate(graph.nodes))):
-        for value in Graph([], [node], []).operands():
+        for value in node.operands():
             last_use.setdefault(value, position)
     nodes: list[Node] = []
     end = 0

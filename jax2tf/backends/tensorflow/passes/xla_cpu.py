@@ -60,18 +60,10 @@ def sum_of_shifts(b: Builder, node: Node) -> Value | None:
     terms = []
     for row, column in itertools.product(*map(range, weights.shape[:2])):
         down, across = (divmod(i * d, s) for i, d, s in zip((row, column), dilations, strides))
-        pixels = _slice(
-            b, x, (0, *down, *across, 0), (shape[0], shape[1], 1, shape[2], 1, shape[3])
-        )
-        tap = _slice(b, weights, (row, column, 0, 0), (1, 1, shape[3], 1))
+        pixels = b.slice(x, (0, *down, *across, 0), (shape[0], shape[1], 1, shape[2], 1, shape[3]))
+        tap = b.slice(weights, (row, column, 0, 0), (1, 1, shape[3], 1))
         terms.append(b.op("mul", b.reshape(pixels, shape), b.reshape(tap, (1, 1, 1, shape[3]))))
     return functools.reduce(functools.partial(b.op, "add"), terms)
-
-
-def _slice(b: Builder, x: Value, starts: tuple[int, ...], sizes: dims.Shape) -> Value:
-    limits = tuple(start + size for start, size in zip(starts, sizes))
-    bounds = {"start_indices": starts, "limit_indices": limits, "strides": (1,) * x.ndim}
-    return b.add("slice", [x], [(sizes, x.dtype)], bounds)[0]
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -87,14 +79,7 @@ def pointwise_as_product(b: Builder, node: Node) -> Value | None:
         return None
     x, weights = node.inputs
     rows = x.shape[0] * x.shape[1] * x.shape[2]
-    product = b.op(
-        "matmul",
-        b.reshape(x, (rows, x.shape[3])),
-        b.reshape(weights, weights.shape[2:]),
-        shape=(rows, weights.shape[3]),
-        transpose_a=False,
-        transpose_b=False,
-    )
+    product = b.matmul(b.reshape(x, (rows, x.shape[3])), b.reshape(weights, weights.shape[2:]))
     return b.reshape(product, node.output.shape)
 
 
@@ -116,7 +101,6 @@ def weights_on_the_left(b: Builder, node: Node) -> Value | None:
         return None
     x, weights = node.inputs
     turned = b.constant(np.transpose(np.asarray(weights.const)))
-    shape = node.output.shape[::-1]
-    product = b.op("matmul", turned, x, shape=shape, transpose_a=False, transpose_b=True)
+    product = b.matmul(turned, x, transpose_b=True)
     # Without the fence, XLA exchanges the factors back.
     return b.transpose(b.op("fence", product), (1, 0))

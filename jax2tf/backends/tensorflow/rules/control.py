@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import tensorflow as tf
+from jax.tree_util import PyTreeDef
 
 from jax2tf.backends.tensorflow.compat import being_compiled
 from jax2tf.backends.tensorflow.context import Context, Tensor
@@ -74,13 +75,13 @@ def debug_print(
     ctx: Context,
     *operands: Tensor,
     fmt: str,
-    in_tree: Any,
+    in_tree: PyTreeDef,
     static_args: Any,
     has_placeholders: bool,
     ordered: bool,
     partitioned: bool,
-    np_printoptions: Any,
-    logging_record: Any,
+    np_printoptions: object,
+    logging_record: object,
 ) -> list[Tensor]:
     if being_compiled():
         notices.warn(f"jax.debug.print at {ctx.node.source} is left out: XLA cannot print")

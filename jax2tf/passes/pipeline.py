@@ -10,6 +10,7 @@ from jax2tf.ir.target import Target
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.chunks import CHUNKS
 from jax2tf.passes.complex_pairs import split_complex
+from jax2tf.passes.draws import join_draws
 from jax2tf.passes.effects import dropping_effects
 from jax2tf.passes.fold import FOLD
 from jax2tf.passes.hoist import FENCE_LATER, LAST_STEP, hoisting
@@ -70,6 +71,8 @@ def _passes(target: Target, optimise: bool, frozen: bool) -> Iterator[Pass]:
     yield "merging products", lambda graph: merge_products(graph, target)
     if target.slow_loops and frozen:
         yield "joining steps", lambda graph: _on_scans(graph, CHUNKS)
+    if not target.compiled:
+        yield "joining draws", lambda graph: _without_dead_state(join_draws(graph, target, CLEANUP))
     yield "splitting words", lambda graph: split_words(graph, target, CLEANUP)
     yield "legalising", lambda graph: legalise(graph, target, last)
 

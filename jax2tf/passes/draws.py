@@ -1,0 +1,123 @@
+"""Small random draws that do not depend on each other, as one run of the generator.
+
+A run is about 120 ops however few numbers it gives. In a loop, the split of the key is moved one
+step ahead, so that it can join the draws from the split before it.
+"""
+
+import math
+from collections import defaultdict
+
+from jax2tf import dims, dtypes
+from jax2tf.ir import ops
+from jax2tf.ir.builder import Builder, Rewrites, rewrite
+from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.target import Target
+from jax2tf.passes.legalise import legalise
+
+ONE_STEP_AHEAD = Rewrites()
+ON_KEYS = frozenset({"random_bits", "random_split", "random_fold_in", "raw_bits"})
+# In elements. From here on, the generator's time goes on arithmetic and not on starting ops.
+_LARGEST_DRAW = 1024
+# They cannot fail, so a step that never comes may run them.
+_HARMLESS = ops.ELEMENTWISE | {"reshape", "broadcast", "slice", "concatenate", "stack", "unstack"}
+
+
+def join_draws(graph: Graph, target: Target, cleanup: Rewrites) -> Graph:
+    if sum(node.op in ON_KEYS for node in graph.walk()) < 2:
+        return graph
+    graph = rewrite(legalise(graph, target, cleanup, only=ON_KEYS), ONE_STEP_AHEAD)
+    for region in graph.regions():
+        _join_in(region)
+    return rewrite(graph, cleanup)
+
+
+def _is_draw(node: Node) -> bool:
+    return node.op == "threefry2x32" and 0 < dims.static_size(node.output.shape) <= _LARGEST_DRAW
+
+
+def _stages(region: Graph) -> dict[Node, int]:
+    """For each node, how many draws have to run in turn before it. Effects keep their order."""
+    ready: defaultdict[Value, int] = defaultdict(int)
+    stages, last_effect = {}, 0
+    for node in region.nodes:
+        stage = max((ready[x] for x in node.operands()), default=0)
+        if node.effect:
+            stage = last_effect = max(stage, last_effect)
+        stages[node] = stage
+        ready.update(dict.fromkeys(node.outputs, stage + _is_draw(node)))
+    return stages
+
+
+def _runs(region: Graph) -> int:
+    return len({stage for node, stage in _stages(region).items() if _is_draw(node)})
+
+
+def _join_in(region: Graph) -> None:
+    if sum(map(_is_draw, region.nodes)) == _runs(region):
+        return
+    by_stage: defaultdict[int, list[Node]] = defaultdict(list)
+    for node, stage in _stages(region).items():
+        by_stage[stage].append(node)
+    region.nodes = []
+    for _, nodes in sorted(by_stage.items()):
+        draws = list(filter(_is_draw, nodes))
+        region.nodes += [node for node in nodes if not _is_draw(node)]
+        region.nodes += _as_one(draws) if len(draws) > 1 else draws
+
+
+def _as_one(draws: list[Node]) -> list[Node]:
+    b, sizes = Builder(), tuple(math.prod(draw.output.shape) for draw in draws)
+    b.source, whole = draws[0].source, (sum(sizes),)
+
+    def joined(place: int) -> Value:
+        parts = (b.broadcast(draw.inputs[place], draw.output.shape) for draw in draws)
+        flat = (b.reshape(x, (size,)) for x, size in zip(parts, sizes))
+        return b.op("concatenate", *flat, shape=whole, dimension=0)
+
+    words = b.add("threefry2x32", list(map(joined, range(4))), [(whole, dtypes.UINT32)] * 2, {})
+    views = []
+    for place, word in enumerate(words):
+        types = [((size,), word.dtype) for size in sizes]
+        parts = b.add("split", [word], types, {"sizes": sizes, "axis": 0})
+        views += [
+            Node("reshape", [part], {}, [draw.outputs[place]], source=draw.source)
+            for part, draw in zip(parts, draws)
+        ]
+    return b.finish([], []).nodes + views
+
+
+def _first_draws(body: Graph) -> Graph:
+    """From the state to the words of those draws that need only its integers."""
+    waiting = {x for x in body.inputs if not dtypes.is_integer(x.dtype)}
+    early = Graph(body.inputs, [], [])
+    for node in body.nodes:
+        is_early = waiting.isdisjoint(node.inputs) and (node.op in _HARMLESS or _is_draw(node))
+        early.nodes += [node] * is_early
+        early.outputs += node.outputs * (is_early and _is_draw(node))
+        if not is_early or _is_draw(node):
+            waiting.update(node.outputs)
+    return early
+
+
+@ONE_STEP_AHEAD.on("while")
+def draw_for_the_next_step(b: Builder, loop: Node) -> list[Value] | None:
+    (condition, body), count = loop.regions, len(loop.inputs)
+    if _runs(body) < 2 or not (early := _first_draws(body)).outputs:
+        return None
+    moved = {word.node for word in early.outputs}
+    rest = Graph(
+        body.inputs + early.outputs, [n for n in body.nodes if n not in moved], body.outputs
+    )
+    types = [(x.shape, x.dtype) for x in rest.inputs]
+
+    def step(b: Builder, values: list[Value]) -> list[Value]:
+        state = b.inline(rest, values)
+        return state + b.inline(early, state)
+
+    if _runs(Builder().region(types, step)) >= _runs(body):
+        return None
+    regions = [
+        b.region(types, lambda b, values: b.inline(condition, values[:count]), loop=True),
+        b.region(types, step, loop=True),
+    ]
+    return b.add("while", loop.inputs + b.inline(early, loop.inputs), types, {}, regions)[:count]

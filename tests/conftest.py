@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -27,6 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts its background jobs with Ctrl-C ignored, and some tests interrupt an export.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Several formats and modes are held against one answer of JAX's, which is compiled once.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.rootpath / ".pytest_cache/jax"))
     if config.getoption("--require-firing"):

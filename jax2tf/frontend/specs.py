@@ -1,20 +1,25 @@
 """Input specs, read as people write them: `float32[b,224,224,3]`, TensorSpecs, example arrays."""
 
+from __future__ import annotations
+
 import dataclasses
 import keyword
 import math
 import re
 import tokenize
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from jax.export import SymbolicScope
 
-from jax2tf.dims import Dim, Shape
 from jax2tf.errors import InputError
-from jax2tf.frontend.trees import Tree
+
+if TYPE_CHECKING:
+    from jax.export import SymbolicScope
+
+    from jax2tf.dims import Dim, Shape
+    from jax2tf.frontend.trees import Tree
 
 MAX_SPEC_LENGTH = 256
 MAX_POWER = 16

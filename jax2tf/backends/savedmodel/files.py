@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from jax2tf import arrays
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
 from jax2tf.errors import ExportError
+from jax2tf.ir import arrays
 
 _PLUMBING = {
     "Const",

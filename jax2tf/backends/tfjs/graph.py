@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from jax2tf import arrays
 from jax2tf.errors import ExportError
+from jax2tf.ir import arrays
 
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
 AttrValue: TypeAlias = tf.compat.v1.AttrValue

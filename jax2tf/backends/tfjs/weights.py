@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jax2tf import arrays, dtypes
+from jax2tf import dtypes
+from jax2tf.ir import arrays
 from jax2tf.passes.quantise.rounding import Grid
 
 SHARD_BYTES = 4 * 2**20

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import flatbuffers
 import numpy as np
 
-from jax2tf import arrays
+from jax2tf.ir import arrays
 
 # Kernels use a buffer where it lies in the file only if it is aligned.
 ALIGNMENT = 16

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax2tf import arrays, dims, dtypes
+from jax2tf import dims, dtypes
 from jax2tf.frontend.source import scope_of
+from jax2tf.ir import arrays
 from jax2tf.ir.graph import Graph, Node, Value
 
 # In elements. A smaller array has little to save.

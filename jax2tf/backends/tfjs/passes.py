@@ -14,6 +14,7 @@ FOR_WASM = Rewrites()
 MAX_RANK = 4
 # In multiply-adds. A smaller product does not repay three more ops.
 _MOST_HEADS, _LEAST_WORK = 16, 2**17
+_MOST_PARTS = 4
 
 
 def _typical_size(*values: Value) -> float:
@@ -71,6 +72,21 @@ def one_head_at_a_time(b: Builder, node: Node) -> Value | None:
     products = [b.matmul(*pair) for pair in zip(*factors)]
     joined = b.op("concatenate", *products, shape=(heads * shape[0], *shape[1:]), dimension=0)
     return b.transpose(b.reshape(joined, (heads, *shape)), np.argsort(order))
+
+
+@FOR_WASM.on("split")
+def split_by_taking_rows(b: Builder, node: Node) -> list[Value] | None:
+    """Split copies the whole array for each part."""
+    (x,), count, part = node.inputs, len(node.outputs), node.output.shape
+    if x.dtype != dtypes.FLOAT32 or node.params["axis"] or len(set(node.params["sizes"])) > 1:
+        return None
+    if count <= _MOST_PARTS or dims.may_be_empty(x.shape) or _typical_size(x) <= SMALL:
+        return None
+    row = part[1:] if part[0] == 1 and x.ndim > 1 else part
+    if len(row) >= MAX_RANK:
+        return None
+    rows, places = b.reshape(x, (count, *row)), (b.constant(i, np.int32) for i in range(count))
+    return [b.reshape(b.op("take_rows", rows, i, shape=row), part) for i in places]
 
 
 @FOR_WASM.on("take")

@@ -75,7 +75,9 @@ def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
 
 @rule("take_rows")
 def take_rows(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
-    return tf.raw_ops.GatherNd(params=x, indices=tf.expand_dims(indices, -1))
+    known = ctx.node.inputs[1].const
+    paths = tf.expand_dims(indices, -1) if known is None else known[..., None].astype(np.int32)
+    return tf.raw_ops.GatherNd(params=x, indices=paths)
 
 
 @rule("set_rows")

@@ -52,6 +52,15 @@ def test_a_later_axis_is_moved_first_only_if_much_of_the_array_is_read():
     assert "take_rows" not in ops(lambda x, at: x[:, at], x, many[:3], target=TFJS)
 
 
+@pytest.mark.parametrize("shape", [(8, 3, 200), (24, 200), (4800,)])
+def test_many_equal_parts_are_taken_as_rows(shape):
+    def parts(at):
+        return ops(lambda x: [-y for y in jnp.split(x, at)], normal(*shape), target=TFJS)
+
+    assert parts(8)["take_rows"] == 8
+    assert parts(4)["split"] == parts([1, 2, 3, 4, 5])["split"] == 1
+
+
 def test_approximate_gelu_uses_the_sigmoid():
     x = 3 * normal(5, 40)
     assert ops(jax.nn.gelu, x, target=TFJS) == {"mul": 4, "add": 1, "logistic": 1}

@@ -15,11 +15,14 @@ from jax2tf.ir.target import Target
 from jax2tf.passes.legalise import legalise
 
 ONE_STEP_AHEAD = Rewrites()
+REARRANGING = frozenset(
+    {"reshape", "broadcast", "transpose", "slice", "concatenate", "split", "stack", "unstack"}
+)
 ON_KEYS = frozenset({"random_bits", "random_split", "random_fold_in", "raw_bits"})
 # In elements. From here on, the generator's time goes on arithmetic and not on starting ops.
 _LARGEST_DRAW = 1024
 # They cannot fail, so a step that never comes may run them.
-_HARMLESS = ops.ELEMENTWISE | {"reshape", "broadcast", "slice", "concatenate", "stack", "unstack"}
+_HARMLESS = ops.ELEMENTWISE | REARRANGING
 
 
 def join_draws(graph: Graph, target: Target, cleanup: Rewrites) -> Graph:

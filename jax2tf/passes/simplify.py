@@ -11,6 +11,7 @@ from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import scalar
 
 SIMPLIFY = Rewrites()
+_MANY_PARTS = 8
 
 
 def unbroadcast(value: Value) -> Value:
@@ -110,16 +111,49 @@ def integer_round_trip(b: Builder, node: Node) -> Value | None:
 
 @SIMPLIFY.on("slice")
 def slice_of_join(b: Builder, node: Node) -> Value | None:
-    """A slice that is exactly one part of a concatenation."""
-    join, starts = node.inputs[0].made_by("concatenate"), node.params["start_indices"]
+    """A slice that lies within one part of a concatenation."""
+    join, starts = node.inputs[0].made_by("concatenate"), list(node.params["start_indices"])
     if not join or math.prod(node.params["strides"]) != 1:
         return None
-    axis, offset = join.params["dimension"], 0
+    axis, shape = join.params["dimension"], node.output.shape
     for part in join.inputs:
-        if part.shape == node.output.shape and dims.is_static(offset) and starts[axis] == offset:
-            return part
-        offset += part.shape[axis]
+        if not dims.is_static(starts[axis]) or starts[axis] < 0:
+            return None
+        if dims.at_least(part.shape[axis], starts[axis] + shape[axis]):
+            return b.slice(part, starts, shape)
+        starts[axis] -= part.shape[axis]
     return None
+
+
+@SIMPLIFY.on("slice")
+def element_of_view(b: Builder, node: Node) -> Value | None:
+    """Read from where it was made, as each word of a random key is, which spares the moves."""
+    inner = node.inputs[0].made_by("reshape", "slice")
+    if not inner or not dims.is_static(*(x := inner.inputs[0]).shape, *inner.output.shape):
+        return None
+    place = node.params["start_indices"]
+    if math.prod(node.output.shape) != 1 or not x.ndim or not dims.is_static(*place):
+        return None
+    if inner.op == "reshape":
+        place = np.unravel_index(np.ravel_multi_index(place, inner.output.shape), x.shape)
+    elif dims.is_static(*inner.params["start_indices"]):
+        place = np.multiply(place, inner.params["strides"]) + inner.params["start_indices"]
+    else:
+        return None
+    return b.reshape(b.slice(x, list(map(int, place)), (1,) * x.ndim), node.output.shape)
+
+
+@SIMPLIFY.on("concatenate")
+def join_before_reshaping(b: Builder, node: Node) -> Value | None:
+    """One reshape, where each of many parts had its own."""
+    views = [x.made_by("reshape") for x in node.inputs]
+    parts = [view.inputs[0] for view in views if view]
+    if node.params["dimension"] or len(parts) < max(len(views), _MANY_PARTS):
+        return None
+    if not (shape := parts[0].shape) or any(x.shape != shape for x in parts):
+        return None
+    joined = b.op("concatenate", *parts, shape=(len(parts) * shape[0], *shape[1:]), dimension=0)
+    return b.reshape(joined, node.output.shape)
 
 
 @SIMPLIFY.on("dynamic_slice")

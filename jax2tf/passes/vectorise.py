@@ -13,7 +13,7 @@ from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match
-from jax2tf.passes.draws import ON_KEYS
+from jax2tf.passes.draws import ON_KEYS, REARRANGING
 
 ALL_STEPS = Rewrites()
 # In elements for one example: of one step's value, beyond which its op is worth starting; and of
@@ -21,7 +21,6 @@ ALL_STEPS = Rewrites()
 _LARGEST_STEP, _LARGEST_STACK = 2**14, 2**20
 _FEWEST_STEPS = 4
 _OPS_IN_RANDOM = 100
-_MOVES = ("reshape", "broadcast", "transpose", "slice", "concatenate", "split", "stack", "unstack")
 # Reading a step's row is an op too.
 _FEWEST_SAVED = 3
 
@@ -36,7 +35,7 @@ def _can_stack(node: Node, length: int) -> bool:
         return node.inputs[0].shape == node.output.shape
     if node.op == "dot_general":
         return not node.params["dimension_numbers"][0][0]
-    return node.op in ops.ELEMENTWISE or node.op in ops.REDUCTIONS or node.op in _MOVES
+    return node.op in ops.ELEMENTWISE or node.op in ops.REDUCTIONS or node.op in REARRANGING
 
 
 def _stacked(b: Builder, node: Node, stacks: dict[Value, Value], length: Dim) -> list[Value]:

@@ -187,3 +187,18 @@ MODELS = {
     "microsoft/resnet-50": pretrained_resnet,
     "all-MiniLM-L6-v2": pretrained_minilm,
 }
+
+
+def repeated(layer, shape):
+    """Four of one layer, so that a runtime's time is that of one kernel."""
+    module = nn.Sequential([each for _ in range(4) for each in (layer(), nn.relu)])
+    return initialised(module, None, shape)
+
+
+KERNELS = {
+    "product": lambda: repeated(lambda: nn.Dense(1024), (128, 1024)),
+    "convolution": lambda: repeated(lambda: nn.Conv(128, (3, 3)), (28, 28, 128)),
+    "depthwise": lambda: repeated(
+        lambda: nn.Conv(128, (3, 3), feature_group_count=128), (56, 56, 128)
+    ),
+}

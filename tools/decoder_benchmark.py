@@ -8,6 +8,7 @@ without calibration and without a budget, which change the numbers and hardly th
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -24,7 +25,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples" / "smollm2"))
 import generate
 from smollm2_model import pretrained
 
-PROMPT, THREADS = 128, os.cpu_count()
+PROMPT, ROUNDS, THREADS = 128, 3, os.cpu_count()
 PEERS = {"float32": "F32", "dynamic": "Q8_0", "int4": "Q4_0"}
 GGUF_NAMES = {
     "input_layernorm": "attn_norm",
@@ -44,10 +45,10 @@ def median_ms(run, count):
     return statistics.median(times[1:])
 
 
-def timed(call):
+def timed(size, call):
     (whole,) = generate.chunks(range(PROMPT))
     token = median_ms(lambda n: call("decode", generate.step(n, PROMPT + n)), 60)
-    return token, median_ms(lambda _: call("prefill", whole), 3)
+    return size, token, median_ms(lambda _: call("prefill", whole), 3)
 
 
 def bandwidth():
@@ -97,6 +98,26 @@ def in_llama_cpp(programs, folder, kind):
     return decode["model_size"], 1e3 / decode["avg_ts"], PROMPT * 1e3 / prefill["avg_ts"]
 
 
+def prepared(model, options):
+    """Each contender's label, and what gives its size and the times of a token and a prefill."""
+    for precision in options.precision:
+        recipe = None if precision == "float32" else jax2tf.Recipe(precision, budget=10)
+        path = options.folder / f"{precision}.tflite"
+        size = generate.export(model, path, options.context, quantize=recipe).size_bytes
+        if precision == "float32":
+            yield (
+                "`jax.jit`",
+                functools.partial(timed, size, generate.in_jax(model, options.context)),
+            )
+        yield (
+            f"LiteRT, {precision}",
+            functools.partial(timed, size, generate.in_export(path, THREADS)),
+        )
+        if options.llama_cpp:
+            where = options.llama_cpp, options.folder, PEERS[precision]
+            yield f"llama.cpp, {PEERS[precision]}", functools.partial(in_llama_cpp, *where)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -106,34 +127,21 @@ def main():
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--precision", nargs="+", choices=PEERS, default=list(PEERS))
     options = parser.parse_args()
-    generate.CHUNK, model, rate = PROMPT, pretrained(), bandwidth()
+    generate.CHUNK, model = PROMPT, pretrained()
     options.folder.mkdir(parents=True, exist_ok=True)
-    print(f"Memory reads at {rate / 1e6:.0f} GB/s\n")
-    print(
-        "| | MB | token, ms | share of bandwidth | prefill, ms |\n| --- | --: | --: | --: | --: |"
-    )
-
-    def show(label, size, token, prefill):
-        cells = f"{size / 1e6:.0f} | {token:.1f} | {size / token / rate:.0%} | {prefill:.0f}"
-        print(f"| {label} | {cells} |", flush=True)
-
     if options.llama_cpp:
         write_gguf(model, options.folder / "F32.gguf")
-    for precision in options.precision:
-        recipe = None if precision == "float32" else jax2tf.Recipe(precision, budget=10)
-        report = generate.export(
-            model, options.folder / f"{precision}.tflite", options.context, quantize=recipe
-        )
-        if precision == "float32":
-            show("`jax.jit`", report.size_bytes, *timed(generate.in_jax(model, options.context)))
-        show(
-            f"LiteRT, {precision}",
-            report.size_bytes,
-            *timed(generate.in_export(report.path, THREADS)),
-        )
-        if options.llama_cpp:
-            kind = PEERS[precision]
-            show(f"llama.cpp, {kind}", *in_llama_cpp(options.llama_cpp, options.folder, kind))
+    contenders = dict(prepared(model, options))
+    # In rounds, since a shared machine's pace drifts.
+    rounds = [(bandwidth(), [run() for run in contenders.values()]) for _ in range(ROUNDS)]
+    rate = max(rate for rate, _ in rounds)
+    print(f"Memory reads at {rate / 1e6:.0f} GB/s\n")
+    print("| | MB | token, ms | share of bandwidth | prefill, ms |")
+    print("| --- | --: | --: | --: | --: |")
+    medians = np.median([figures for _, figures in rounds], axis=0)
+    for label, (size, token, prefill) in zip(contenders, medians):
+        cells = f"{size / 1e6:.0f} | {token:.1f} | {size / token / rate:.0%} | {prefill:.0f}"
+        print(f"| {label} | {cells} |")
 
 
 if __name__ == "__main__":

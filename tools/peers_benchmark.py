@@ -1,6 +1,7 @@
 """Time exports beside `jax.jit` and ONNX Runtime, and leave the files for web_benchmark.mjs.
 
     python tools/peers_benchmark.py networks out/peers --tf2onnx VENV/bin/python
+    python tools/peers_benchmark.py kernels out/kernels --tf2onnx VENV/bin/python
     python tools/peers_benchmark.py programs out/programs
 
 Needs onnxruntime. ONNX Runtime runs our SavedModel, as stock tf2onnx converts it. Every contender
@@ -21,7 +22,7 @@ import jax
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from benchmark_models import MODELS, example
+from benchmark_models import KERNELS, MODELS, example
 from benchmark_programs import PROGRAMS
 
 import jax2tf
@@ -82,8 +83,8 @@ def race(contenders, x, seconds):
 
 
 def networks(options):
-    for name in options.only or NETWORKS:
-        (fn, params, _, shape, dtype), folder = MODELS[name](), options.folder / name
+    for name in options.only or (KERNELS if options.suite == "kernels" else NETWORKS):
+        (fn, params, _, shape, dtype), folder = (MODELS | KERNELS)[name](), options.folder / name
         x, contenders = example(shape, dtype, 1), {"jax.jit": in_jax(fn, params)}
 
         def export(label, spec, fn=fn, params=params, folder=folder, **settings):
@@ -160,14 +161,14 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("suite", choices=["networks", "programs"])
+    parser.add_argument("suite", choices=["networks", "kernels", "programs"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=[*NETWORKS, *PROGRAMS])
+    parser.add_argument("--only", nargs="+", choices=[*NETWORKS, *KERNELS, *PROGRAMS])
     parser.add_argument("--tf2onnx", default=sys.executable, help="a Python that has tf2onnx")
     parser.add_argument("--seconds", type=float, default=6, help="at least this long for each row")
     parser.add_argument("--chart", type=Path, help="for the networks, an image to write")
     options, rows = parser.parse_args(), {}
-    for name, times in {"networks": networks, "programs": programs}[options.suite](options):
+    for name, times in (programs if options.suite == "programs" else networks)(options):
         print(name, times, file=sys.stderr)
         rows[name] = times
     print(table(rows))

@@ -106,3 +106,14 @@ def test_weights_that_onednn_can_pack_lie_in_the_graph_once(tmp_path, monkeypatc
         < 1.05 * weights.nbytes
     )
     assert_trees_close(tf.saved_model.load(tmp_path)(x), x @ weights, 1e-4)
+
+
+def test_a_small_convolutions_weights_are_constants_under_onednn(tmp_path, monkeypatch):
+    def fn(w, x):
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+    for onednn in (True, False):
+        monkeypatch.setattr(compat, "uses_onednn", lambda onednn=onednn: onednn)
+        path, inputs = tmp_path / str(onednn), {"x": "f32[b,4,4,16]"}
+        jax2tf.export(fn, normal(3, 3, 16, 16), path, inputs=inputs)
+        assert len(tf.saved_model.load(path).constants) == (0 if onednn else 1)

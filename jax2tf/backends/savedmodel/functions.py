@@ -57,10 +57,13 @@ def _worth_packing(graph: Graph, target: TensorFlowTarget) -> dict[int, np.ndarr
     """By id, the weights to keep in the graph: oneDNN packs a constant once, and else each call."""
     if target.compiled or not tf_compat.uses_onednn():
         return {}
-    factors = (node.inputs[1] for node in graph.nodes if node.op in ops.PRODUCTS)
+    products = [node for node in graph.nodes if node.op in ops.PRODUCTS]
+    factors = (node.inputs[1] for node in products)
     arrays = {id(x.const): x.const for x in factors if x.const is not None and x.uses == 1}
     size = sum(array.nbytes for array in arrays.values())
-    return arrays if _LEAST_PACKED <= size <= _MOST_PACKED else {}
+    # Without AVX-512, a variable sends a convolution of one image to a kernel 1,000 times as slow.
+    least = 0 if any(node.op != "matmul" for node in products) else _LEAST_PACKED
+    return arrays if least <= size <= _MOST_PACKED else {}
 
 
 def _moved_to_variables(

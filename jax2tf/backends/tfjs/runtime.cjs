@@ -13,6 +13,7 @@ const [tfjsDir, wasmDir] = process.argv.slice(2);
 const tf = require(tfjsDir);
 
 const ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array, complex64: Float32Array };
+const BYTES = { bool: 1, uint8: 1, uint16: 2, float16: 2, complex64: 8 };
 const ASYNC_OPS = /^(Stateless)?(If|While)$|^(Where|Merge|ListDiff)$|^NonMaxSuppression|^TensorList/;
 const CACHED_MODELS = 4;
 const models = new Map();
@@ -41,12 +42,22 @@ engine.runKernel = (name, inputs, attrs) => {
   return results;
 };
 
-function weightStream(files) {
+// A whole weight at a time: TF.js copies all that it has of one whenever more arrives.
+function weightStream(files, specs) {
+  const sizes = specs.map(({ shape, dtype, quantization }) => tf.util.sizeFromShape(shape) * (BYTES[quantization?.dtype ?? dtype] ?? 4));
+  let position = 0;
   function pull(stream) {
-    if (!files.length) return stream.close();
-    const shard = new Uint8Array(fs.readFileSync(files.shift()));
-    discarded(shard.length);
-    stream.enqueue(shard);
+    if (!sizes.length) return stream.close();
+    discarded(3 * sizes[0]);
+    const weight = new Uint8Array(sizes.shift());
+    for (let filled = 0; filled < weight.length; ) {
+      const file = fs.openSync(files[0]);
+      const count = fs.readSync(file, weight, filled, weight.length - filled, position);
+      fs.closeSync(file);
+      [filled, position] = [filled + count, count && position + count];
+      if (!count) files.shift();
+    }
+    stream.enqueue(weight);
   }
   return new ReadableStream({ pull }, { highWaterMark: 0 });
 }
@@ -65,7 +76,7 @@ async function load(folder, backend, isLarge) {
     const shards = json.weightsManifest.flatMap((group) => group.paths.map((name) => path.join(folder, name)));
     await select(isLarge ? "cpu" : backend);
     const weightSpecs = tf.io.getWeightSpecs(json.weightsManifest);
-    const artifacts = { ...json, weightSpecs, getWeightStream: () => weightStream(shards) };
+    const artifacts = { ...json, weightSpecs, getWeightStream: () => weightStream(shards, weightSpecs) };
     const model = await tf.loadGraphModel({ load: async () => artifacts });
     const weights = Object.values(model.weights).flat();
     for (const weight of isLarge ? weights : []) if (weight.size > 1024) visiting.add(weight.dataId);

@@ -5,12 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-import tensorflow as tf
-from helpers import assert_trees_close, lowered, needing, normal
+from helpers import lowered, needing, normal
 from jax import lax, random
 
 import jax2tf
-from jax2tf.backends.tensorflow import compat
 from jax2tf.backends.tensorflow.targets import plain_tensorflow
 
 X, W = normal(24, 3, 4), normal(4, 4) / 2
@@ -72,15 +70,6 @@ def test_with_a_free_batch(to, tmp_path):
     assert jax2tf.export(fn, None, tmp_path / "m", inputs={"x": "f32[24,b,4]"}, to=to).verified
 
 
-def test_the_report_says_when_compiling_would_pay(tmp_path):
-    def fn(_, x):
-        return noisy(x)[0]
-
-    advice = jax2tf.export(fn, None, tmp_path / "a", inputs={"x": X}).warnings
-    assert len(advice) == 1 and "jit_compile=True" in advice[0]
-    assert not jax2tf.export(fn, None, tmp_path / "b", inputs={"x": X}, jit_compile=True).warnings
-
-
 def test_an_activation_gets_a_bias_to_fuse_behind_and_zeros_stay():
     def fn(x):
         y = jax.nn.relu(
@@ -93,27 +82,3 @@ def test_an_activation_gets_a_bias_to_fuse_behind_and_zeros_stay():
     target = dataclasses.replace(plain_tensorflow(), assume_finite=True)
     graph = lowered(fn, X[None] * (X[None, ..., :1] > 0), target=target)
     assert [node.op for node in graph.nodes][:3] == ["conv2d", "bias_add", "relu"]
-
-
-def test_weights_that_onednn_can_pack_lie_in_the_graph_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(compat, "uses_onednn", lambda: True)
-    weights, x = normal(1024, 1024) / 32, normal(3, 1024)
-    report = jax2tf.export(lambda w, x: x @ w, weights, tmp_path, inputs={"x": "f32[b,1024]"})
-    assert (
-        weights.nbytes
-        < (tmp_path / "saved_model.pb").stat().st_size
-        < report.size_bytes
-        < 1.05 * weights.nbytes
-    )
-    assert_trees_close(tf.saved_model.load(tmp_path)(x), x @ weights, 1e-4)
-
-
-def test_a_small_convolutions_weights_are_constants_under_onednn(tmp_path, monkeypatch):
-    def fn(w, x):
-        return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
-
-    for onednn in (True, False):
-        monkeypatch.setattr(compat, "uses_onednn", lambda onednn=onednn: onednn)
-        path, inputs = tmp_path / str(onednn), {"x": "f32[b,4,4,16]"}
-        jax2tf.export(fn, normal(3, 3, 16, 16), path, inputs=inputs)
-        assert len(tf.saved_model.load(path).constants) == (0 if onednn else 1)

@@ -1,6 +1,7 @@
 """Entries as TensorFlow functions, and the object that a SavedModel is saved from."""
 
 import re
+import uuid
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -102,9 +103,13 @@ def frozen_body(
         return emit(graph, [*inputs, *(read(*each) for each in variables)], target, sizes, stored)
 
     def on_one_thread(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
+        # An inlined call loses its executor. The runtime inlines no implementation of an interface,
+        # while converters do; `_noinline` would stop them too.
+        apart = {"api_implements": f"one_thread_{uuid.uuid4().hex}"}
         with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-            apart = {"autograph": False, "experimental_attributes": {"_noinline": True}}
-            return tf.function(lambda: run(inputs, sizes), **apart)()
+            return tf.function(
+                lambda: run(inputs, sizes), autograph=False, experimental_attributes=apart
+            )()
 
     if not compile:
         inner = on_one_thread if small_ops else run

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_matches_jax, normal
+from helpers import assert_matches_jax, assert_trees_close, normal
 from jax import lax
 
 import jax2tf
@@ -154,3 +154,27 @@ def test_gelu_after_a_product_keeps_infinity(approximate):
     x = normal(3, 12)
     x[0, 0] = np.inf
     assert_matches_jax(lambda x: jax.nn.gelu(x @ WEIGHTS + BIAS, approximate), (x,))
+
+
+def test_weights_that_onednn_can_pack_lie_in_the_graph_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(compat, "uses_onednn", lambda: True)
+    weights, x = normal(1024, 1024) / 32, normal(3, 1024)
+    report = jax2tf.export(lambda w, x: x @ w, weights, tmp_path, inputs={"x": "f32[b,1024]"})
+    assert (
+        weights.nbytes
+        < (tmp_path / "saved_model.pb").stat().st_size
+        < report.size_bytes
+        < 1.05 * weights.nbytes
+    )
+    assert_trees_close(tf.saved_model.load(tmp_path)(x), x @ weights, 1e-4)
+
+
+def test_a_small_convolutions_weights_are_constants_under_onednn(tmp_path, monkeypatch):
+    def fn(w, x):
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+    for onednn in (True, False):
+        monkeypatch.setattr(compat, "uses_onednn", lambda onednn=onednn: onednn)
+        path, inputs = tmp_path / str(onednn), {"x": "f32[b,4,4,16]"}
+        jax2tf.export(fn, normal(3, 3, 16, 16), path, inputs=inputs)
+        assert len(tf.saved_model.load(path).constants) == (0 if onednn else 1)

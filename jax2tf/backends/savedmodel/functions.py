@@ -104,7 +104,8 @@ def frozen_body(
 
     def on_one_thread(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
         # An inlined call loses its executor. The runtime inlines no implementation of an interface,
-        # while converters do; `_noinline` would stop them too.
+        # while converters do; `_noinline` would stop them too. The name is unique, since
+        # TensorFlow takes functions of one interface to be interchangeable.
         apart = {"api_implements": f"one_thread_{uuid.uuid4().hex}"}
         with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
             return tf.function(

@@ -40,7 +40,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     # The longest file first, so that the other worker has the rest to do meanwhile.
-    items.sort(key=lambda item: item.path.name != "test_device_examples.py")
+    # The oneDNN tests start a TensorFlow of their own, too much memory to add to that file's.
+    places = {"test_device_examples.py": -1, "test_onednn.py": 1}
+    items.sort(key=lambda item: places.get(item.path.name, 0))
     for item in items:
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="a long test; run it with --slow"))

@@ -5,6 +5,7 @@
 
 const fs = require("fs");
 const path = require("path");
+const weights = require("./weights.cjs");
 
 // Standard output carries the replies, so nothing else may print there.
 console.log = console.info = console.warn = console.error;
@@ -13,77 +14,41 @@ const [tfjsDir, wasmDir] = process.argv.slice(2);
 const tf = require(tfjsDir);
 
 const ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array, complex64: Float32Array };
-const BYTES = { bool: 1, uint8: 1, uint16: 2, float16: 2, complex64: 8 };
 const ASYNC_OPS = /^(Stateless)?(If|While)$|^(Where|Merge|ListDiff)$|^NonMaxSuppression|^TensorList/;
 const CACHED_MODELS = 4;
 const models = new Map();
-// The weights of a large model, which visit the wasm heap one kernel at a time.
-const visiting = new Set();
+weights.dropAfterEachKernel(tf.engine());
 
-// V8 would let hundreds of megabytes of dead arrays pile up.
-let uncollected = 0;
-function discarded(bytes) {
-  if ((uncollected += bytes) < 2 ** 25) return;
-  uncollected = 0;
-  gc();
+function forget(key) {
+  const { model, close } = models.get(key) ?? {};
+  model?.dispose();
+  close?.();
+  models.delete(key);
 }
 
-// In the heap, XNNPACK would hold a packed copy beside every weight.
-const engine = tf.engine();
-const runKernel = engine.runKernel.bind(engine);
-engine.runKernel = (name, inputs, attrs) => {
-  const results = runKernel(name, inputs, attrs);
-  for (const { dataId, size } of Object.values(inputs).filter(Boolean)) {
-    const isAway = visiting.has(dataId) && engine.state.tensorInfo.get(dataId).backend !== tf.findBackend("cpu");
-    if (!isAway) continue;
-    discarded(4 * size);
-    engine.moveData(tf.findBackend("cpu"), dataId);
-  }
-  return results;
-};
-
-// A whole weight at a time: TF.js copies all that it has of one whenever more arrives.
-function weightStream(files, specs) {
-  const sizes = specs.map(({ shape, dtype, quantization }) => tf.util.sizeFromShape(shape) * (BYTES[quantization?.dtype ?? dtype] ?? 4));
-  let position = 0;
-  function pull(stream) {
-    if (!sizes.length) return stream.close();
-    discarded(3 * sizes[0]);
-    const weight = new Uint8Array(sizes.shift());
-    for (let filled = 0; filled < weight.length; ) {
-      const file = fs.openSync(files[0]);
-      const count = fs.readSync(file, weight, filled, weight.length - filled, position);
-      fs.closeSync(file);
-      [filled, position] = [filled + count, count && position + count];
-      if (!count) files.shift();
-    }
-    stream.enqueue(weight);
-  }
-  return new ReadableStream({ pull }, { highWaterMark: 0 });
-}
-
-async function load(folder, backend, isLarge) {
+// From `large` bytes of weights on, they stay on disk, and serve both backends.
+async function load(folder, backend, large) {
   const file = path.join(folder, "model.json");
   const { ino, mtimeNs, size } = fs.statSync(file, { bigint: true });
-  const key = [isLarge ? "any" : backend, ino, mtimeNs, size, file].join();
-  if (!models.has(key)) {
-    if (models.size === CACHED_MODELS) {
-      const [oldest] = models.keys();
-      models.get(oldest).dispose();
-      models.delete(oldest);
-    }
+  const version = [ino, mtimeNs, size].join();
+  const keys = [backend, ...(large === null ? [] : ["disk"])].map((place) => [place, file].join());
+  let key = keys.find((key) => models.get(key)?.version === version);
+  if (!key) {
+    keys.forEach(forget);
+    if (models.size === CACHED_MODELS) forget(models.keys().next().value);
     const json = JSON.parse(fs.readFileSync(file, "utf8"));
     const shards = json.weightsManifest.flatMap((group) => group.paths.map((name) => path.join(folder, name)));
-    await select(isLarge ? "cpu" : backend);
     const weightSpecs = tf.io.getWeightSpecs(json.weightsManifest);
-    const artifacts = { ...json, weightSpecs, getWeightStream: () => weightStream(shards, weightSpecs) };
-    const model = await tf.loadGraphModel({ load: async () => artifacts });
-    const weights = Object.values(model.weights).flat();
-    for (const weight of isLarge ? weights : []) if (weight.size > 1024) visiting.add(weight.dataId);
-    models.set(key, model);
+    const isLarge = large !== null && 4 * tf.util.sum(weightSpecs.map(({ shape }) => tf.util.sizeFromShape(shape))) >= large;
+    key = keys[Number(isLarge)];
+    const artifacts = { ...json, weightSpecs, getWeightStream: () => weights.stream(tf, shards, weightSpecs) };
+    const read = () => tf.loadGraphModel({ load: async () => artifacts });
+    await select(isLarge ? "cpu" : backend);
+    const loaded = isLarge ? await weights.onDisk(tf.backend(), folder, read) : { model: await read() };
+    models.set(key, { version, ...loaded });
   }
   await select(backend);
-  return models.get(key);
+  return models.get(key).model;
 }
 
 async function select(backend) {

@@ -16,7 +16,7 @@ from jax2tf.backends.tfjs.graph import to_storage
 from jax2tf.errors import ExportError, InputError, MissingDependencyError
 
 _SCRIPT = Path(__file__).with_suffix(".cjs")
-# In bytes. From here on, a model is run in a way that holds its weights once, and is slower.
+# In bytes, once expanded. From here on, a model's weights stay on disk, which is slower.
 LARGE_MODEL = 2**27
 _PACKAGES = {"cpu": "@tensorflow/tfjs", "wasm": "@tensorflow/tfjs-backend-wasm"}
 _INSTALL = "npm install " + " ".join(f"{package}@4.22" for package in _PACKAGES.values())
@@ -101,11 +101,10 @@ class Node:
         if backend not in self.backends:
             raise MissingDependencyError(f"TF.js has no {backend} backend here: run `{_INSTALL}`")
         arrays = {n: to_storage(np.asarray(x), f"the input {n!r}") for n, x in feeds.items()}
-        is_large = sum(x.stat().st_size for x in path.glob("*.bin")) >= LARGE_MODEL and not rounds
         request = {
             "folder": os.path.abspath(path),
             "backend": backend,
-            "large": is_large,
+            "large": None if rounds else LARGE_MODEL,
             "rounds": rounds,
         }
         if self._process is None or self._process.poll() is not None:

@@ -1,6 +1,11 @@
 """The TF.js writer and runner, on TensorFlow graphs written by hand."""
 
+import functools
 import json
+import operator
+import re
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,14 +157,50 @@ def test_the_runtime_outlives_errors_and_the_death_of_node(node, tmp_path):
     assert len(node.time(tmp_path, feeds, "cpu", 3)) == 3
 
 
-def test_a_large_models_weights_are_held_once_and_give_the_same_answers(check, monkeypatch):
+def test_weights_that_stay_on_disk_give_the_same_answers(check, monkeypatch, tmp_path):
     monkeypatch.setattr(tfjs_runtime, "LARGE_MODEL", 0)
-    weights = normal(40, 40)
+    monkeypatch.setattr(tfjs_weights, "SHARD_BYTES", 1000)
+    table = np.arange(2000, dtype=np.int32)
 
     def fn(x):
         looped = tf.while_loop(
             lambda i, y: i < 2, lambda i, y: (i + 1, tf.tanh(y @ weights)), (0, x)
         )
-        return {"y": looped[1] @ weights + tf.reshape(weights, [-1])[:40]}
+        return {
+            "y": looped[1] @ weights + tf.reshape(weights, [-1])[:40],
+            "rows": tf.gather(table * 3, tf.argmax(x, 1, tf.int32)),
+            "mask": (table % 3 == 0) & (tf.reduce_sum(x) < 1e9),
+            "whole": tf.constant(weights),
+        }
 
-    check(fn, {"x": normal(3, 40)})
+    # The second model replaces the first, at the same path.
+    for weights in (normal(40, 40), normal(40, 40, seed=1).astype(np.float16).astype(np.float32)):
+        narrowed = {tfjs_weights.fingerprint(weights): "float16"}
+        is_half = np.array_equal(weights, weights.astype(np.float16))
+        check(fn, {"x": normal(3, 40)}, narrowed=narrowed if is_half else None)
+    assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".bin"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_node_never_holds_a_large_models_weights_together(tmp_path):
+    layers = [normal(1024, 1024, seed=i) / 32 for i in range(48)]
+    x = normal(1, 1024)
+
+    def peak_after(node, count):
+        path = tmp_path / str(count)
+        inputs = {"x": x}
+        jax2tf.export(
+            lambda ws, x: functools.reduce(operator.matmul, ws, x),
+            layers[:count],
+            path,
+            inputs=inputs,
+            to="tfjs",
+        )
+        for backend in node.backends:
+            node.run(path, inputs, backend)
+        status = Path(f"/proc/{node._process.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    with tfjs_runtime.Node() as node:
+        small, large = (peak_after(node, count) for count in (1, len(layers)))
+    assert large - small < sum(w.nbytes for w in layers) / 2

@@ -38,12 +38,19 @@ def pytest_configure(config):
         firing.record()
 
 
+def _starts_a_large_process(item):
+    in_browser = any(mark.args == ("browser",) for mark in item.iter_markers("needs"))
+    return in_browser or item.get_closest_marker("large_process") is not None
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(config, items):
-    # The longest file first, so that the other worker has the rest to do meanwhile.
-    # The oneDNN tests start a TensorFlow of their own, too much memory to add to that file's.
-    places = {"test_device_examples.py": -1, "test_onednn.py": 1}
-    items.sort(key=lambda item: places.get(item.path.name, 0))
+    # One worker starts all the large processes, so that no two meet; it begins with the largest,
+    # while the workers are still small. Other tests stay with their file, whose exports they share.
+    items.sort(key=lambda x: (not _starts_a_large_process(x), "device_examples" not in x.path.name))
     for item in items:
+        file = f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group("large" if _starts_a_large_process(item) else file))
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="a long test; run it with --slow"))
 

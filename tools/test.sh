@@ -15,5 +15,5 @@ fi
 unset PYTHONDONTWRITEBYTECODE
 # With an arena for each thread, TensorFlow and JAX hold on to twice the memory.
 export MALLOC_ARENA_MAX=2
-# A file's tests share exports and runtimes, so each file stays in one worker.
-exec "$venv/bin/python" -m pytest -n 2 --dist loadfile --no-loadscope-reorder "$@"
+# tests/conftest.py makes the groups.
+exec "$venv/bin/python" -m pytest -n 2 --dist loadgroup --no-loadscope-reorder "$@"

@@ -96,6 +96,7 @@ jax2tf.export(lambda _, x: -x, None, "model", **options)
 """
 
 
+@pytest.mark.large_process
 def test_a_kill_leaves_the_previous_export(tmp_path):
     export(tmp_path / "model")
     before = snapshot(tmp_path / "model")

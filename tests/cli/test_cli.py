@@ -105,6 +105,7 @@ def test_help_and_version_import_neither_jax_nor_tensorflow():
     assert done.stdout.endswith(f"jax2tf {__version__}\n")
 
 
+@pytest.mark.large_process
 def test_a_real_process_prints_only_json_and_progress(monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     arguments = command("export", *AFFINE, "--kwarg", "scale=2", "-o", "out", "--json")

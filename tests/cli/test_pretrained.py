@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from places import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.large_process]
 
 FACTORIES = ROOT / "examples" / "pretrained.py"
 RELOAD = """

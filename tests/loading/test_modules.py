@@ -103,6 +103,7 @@ np.testing.assert_allclose(got, model(x), atol=1e-4)
 
 
 @pytest.mark.needs("tflite")
+@pytest.mark.large_process
 def test_keras(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", KERAS, tmp_path / "m"], capture_output=True, text=True

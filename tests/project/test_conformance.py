@@ -17,7 +17,7 @@ sys.path.insert(0, str(TOOLS))
 import conformance  # noqa: E402
 import support_table  # noqa: E402
 
-pytestmark = pytest.mark.any_jax
+pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 
 SAMPLE = 40
 

@@ -11,7 +11,7 @@ import pytest
 from places import ROOT
 from runtimes import CHROMIUM
 
-pytestmark = [pytest.mark.any_jax, pytest.mark.needs("tflite")]
+pytestmark = [pytest.mark.any_jax, pytest.mark.large_process, pytest.mark.needs("tflite")]
 
 
 def printed(script, *arguments):

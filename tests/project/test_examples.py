@@ -15,7 +15,7 @@ import tensorflow as tf
 from places import ROOT
 from runtimes import CHROMIUM
 
-pytestmark = pytest.mark.any_jax
+pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 
 STEPS = 200
 

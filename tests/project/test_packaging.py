@@ -10,7 +10,7 @@ from importlib.metadata import Distribution
 import pytest
 from places import ROOT
 
-pytestmark = pytest.mark.any_jax
+pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 
 
 def run(*command, cwd, site=None):

@@ -17,7 +17,7 @@ from tensorflow.compiler.xla.xla_data_pb2 import OpSharding
 
 import jax2tf
 
-pytestmark = pytest.mark.any_jax
+pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 
 X = normal(4, 4)
 

@@ -20,7 +20,7 @@ import jax2tf
 from jax2tf import dims
 from jax2tf.backends.tensorflow import compat
 
-pytestmark = pytest.mark.any_jax
+pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 WEIGHTS, BIAS = normal(12, 12, seed=1) / 3, normal(12, seed=2)
 
 

@@ -47,6 +47,7 @@ assert main(["export", *common, "-o", "saved"]) == 1
 """
 
 
+@pytest.mark.large_process
 def test_the_command_works_without_tensorflow(tmp_path):
     command = [sys.executable, "-c", WITHOUT_TENSORFLOW]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

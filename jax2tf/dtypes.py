@@ -1,12 +1,10 @@
 """NumPy dtypes, in the groups that targets and passes speak of."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 
 
-def _group(*types: Any) -> frozenset[np.dtype]:
+def _group(*types: type) -> frozenset[np.dtype]:
     return frozenset(map(np.dtype, types))
 
 

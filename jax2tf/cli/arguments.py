@@ -226,7 +226,7 @@ def named_literals(flag: str, items: Iterable[str]) -> dict[str, Any]:
     return {name: _literal(f"{flag} {name}", text) for name, text in texts.items()}
 
 
-def _literal(option: str, text: str) -> Any:
+def _literal(option: str, text: str) -> object:
     if len(text) > _MAX_LITERAL_LENGTH:
         raise UsageError(f"{option} is longer than {_MAX_LITERAL_LENGTH} characters")
     # Left as a string, "false" would count as true.

@@ -2,8 +2,8 @@
 
 import sysconfig
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from jax2tf.cli.arguments import UsageError
 from jax2tf.errors import InputError, Jax2TfError, Obstacle, UnsupportedError, summary
@@ -21,7 +21,7 @@ _HINTS = {
 }
 
 
-def describe(error: BaseException, model_file: str | None = None) -> dict[str, Any]:
+def describe(error: BaseException, model_file: str | None = None) -> dict[str, object]:
     """The error as JSON-ready fields. `model_file` counts as the user's even if it is installed."""
     origin = error
     if isinstance(error, Jax2TfError):
@@ -36,7 +36,7 @@ def describe(error: BaseException, model_file: str | None = None) -> dict[str, A
     # The report names public classes only.
     is_ours = isinstance(error, InputError) and not isinstance(error, UsageError)
     kind = InputError if is_ours else type(error)
-    fields: dict[str, Any] = {"type": kind.__name__, "message": message, "hint": hint}
+    fields: dict[str, object] = {"type": kind.__name__, "message": message, "hint": hint}
     if frame:
         fields |= {"file": frame.filename, "line": frame.lineno, "code": frame.line}
     if isinstance(error, UnsupportedError):
@@ -44,13 +44,13 @@ def describe(error: BaseException, model_file: str | None = None) -> dict[str, A
     return fields
 
 
-def render(fields: dict[str, Any]) -> str:
+def render(fields: Mapping[str, object]) -> str:
     lines = [f"error: {fields['message']}"]
     if "file" in fields:
         code = f": {fields['code']}" if fields["code"] else ""
         lines.append(f"  at {fields['file']}:{fields['line']}{code}")
     if fields["hint"]:
-        lines.append(fields["hint"])
+        lines.append(str(fields["hint"]))
     return "\n".join(lines)
 
 

@@ -7,7 +7,6 @@ import os
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from jax2tf.errors import InputError
 
@@ -33,8 +32,8 @@ def import_module(module: str) -> ModuleType:
         sys.argv = arguments
 
 
-def look_up(module: ModuleType, name: str) -> Any:
-    found: Any = module
+def look_up(module: ModuleType, name: str) -> object:
+    found: object = module
     for part in name.split("."):
         if not hasattr(found, part):
             names = [

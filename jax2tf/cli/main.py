@@ -5,8 +5,7 @@ import json
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from jax2tf.backends import interrupts
 from jax2tf.cli import failures
@@ -28,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(options, console)
         except (KeyboardInterrupt, Terminated) as stop:
             number = signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT
+            fields: dict[str, object]
             fields = {"type": "Interrupted", "message": f"stopped by {number.name}", "hint": None}
             status = 128 + number
         # The user's module may call sys.exit(0), which must not pass for a finished export.
@@ -55,7 +55,7 @@ def _run(options: argparse.Namespace, console: Console) -> int:
     return status
 
 
-def _show(fields: dict[str, Any], console: Console, *, as_json: bool) -> None:
+def _show(fields: Mapping[str, object], console: Console, *, as_json: bool) -> None:
     console.message(failures.render(fields))
     if as_json:
         console.report(json.dumps({"error": fields}, indent=2))

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,7 @@ from jax2tf.decompose.common import grid, outer_sum, reshape, row_major_steps, s
 from jax2tf.decompose.dot import operand_dtype
 from jax2tf.decompose.shapes import pad
 from jax2tf.decompose.windows import Padding, is_same_padding
-from jax2tf.dims import Shape
+from jax2tf.dims import Dim, Shape
 from jax2tf.frontend.kernel import kernel
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Feature
@@ -119,7 +118,7 @@ def convolution(
 
     sizes = [(k - 1) * d + 1 for k, d in zip(weights.shape, dilations)]
     edges = [edge for pair in padding for edge in pair]
-    mode: Any = "VALID"
+    mode: str | Sequence[tuple[Dim, Dim]] = "VALID"
     if max(spacing) == 1 and all(edge == 0 for edge in edges):
         pass
     elif max(spacing) == 1 and is_same_padding(x.shape[1:-1], sizes, strides, padding):

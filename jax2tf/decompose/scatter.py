@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -193,7 +192,7 @@ def _update_by_kernel(x: Array, update: Array, starts: dict[int, Array]) -> Arra
 
 @decomposition("update_slice")
 def update_by_selecting(x: Array, starts: Array, update: Array) -> Array:
-    inside: Any = np.True_
+    inside: Array | np.bool_ = np.True_
     for axis in (axis for axis in range(x.ndim) if update.shape[axis] != x.shape[axis]):
         offsets = positions(x, axis) - starts[axis]
         nearest = clip(offsets, update.shape[axis] - 1)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -248,7 +248,7 @@ def reduce_window(
 def _chosen(contents: Array, largest: bool) -> Array:
     """The element that a left-to-right scan with >= or <= ends on; a NaN restarts the scan."""
     place, last = positions(contents, 0), size(contents.shape[0] - 1)
-    eligible: Any = np.True_
+    eligible: Array | np.bool_ = np.True_
     if dtypes.is_float(contents.dtype):
         eligible = place > jnp.max(where(jnp.isnan(contents), place, -1), axis=0, keepdims=True)
         contents = where(eligible, contents, like(contents, -np.inf if largest else np.inf))

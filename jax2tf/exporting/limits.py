@@ -29,11 +29,11 @@ def check_sizes(entry: Entry, sizes: Mapping[str, int], *, compiled: bool) -> No
                     f"{size / 1e9:,.1f} GB, and the limit is 2 GiB; use smaller inputs, or compute "
                     "it in pieces"
                 )
-    for *_, equation in () if compiled else compat.equations(entry.jaxpr.jaxpr):
+    for equation in () if compiled else compat.equations(entry.jaxpr):
         for var in equation.outvars if equation.primitive.name != "broadcast_in_dim" else ():
             if math.prod(real := _at(getattr(var.aval, "shape", ()), sizes)) > LARGEST_INTERMEDIATE:
                 raise InputError(
-                    f"{equation.primitive.name} at {Source(equation.source_info.traceback, None)} "
+                    f"{equation.primitive.name} at {Source.of(equation)} "
                     f"makes an array of shape {real}, and the limit is 2^34 elements; use smaller "
                     "inputs, or compute it in pieces with lax.map"
                 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax2tf import dtypes
 from jax2tf.errors import InputError
@@ -31,7 +32,7 @@ class Oracle:
         self._entry = entry
         self._compiled: dict[tuple[tuple[int, ...], ...], Callable[..., list[jax.Array]]] = {}
 
-    def __call__(self, feeds: Feeds, weights: Sequence[Any] | None = None) -> Feeds:
+    def __call__(self, feeds: Feeds, weights: Sequence[ArrayLike] | None = None) -> Feeds:
         entry, shapes = self._entry, tuple(x.shape for x in feeds.values())
         arrays = [*feeds.values(), *(weights or entry.parameters.arrays)]
         try:

@@ -3,7 +3,6 @@
 import collections
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -61,7 +60,7 @@ class Script:
         self._reset = next((entry for entry in entries if isinstance(entry, Reset)), None)
         self._settings, self._state = backend.settings, entries[0].state
         self._oracles = {entry: Oracle(entry) for entry in entries}
-        self._weights: list[Any] = []
+        self._weights: list[jax.Array] = []
         self._examples: dict[Entry, list[Example]] = {}
         self._sizes: dict[Entry, list[Assignment]] = {}
         for entry in self._entries:
@@ -125,12 +124,20 @@ class Script:
                 )
         self._values, self._is_fresh = self._state.initial, True
 
-    def _add(self, entry: Entry, label: str, feeds: Feeds, answers: Feeds, **fields: Any) -> None:
+    def _add(
+        self,
+        entry: Entry,
+        label: str,
+        feeds: Feeds,
+        answers: Feeds,
+        raw: Feeds | None = None,
+        is_real: bool = False,
+    ) -> None:
         self._values = {name: answers[output_name(name)] for name in self._values}
         size = sum(x.nbytes for x in self._values.values())
         if self._state.held or size > _LARGEST_STATE_KEPT:
             answers = {name: answers[name] for name in entry.own_outputs}
-        self._samples.append(Sample(entry, label, feeds, answers, fresh=self._is_fresh, **fields))
+        self._samples.append(Sample(entry, label, feeds, answers, raw, is_real, self._is_fresh))
         self._is_fresh = False
 
     def _add_examples(self, entry: Entry) -> None:
@@ -141,7 +148,7 @@ class Script:
                 raise InputError(
                     f"example {number} fails a check of {entry.name}: {error}"
                 ) from None
-            self._add(entry, f"example {number}", feeds, answers, raw=raw, given_by_user=True)
+            self._add(entry, f"example {number}", feeds, answers, raw=raw, is_real=True)
 
     def _add_made_up(self, entry: Entry, turn: int) -> None:
         if not (choices := self._sizes[entry]):
@@ -162,7 +169,7 @@ class Script:
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
         label = ("the given arrays" if given else "random inputs") + f" with {where}" * bool(where)
         if best:
-            self._add(entry, label, *best, given_by_user=bool(given) and len(given) == len(feeds))
+            self._add(entry, label, *best, is_real=bool(given) and len(given) == len(feeds))
 
 
 def _sizes_to_try(entry: Entry, settings: Settings) -> list[Assignment]:

@@ -1,11 +1,12 @@
 """Comparing an export's answers with JAX's, and finding where they part."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
+from jax.typing import ArrayLike
 
 from jax2tf import dtypes
 from jax2tf.backends.interface import Sample
@@ -16,6 +17,7 @@ from jax2tf.frontend.entry import Entry, Signature
 from jax2tf.frontend.importer import CALLS, physical, trace_flat
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.source import Source
+from jax2tf.frontend.trees import Tree
 
 # Below this, values count as rounding noise; above the other, as masks such as -1e9.
 _SMALLEST_SCALE, LARGEST_ORDINARY = 1e-3, 1e6
@@ -29,6 +31,8 @@ _MOVES = frozenset(
     concatenate split stack unstack tile rev pad select_n copy stop_gradient device_put name
     sharding_constraint""".split()  # noqa: SIM905
 )
+# By an output of a probe, the primitive that gives it.
+_Origins = dict[str, tuple[str, Source]]
 _SIGN_AMBIGUOUS = {"eigh", "svd", "eig", "schur"}
 
 
@@ -111,17 +115,17 @@ def with_ties_resolved(
     return sample.expected, {}
 
 
-def _rounds(equation: Any) -> bool:
+def _rounds(equation: JaxprEqn) -> bool:
     """Moving narrow weights about, or widening codes, loses nothing."""
     if equation.primitive.name == "convert_element_type":
-        return equation.invars[0].aval.dtype.itemsize > 1
+        return physical(equation.invars[0].aval)[1].itemsize > 1
     holds_others = any("jaxpr" in name or name == "branches" for name in equation.params)
     return equation.primitive.name not in _MOVES and not holds_others
 
 
 def default_tolerance(entries: Sequence[Entry]) -> float:
     """By the coarsest float type that the program computes in; sums are not in JAX's order."""
-    equations = (path[-1] for entry in entries for path in compat.equations(entry.jaxpr.jaxpr))
+    equations = (equation for entry in entries for equation in compat.equations(entry.jaxpr))
     kinds = {
         kind
         for equation in equations
@@ -150,17 +154,19 @@ def mismatch(sample: Sample, output: str, error: Error, limit: float, where: str
     return f"{where}, {what} differs from JAX's {amount}, on {sample.label}."
 
 
-def _steps(jaxpr: compat.Jaxpr, args: Sequence[Any], caller: Source | None = None) -> Any:
+def _steps(
+    jaxpr: compat.Jaxpr, args: Sequence[ArrayLike], caller: Source | None = None
+) -> Generator[tuple[str, Source, list[jax.Array]], None, Sequence[ArrayLike]]:
     """Evaluate a jaxpr, yielding each primitive's name, source and results; return its outputs."""
     jaxpr = compat.closed(jaxpr)
     values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args]))
 
-    def read(atom: Var | Literal) -> Any:
+    def read(atom: Var | Literal) -> ArrayLike:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
-        source = Source(equation.source_info.traceback, caller)
+        source = Source.of(equation, caller)
         operands = map(read, equation.invars)
         if name in CALLS:
             inner = next(params[key] for key in CALLS[name] if key in params)
@@ -172,15 +178,17 @@ def _steps(jaxpr: compat.Jaxpr, args: Sequence[Any], caller: Source | None = Non
     return list(map(read, jaxpr.jaxpr.outvars))
 
 
-def _probes(entry: Entry, feeds: Feeds) -> Iterator[tuple[Entry, dict[str, tuple[str, Source]]]]:
+def _probes(entry: Entry, feeds: Feeds) -> Iterator[tuple[Entry, _Origins]]:
     """The model again, returning one stretch of its intermediate values after another."""
     jaxpr, _ = trace_flat(entry.call, [[*feeds.values()], entry.parameters.arrays])
     jaxpr = compat.plain_arrays_only(jaxpr)
     start, finished = 0, False
     while not finished:
-        origins: dict[str, tuple[str, Source]] = {}
+        origins: _Origins = {}
 
-        def stretch(params: Any, *inputs: Any, first: int = start, origins: Any = origins) -> Any:
+        def stretch(
+            params: Tree, *inputs: jax.Array, first: int = start, origins: _Origins = origins
+        ) -> Tree:
             nonlocal start, finished
             arrays, values, held = entry.parameters.arrays_of(params), {}, 0
             for index, (name, source, results) in enumerate(_steps(jaxpr, [*inputs, *arrays])):

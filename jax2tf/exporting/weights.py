@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ class Suspect(NamedTuple):
     is_in_params: bool
 
 
-def _named_arrays(entry: Entry) -> Iterator[tuple[int | None, str, Any]]:
+def _named_arrays(entry: Entry) -> Iterator[tuple[int | None, str, np.ndarray | jax.Array]]:
     parameters = entry.parameters
     for place, (name, array) in enumerate(zip(parameters.names, parameters.arrays)):
         yield place, f"the weight {name}", array

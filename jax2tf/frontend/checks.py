@@ -31,7 +31,7 @@ def import_checkify(b: Builder, params: Mapping[str, Any], operands: Sequence[Va
             _add(b, *parts)
 
 
-def _equinox_callback(equation: JaxprEqn) -> tuple[Any, Sequence[str]] | None:
+def _equinox_callback(equation: JaxprEqn) -> tuple[JaxprEqn, Sequence[str]] | None:
     """`eqx.error_if` is a branch that calls back to raise one of its messages."""
     if equation.primitive.name != "cond" or len(equation.params["branches"]) != 2:
         return None

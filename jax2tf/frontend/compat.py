@@ -4,7 +4,7 @@ import contextlib
 import linecache
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax._src import config, core, dispatch
@@ -22,6 +22,8 @@ from jax2tf.frontend.source import Source
 from jax2tf.frontend.trees import Tree
 
 Jaxpr = Any  # Open or closed: JAX 0.12 no longer tells them apart.
+HloSharding: TypeAlias = Any  # Its module differs between versions.
+_Shardings: TypeAlias = list[HloSharding | None]
 
 
 def trace_settings() -> Hashable:
@@ -41,12 +43,16 @@ def closed(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[tuple[Any, ...]]:
+def paths(jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, ...]]:
     """Every equation at any depth, each after the equations that enclose it."""
     for equation in jaxpr.eqns:
         yield (equation,)
         for inner in core.jaxprs_in_params(equation.params):
-            yield from ((equation, *path) for path in equations(inner))
+            yield from ((equation, *path) for path in paths(inner))
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    return (path[-1] for path in paths(jaxpr))
 
 
 def substitute(jaxpr: Jaxpr, meaning: Callable[[JaxprEqn], Callable[..., Tree] | None]) -> Jaxpr:
@@ -63,7 +69,7 @@ def substitute(jaxpr: Jaxpr, meaning: Callable[[JaxprEqn], Callable[..., Tree] |
         (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
         return equation.replace(primitive=call.primitive, params=call.params)
 
-    if not any(meaning(path[-1]) for path in equations(jaxpr)):
+    if not any(map(meaning, equations(jaxpr))):
         return jaxpr
     if not isinstance(jaxpr, core.Jaxpr):
         return jaxpr.replace(jaxpr=substitute(jaxpr.jaxpr, meaning))
@@ -103,7 +109,7 @@ def _first_write(jaxpr: Jaxpr) -> str:
     for equation in jaxpr.eqns:
         writes = any(isinstance(e, WriteEffect | AccumEffect) for e in equation.effects)
         if writes and any(isinstance(v, core.Var) and v in outer for v in equation.invars):
-            place = str(Source(equation.source_info.traceback, None))
+            place = str(Source.of(equation))
             file, _, line = place.rpartition(":")
             return f", at {place}: {linecache.getline(file, int(line)).strip()}" if place else ""
     return ""
@@ -153,7 +159,7 @@ def lowering_in_jax(primitive: Primitive) -> Callable[..., Tree] | None:
     return dict(zip(rule.__code__.co_freevars, rule.__closure__))["fun"].cell_contents
 
 
-def hlo_sharding(sharding: object, rank: int) -> Any:
+def hlo_sharding(sharding: object, rank: int) -> HloSharding | None:
     """XLA's form of a sharding, or None where it says nothing or names a single device."""
     if not isinstance(sharding, jax.sharding.Sharding) or sharding.num_devices <= 1:
         return None
@@ -180,7 +186,7 @@ def custom_call_targets(exported: jax.export.Exported) -> set[str]:
     return set(re.findall(r'custom_call @"?([^"(]+)', text))
 
 
-def exported_shardings(exported: jax.export.Exported) -> tuple[list[Any], list[Any]]:
+def exported_shardings(exported: jax.export.Exported) -> tuple[_Shardings, _Shardings]:
     """XLA's shardings of a module's arguments and results; None for each that has none."""
     if not getattr(exported, "_has_named_shardings", True):
         return list(exported.in_shardings_hlo), list(exported.out_shardings_hlo)
@@ -204,7 +210,9 @@ def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
     if len(jaxpr.eqns) != 1 or (call := jaxpr.eqns[0]).primitive.name != "jit":
         return {}
 
-    def of(own: Sequence[Any], inner: Sequence[Any], shardings: Sequence[object]) -> list[Any]:
+    def of(
+        own: Sequence[object], inner: Sequence[Any], shardings: Sequence[object]
+    ) -> list[object]:
         given = {id(v): s for v, s in zip(inner, shardings) if hlo_sharding(s, v.aval.ndim)}
         return [given.get(id(var)) for var in own]
 

@@ -72,9 +72,8 @@ class Entry:
         self.declared_dtypes = {name: dtype for name, (_, dtype) in kept.items()}
         self.declared_dtypes |= {name: spec.dtype for name, spec in own.specs.items()}
         self.given_arrays = {n: x.example for n, x in own.specs.items() if x.example is not None}
-        self.free_dims = [
-            n for shape, _ in self.inputs.values() for n in shape if not dims.is_static(n)
-        ]
+        self.input_shapes = [shape for shape, _ in self.inputs.values()]
+        self.free_dims = [n for shape in self.input_shapes for n in shape if not dims.is_static(n)]
         self.changed: list[int] = []
         order: list[int] = []
 

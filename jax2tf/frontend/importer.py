@@ -17,7 +17,7 @@ from jax2tf.frontend.compat_random import PRNGImpl
 from jax2tf.frontend.kernel import kernel_p
 from jax2tf.frontend.source import Source
 from jax2tf.frontend.trees import Tree
-from jax2tf.ir.builder import Builder, Result
+from jax2tf.ir.builder import Builder, Result, types_of
 from jax2tf.ir.graph import Graph, Value, prune
 
 # Primitives that only call a jaxpr, with the parameters that may hold it.
@@ -54,7 +54,7 @@ def physical_array(data: Any, aval: ShapedArray) -> Any:
     return np.zeros(aval.shape, bool) if aval.dtype == jax.dtypes.float0 else data
 
 
-def meaningful_params(name: str, params: dict[str, Any]) -> dict[str, Any]:
+def meaningful_params(name: str, params: dict[str, object]) -> dict[str, object]:
     """An equation's parameters as rules and decompositions receive them."""
     keep = {"precision"} if name in ("dot_general", "conv_general_dilated") else set()
     return {key: value for key, value in params.items() if key in keep or key not in _HINTS}
@@ -72,6 +72,26 @@ def trace(function: Callable[..., Tree], operands: Sequence[Value]) -> compat.Ja
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         return compat.plain_arrays_only(jax.make_jaxpr(lambda *args: function(*args))(*specs))
+
+
+class _Declined(Exception):
+    pass
+
+
+def trace_unless_declined(
+    function: Callable[..., Tree], operands: Sequence[Value]
+) -> compat.Jaxpr | None:
+    """None if it returns NotImplemented, as a decomposition may."""
+
+    def declining(*arrays: jax.Array) -> Tree:
+        if (results := function(*arrays)) is NotImplemented:
+            raise _Declined
+        return results
+
+    try:
+        return trace(declining, operands)
+    except _Declined:
+        return None
 
 
 def inline_jaxpr(
@@ -94,8 +114,7 @@ def inline_jaxpr(
     caller = builder.source
     for equation in body.eqns:
         if locate:
-            origin = equation.source_info
-            builder.source = Source(origin.traceback, caller or None, origin.name_stack)
+            builder.source = Source.of(equation, caller if isinstance(caller, Source) else None)
         results = _import_equation(builder, equation, list(map(read, equation.invars)), locate)
         values.update(zip(equation.outvars, results, strict=True))
     builder.source = caller
@@ -196,7 +215,7 @@ def _until_all_finish(b: Builder, condition: Graph, body: Graph) -> list[Graph]:
         masks = [b.reshape(running, running.shape + (1,) * (x.ndim - running.ndim)) for x in state]
         return [b.op("select", *choice) for choice in zip(masks, b.inline(body, state), state)]
 
-    types = [(value.shape, value.dtype) for value in body.inputs]
+    types = types_of(body.inputs)
     return [b.region(types, any_running), b.region(types, step)]
 
 
@@ -218,7 +237,7 @@ class _Original:
         return self(*(jax.random.wrap_key_data(x, impl=impl) if impl else x for x, impl in pairs))
 
 
-def _is_collective(params: dict[str, Any]) -> bool:
+def _is_collective(params: dict[str, object]) -> bool:
     return "axis_name" in params or "axis_index_groups" in params or "axes" in params
 
 

@@ -1,7 +1,6 @@
 """A signature's inputs: pytrees to the user's function, and flat named arrays in a file."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -37,12 +36,12 @@ class NamedTrees:
         self.leaves = {name: paths[place][1] for name, place in zip(names, self._order)}
         self.arguments = list(self._trees)
 
-    def nested(self, values: Iterable[Any]) -> dict[str, Tree]:
+    def nested(self, values: Iterable[object]) -> dict[str, Tree]:
         by_place = dict(zip(self._order, values, strict=True))
         tree = self._structure.unflatten(by_place[place] for place in range(len(by_place)))
         return in_order_of(self._trees, tree)
 
-    def flat(self, trees: Mapping[str, Tree]) -> dict[str, Any]:
+    def flat(self, trees: Mapping[str, Tree]) -> dict[str, Tree]:
         """Raises ValueError unless `trees` are nested alike."""
         values = self._structure.flatten_up_to(dict(trees))
         return {name: values[place] for name, place in zip(self.leaves, self._order)}
@@ -78,7 +77,7 @@ class Inputs:
             for name, result in self.types.items()
         )
 
-    def flat_example(self, example: object) -> Mapping[str, Any]:
+    def flat_example(self, example: object) -> Mapping[str, Tree]:
         """An example may be nested as the inputs are, or have their flat names."""
         if isinstance(example, Mapping) and set(example) == set(self.types):
             return example

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from jax2tf.dims import Dim
 
@@ -18,7 +20,11 @@ kernel_p.def_abstract_eval(
 
 
 def kernel_with_results(
-    name: str, /, *operands: Any, results: Sequence[tuple[Sequence[Any], Any]], **params: object
+    name: str,
+    /,
+    *operands: ArrayLike,
+    results: Sequence[tuple[Sequence[Dim], DTypeLike]],
+    **params: object,
 ) -> list[jax.Array]:
     """Trace one node called `name`; `results` holds the shape and dtype of each result."""
     return kernel_p.bind(
@@ -30,7 +36,12 @@ def kernel_with_results(
 
 
 def kernel(
-    name: str, /, *operands: Any, shape: Sequence[Dim], dtype: Any = None, **params: object
+    name: str,
+    /,
+    *operands: Any,
+    shape: Sequence[Dim],
+    dtype: Any = None,
+    **params: object,
 ) -> jax.Array:
     """Trace one node with one result, by default of its first operand's dtype."""
     dtype = operands[0].dtype if dtype is None else dtype

@@ -24,14 +24,14 @@ def _assignments(
     names, constraints = dims.variables(free), compat.constraints_of(free[0])
     inner = {
         str(dim): dim
-        for path in compat.equations(entry.jaxpr.jaxpr)
-        for var in path[-1].outvars
+        for equation in compat.equations(entry.jaxpr)
+        for var in equation.outvars
         for dim in getattr(var.aval, "shape", ())
         if not dims.is_static(dim)
     }
     numbers = [int(n) for text in constraints for n in re.findall(r"\d+", text)]
     hints = {size for n in numbers for size in (n, n + 1, n - 1, 2 * n, 3 * n) if size > 0}
-    leading = dims.variables(shape[0] for shape, _ in entry.inputs.values() if shape)
+    leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
 
     def allowed(sizes: Assignment, smallest_array: int) -> bool:
         return constraints_hold(constraints, sizes) and all(

@@ -36,7 +36,7 @@ def _is_box(node: object) -> bool:
     return isinstance(node, Cell) or is_nnx(node, "Variable")
 
 
-def _modules(tree: Tree) -> dict[tuple[object, ...], Any]:
+def _modules(tree: Tree) -> dict[tuple[object, ...], object]:
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: is_nnx(node, "Pytree"))
     return {path: node for path, node in nodes if is_nnx(node, "Pytree")}
 
@@ -49,10 +49,10 @@ def named_leaves(tree: Tree) -> Iterator[Leaf]:
         in_module = any(path[:length] in modules for length in range(len(path)) if modules)
         for inner, value in jax.tree.leaves_with_path(node):
             is_mutable = in_module or box is not None or isinstance(value, jax.Ref)
-            yield Leaf(path_name(path + inner[1:], "/") or "params", value, box, is_mutable)
+            yield Leaf(path_name(path + inner[1:]) or "params", value, box, is_mutable)
 
 
-def snapshot(tree: Tree) -> dict[str, Any]:
+def snapshot(tree: Tree) -> dict[str, object]:
     """By name, the present value of all that a call could change and a later call could read."""
     values = {
         leaf.name: leaf.value[...] if isinstance(leaf.value, jax.Ref) else leaf.value
@@ -72,7 +72,7 @@ def _key_text(key: object) -> str:
     return path_name([key], "")
 
 
-def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+def changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, Any]:
     """The new values of arrays. Any other change could not last until the next call."""
     changed = {name: x for name, x in after.items() if x is not before.get(name)}
     if lost := [
@@ -119,7 +119,7 @@ def layers_in_training(tree: Tree) -> list[str]:
             return isinstance(node, eqx.Module) and _is_training(node)
 
         layers = jax.tree.leaves_with_path(tree, is_leaf=is_training)
-        found += [path_name(path, "/") or type(x).__name__ for path, x in layers if is_training(x)]
+        found += [path_name(path) or type(x).__name__ for path, x in layers if is_training(x)]
     return found
 
 

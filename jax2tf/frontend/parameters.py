@@ -58,7 +58,7 @@ class Parameters:
 
     def with_arrays(self, arrays: Sequence[ArrayLike]) -> Tree:
         """Dicts have the user's order, which a loop over their values depends on."""
-        replaced: dict[int, Any] = dict(zip(self._places, arrays, strict=True))
+        replaced: dict[int, object] = dict(zip(self._places, arrays, strict=True))
         replaced |= {i: jax.new_ref(replaced[i]) for i in self._refs}
         leaves = (replaced.get(i, leaf) for i, leaf in enumerate(self._leaves))
         return in_order_of(self.given, self._tree.unflatten(leaves))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn
 
 _MACHINERY = tuple(os.path.dirname(p) + os.sep for p in (jax.__file__, os.path.dirname(__file__)))
 _CALL_TF = os.path.join(_MACHINERY[1], "interop", "calling_tf.py")
@@ -23,7 +24,11 @@ class Source:
 
     traceback: Any
     caller: Source | None
-    name_stack: Any = ""
+    name_stack: object = ""
+
+    @classmethod
+    def of(cls, equation: JaxprEqn, caller: Source | None = None) -> Source:
+        return cls(equation.source_info.traceback, caller, equation.source_info.name_stack)
 
     def _frames(self) -> Iterator[Any]:
         for frame in self.traceback.frames if self.traceback else ():

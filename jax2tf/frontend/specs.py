@@ -247,7 +247,7 @@ def _anonymous_name(axis: int, taken: set[str]) -> str:
     return name
 
 
-def _scope(dims: Sequence[Dim], constraints: Sequence[str]) -> Any:
+def _scope(dims: Sequence[Dim], constraints: Sequence[str]) -> SymbolicScope:
     from jax import export
 
     given = {id(dim.scope): dim.scope for dim in dims if hasattr(dim, "scope")}
@@ -272,7 +272,7 @@ def _scope(dims: Sequence[Dim], constraints: Sequence[str]) -> Any:
         ) from None
 
 
-def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Any:
+def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Dim:
     from jax import export
 
     if getattr(dim, "scope", None) is scope:

@@ -47,7 +47,7 @@ class State:
         # Whether the file keeps it, as opposed to taking and returning it.
         self.held = bool(self.initial) and not explicit
 
-    def split(self, returned: Tree, signature: str) -> tuple[Tree, dict[str, Any]]:
+    def split(self, returned: Tree, signature: str) -> tuple[Tree, dict[str, Tree]]:
         """A function's outputs, and the new values of the state that it was given."""
         if self.given is None:
             return returned, {}
@@ -81,7 +81,7 @@ class State:
         return value
 
 
-def _array(name: str, value: Any) -> np.ndarray:
+def _array(name: str, value: object) -> np.ndarray:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
         raise InputError(
             f"state holds the initial arrays, and {name} is a {type(value).__name__}; "

@@ -16,7 +16,7 @@ Tree = Any
 DEEPEST_TREE = 100
 
 
-def path_name(path: Sequence[object], separator: str) -> str:
+def path_name(path: Sequence[object], separator: str = "/") -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator=separator)
 
 
@@ -81,7 +81,7 @@ def renamed_outputs(outputs: Tree) -> Iterator[tuple[str, str]]:
             yield key, name
 
 
-def _fields(node: Tree) -> dict[Any, Tree] | None:
+def _fields(node: Tree) -> dict[object, Tree] | None:
     if isinstance(node, Mapping):
         return dict(node)
     if not dataclasses.is_dataclass(node) or isinstance(node, type):

@@ -28,7 +28,7 @@ class PolyShape(tuple):
                 raise InputError(f"a PolyShape holds ints, strings and ..., not {spec!r}")
         return super().__new__(cls, dim_specs)
 
-    def __getnewargs__(self) -> tuple[Any, ...]:
+    def __getnewargs__(self) -> tuple[object, ...]:
         return tuple(self)
 
     def __str__(self) -> str:
@@ -78,7 +78,7 @@ def as_tensor(value: Any, aval: ShapedArray) -> Tensor:
     return tf.constant(np.asarray(physical_array(value, aval)).astype(dtype, copy=False))
 
 
-def with_free_dims(specs: Tree, shapes: Tree, constraints: Sequence[str], label: str) -> Any:
+def with_free_dims(specs: Tree, shapes: Tree, constraints: Sequence[str], label: str) -> Tree:
     """JAX's specs for a tree of arguments, given a prefix tree of shapes as text."""
 
     def is_shape(node: object) -> bool:
@@ -87,7 +87,7 @@ def with_free_dims(specs: Tree, shapes: Tree, constraints: Sequence[str], label:
     shapes = plain_containers(shapes)
     if isinstance(shapes, list) and isinstance(specs, tuple):
         shapes = tuple(shapes)
-    texts: list[Any] = []
+    texts: list[object] = []
     try:
         jax.tree.map(
             lambda text, part: texts.extend([text] * len(jax.tree.leaves(part))),

@@ -16,22 +16,24 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from jax2tf import dims
 from jax2tf.backends.tensorflow.compat import eager_mode
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
+from jax2tf.backends.tensorflow.emit import tensor_spec
 from jax2tf.errors import InputError, InputTypeError
 from jax2tf.frontend import compat, compat_callback
 from jax2tf.frontend.trees import Tree, plain_containers
-from jax2tf.interop.gradients import differentiable
+from jax2tf.interop.gradients import differentiable, has_gradient
 from jax2tf.ir.ops import CALL_TF
 
-_INFERRED: Any = object()
+_INFERRED = object()
 
 
 class StandIns:
     """JAX values that receive the gradients of TensorFlow variables, within `convert`."""
 
-    def __init__(self, variables: Sequence[tf.Variable] = (), values: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, variables: Sequence[tf.Variable] = (), values: Sequence[jax.Array] = ()
+    ) -> None:
         self.values = {variable.ref(): value for variable, value in zip(variables, values)}
 
 
@@ -87,7 +89,7 @@ def call_tf(
 
 def variables_in(jaxpr: compat.Jaxpr) -> list[tf.Variable]:
     """The trainable variables that a jaxpr's `call_tf` equations use."""
-    calls = (path[-1] for path in compat.equations(jaxpr.jaxpr))
+    calls = compat.equations(jaxpr)
     callees = (call.params["callee"] for call in calls if call.primitive is call_tf_p)
     return list({v.ref(): v for callee in callees for v in callee.variables}.values())
 
@@ -110,7 +112,7 @@ def _aval(spec: Any) -> ShapedArray:
 
 
 def _tensor_spec(aval: ShapedArray) -> tf.TensorSpec:
-    return tf.TensorSpec([dim if dims.is_static(dim) else None for dim in aval.shape], aval.dtype)
+    return tensor_spec(aval.shape, aval.dtype)
 
 
 class _Callee:
@@ -150,7 +152,7 @@ class _Callee:
             for x, spec in zip(leaves, specs)
         ]
 
-    def _canonical(self, value: Any) -> Tensor:
+    def _canonical(self, value: object) -> Tensor:
         try:
             tensor = tf.convert_to_tensor(value)
             with jax.enable_x64(self._x64):
@@ -173,8 +175,7 @@ class _Callee:
 
     @property
     def variables(self) -> list[tf.Variable]:
-        used = self.traced.trainable_variables
-        return [v for v in used if v.dtype.is_floating or v.dtype.is_complex]
+        return list(filter(has_gradient, self.traced.trainable_variables))
 
     @property
     def results(self) -> list[ShapedArray]:
@@ -188,7 +189,9 @@ class _Callee:
             )
         return list(map(_aval, inferred))
 
-    def pull_back(self, variables: Sequence[tf.Variable], cotangents: Sequence[Any]) -> _Callee:
+    def pull_back(
+        self, variables: Sequence[tf.Variable], cotangents: Sequence[jax.Array]
+    ) -> _Callee:
         """From the arguments and cotangents, to those of the variables and inexact arguments."""
         sources = differentiable(self.inputs)
 
@@ -197,7 +200,7 @@ class _Callee:
             watched = [*variables, *(args[i] for i in sources)]
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch(watched)
-                outputs = [y for y in self.run(*args) if y.dtype.is_floating or y.dtype.is_complex]
+                outputs = list(filter(has_gradient, self.run(*args)))
             # For complex numbers, TensorFlow's gradient is the conjugate of JAX's.
             upstream = tuple(map(tf.math.conj, upstream))
             found = tape.gradient(outputs, watched, upstream, unconnected_gradients="zero")
@@ -221,7 +224,7 @@ def _apply(
 
     def backward(
         operands: tuple[list[jax.Array], list[jax.Array]], upstream: list[jax.Array]
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Tree, Tree]:
         stand_ins, arrays = operands
         cotangents = [upstream[i] for i in differentiable(upstream)]
         pull_back = callee.pull_back(variables, cotangents)
@@ -244,7 +247,7 @@ call_tf_p.def_effectful_abstract_eval(lambda *_, callee: (callee.results, {calle
 
 def _lower(
     ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, callee: _Callee
-) -> Sequence[Any]:
+) -> Sequence[mlir.ir.Value]:
     def on_host(*arrays: ArrayLike) -> tuple[np.ndarray, ...]:
         with eager_mode():
             results = callee.traced(*(tf.constant(np.asarray(x)) for x in arrays))
@@ -254,9 +257,9 @@ def _lower(
 
 
 def _one_example_at_a_time(
-    operands: Sequence[Any], axes: Sequence[int | None], *, callee: _Callee
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, callee: _Callee
 ) -> tuple[list[jax.Array], list[int]]:
-    def call(example: dict[int, Any]) -> list[jax.Array]:
+    def call(example: dict[int, jax.Array]) -> list[jax.Array]:
         return call_tf_p.bind(*(example.get(i, x) for i, x in enumerate(operands)), callee=callee)
 
     mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -111,7 +111,7 @@ def convert_in_mode(
     # Arguments of many sizes have the same specs once their dimensions are free.
     by_specs: dict[Hashable, _Conversion] = {}
 
-    def conversion_for(leaves: list[Any], tree: Tree) -> _Conversion:
+    def conversion_for(leaves: list[object], tree: Tree) -> _Conversion:
         known = tuple(map(spec_of, leaves))
         context = (tree, compat.trace_settings())
         if (context, known) not in by_arguments:

@@ -1,7 +1,6 @@
 """JAX's own gradient, as the gradient that TensorFlow sees."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +25,10 @@ class NoGradientError(Jax2TfError):
 
 # A function with no gradient must still be saved. Any other error is ours, and is raised.
 NO_GRADIENT = (NoGradientError, UnsupportedError)
+
+
+def has_gradient(x: Tensor | tf.Variable) -> bool:
+    return x.dtype.is_floating or x.dtype.is_complex
 
 
 def differentiable(avals: Sequence[ShapedArray | jax.Array]) -> list[int]:
@@ -72,10 +75,7 @@ def failing(inputs: Sequence[Tensor], message: str) -> list[Tensor | None]:
         raise LookupError(message)
     with tf.control_dependencies([fail(message)]):
         # NaN, in case a compiler drops the check.
-        return [
-            x * tf.constant(np.nan, x.dtype) if x.dtype.is_floating or x.dtype.is_complex else None
-            for x in inputs
-        ]
+        return [x * tf.constant(np.nan, x.dtype) if has_gradient(x) else None for x in inputs]
 
 
 def attach(
@@ -118,7 +118,7 @@ def _cotangent(upstream: Tensor | None, output: Tensor) -> Tensor:
 def _with_gradient(
     outputs: list[Tensor], inputs: list[Tensor], gradient: Callable[..., Tree]
 ) -> list[Tensor]:
-    def named(*upstream: Tensor, variables: Sequence[tf.Variable] | None = None) -> Any:
+    def named(*upstream: Tensor, variables: Sequence[tf.Variable] | None = None) -> Tree:
         # TensorFlow finds variables by walking the graph. Those that matter are among the inputs.
         computed = gradient(*upstream)
         return computed if variables is None else (computed, [None] * len(variables))
@@ -134,16 +134,14 @@ def forbidden(forward: Flat, tensors: Sequence[Tensor], message: str) -> list[Te
     if tf.executing_eagerly():
         return refused_when_run(forward(*tensors), tensors, message)
     return [
-        tf.raw_ops.PreventGradient(input=y, message=message)
-        if y.dtype.is_floating or y.dtype.is_complex
-        else y
+        tf.raw_ops.PreventGradient(input=y, message=message) if has_gradient(y) else y
         for y in forward(*tensors)
     ]
 
 
 def refused_when_run(outputs: list[Tensor], inputs: Sequence[Tensor], message: str) -> list[Tensor]:
     """Like `forbidden`, with only ops that TensorFlow's other converters accept."""
-    floats = [x for x in inputs if x.dtype.is_floating or x.dtype.is_complex]
+    floats = [x for x in inputs if has_gradient(x)]
     if not floats:
         return outputs
     stopped = [tf.stop_gradient(y) for y in outputs]

@@ -6,19 +6,17 @@ import contextlib
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.compat import being_compiled, stop_recording
-from jax2tf.backends.tensorflow.context import Tensor, TensorFlowTarget
-from jax2tf.backends.tensorflow.emit import Store, captured, emit, weights
+from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor, TensorFlowTarget
+from jax2tf.backends.tensorflow.emit import Store, captured, emit, tensor_spec, weights
 from jax2tf.backends.tensorflow.native import NativeOptions, calls_tensorflow, native_graph
 from jax2tf.backends.tensorflow.sizes import run_checked
 from jax2tf.backends.tensorflow.targets import COMPILED
-from jax2tf.dims import is_static
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import import_jaxpr, physical
 from jax2tf.interop import gradients
@@ -78,7 +76,7 @@ class Program:
         self._saves_second_order = store is None
         self._x64 = compat.x64_is_on()
         self._graphs: dict[TensorFlowTarget, Graph] = {}
-        self._by_shapes: dict[Hashable, Any] = {}
+        self._by_shapes: dict[Hashable, ConcreteFunction] = {}
 
     def graph(self, target: TensorFlowTarget) -> Graph:
         if target not in self._graphs:
@@ -126,7 +124,7 @@ class Program:
 
     def _listed_backward(self, tensors: Sequence[Tensor]) -> gradients.Flat | None:
         """The gradient as a function in the graph's library, where saving finds its gradient."""
-        equations = sum(1 for _ in compat.equations(self.jaxpr.jaxpr))
+        equations = sum(1 for _ in compat.equations(self.jaxpr))
         has_sources = gradients.differentiable(self.jaxpr.in_avals)
         if equations > _MOST_EQUATIONS_FOR_SECOND_ORDER or not has_sources:
             return None
@@ -134,13 +132,8 @@ class Program:
             backward = self._backward
             results = map(physical, backward.jaxpr.in_avals[len(tensors) :])
             function = tf.function(lambda *xs: backward(*xs), autograph=False)
-            listed = function.get_concrete_function(
-                *map(tf.TensorSpec.from_tensor, tensors),
-                *(
-                    tf.TensorSpec([n if is_static(n) else None for n in shape], dtype)
-                    for shape, dtype in results
-                ),
-            )
+            specs = [*map(tf.TensorSpec.from_tensor, tensors), *(tensor_spec(*y) for y in results)]
+            listed = function.get_concrete_function(*specs)
         except gradients.NO_GRADIENT:
             return None
         listed.add_to_graph(tf.compat.v1.get_default_graph())

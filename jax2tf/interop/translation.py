@@ -12,6 +12,7 @@ from jax2tf import dims
 from jax2tf.backends.tensorflow import compat
 from jax2tf.backends.tensorflow.context import Context, Tensor
 from jax2tf.backends.tensorflow.emit import tensor_specs
+from jax2tf.backends.tensorflow.op_names import CALLS
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
 from jax2tf.interop.tensorflow_ops import ON_SIZES, OPS, Array
 from jax2tf.ir import ops
@@ -21,7 +22,6 @@ from jax2tf.ir.table import keywords
 from jax2tf.ir.target import Target
 
 _MOST_SIZES = 64
-_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 
 
 def in_jax(node: Node, target: Target) -> Callable[..., list[jax.Array]]:
@@ -84,7 +84,7 @@ def _apply(op: tf.Operation, operands: list[Array]) -> Any:
     def traced(key: str, *arguments: Array) -> list[jax.Array]:
         return list(map(_traced, inner(key, *arguments)))
 
-    if op.type in _CALLS:
+    if op.type in CALLS:
         return inner("f", *operands)
     if op.type in ("If", "StatelessIf"):
         yes, no = (

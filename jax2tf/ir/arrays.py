@@ -1,11 +1,13 @@
 """Telling arrays by their contents, without a whole copy of one."""
 
 import hashlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Generic, TypeVar
 
 import numpy as np
 
 _BLOCK = 2**20
+_Item = TypeVar("_Item")
 
 
 def blocks(array: np.ndarray, dtype: np.dtype | None = None) -> Iterator[memoryview]:
@@ -32,11 +34,30 @@ def digest(array: np.ndarray, dtype: np.dtype | None = None) -> bytes:
     return hashed.digest()
 
 
-def glimpse(array: np.ndarray, dtype: np.dtype | None = None) -> Hashable:
-    """The same for arrays with the same bytes, and quick; so only those need comparing."""
-    some = array.flat[:: max(array.size // 64, 1)].astype(dtype or array.dtype)
-    return array.size, some.dtype, some.tobytes()
+class Distinct(Generic[_Item]):
+    """One item for each array of other bytes. `read` gives an item's array again."""
 
+    def __init__(self, read: Callable[[_Item], np.ndarray]) -> None:
+        self.items: list[_Item] = []
+        self._read = read
+        self._similar: dict[Hashable, list[int]] = {}
 
-def same_bytes(a: np.ndarray, b: np.ndarray, dtype: np.dtype | None = None) -> bool:
-    return a.__array_interface__ == b.__array_interface__ or digest(a, dtype) == digest(b, dtype)
+    def place(
+        self,
+        array: np.ndarray,
+        make: Callable[[], _Item],
+        dtype: np.dtype | None = None,
+        kind: Hashable = None,
+    ) -> int:
+        """Among the items, of that for this array in `dtype`. Other kinds are kept apart."""
+        # Only arrays that agree in a few elements are worth comparing.
+        some = array.flat[:: max(array.size // 64, 1)].astype(dtype or array.dtype)
+        similar = self._similar.setdefault((kind, array.size, some.dtype, some.tobytes()), [])
+        for place in similar:
+            other = self._read(self.items[place])
+            is_view = other.__array_interface__ == array.__array_interface__
+            if is_view or digest(other, dtype) == digest(array, dtype):
+                return place
+        self.items.append(make())
+        similar.append(len(self.items) - 1)
+        return similar[-1]

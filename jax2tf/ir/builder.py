@@ -71,6 +71,10 @@ def params_key(params: Mapping[str, object]) -> Hashable | None:
     return key
 
 
+def types_of(values: Iterable[Value]) -> list[Result]:
+    return [(value.shape, value.dtype) for value in values]
+
+
 def broadcast_shape(values: Iterable[Value]) -> Shape:
     shapes = [value.shape for value in values if value.shape]
     return tuple(next((dim for dim in dims if dim != 1), 1) for dims in zip(*shapes, strict=True))
@@ -83,7 +87,7 @@ class Builder:
         self, rewrites: Rewrites | None = None, parent: Builder | None = None, loop: bool = False
     ) -> None:
         self.rewrites = rewrites or Rewrites()
-        self.source: Any = parent.source if parent else ""
+        self.source: object = parent.source if parent else ""
         self.depth: int = parent.depth + 1 if parent else 0
         self._parent, self._loop = parent, loop
         self._nodes: list[Node] = []
@@ -158,7 +162,7 @@ class Builder:
             return outputs
         key = None
         if movable and (params := params_key(node.params)) is not None:
-            key = (node.op, params, *node.inputs, *((v.shape, v.dtype) for v in node.outputs))
+            key = (node.op, params, *node.inputs, *types_of(node.outputs))
             scope: Builder | None = self
             while scope:
                 if key in scope._known:
@@ -175,7 +179,7 @@ class Builder:
             if (replacement := self._attempt(function, node)) is None:
                 continue
             values = [replacement] if isinstance(replacement, Value) else list(replacement)
-            got, want = ([(v.shape, v.dtype) for v in side] for side in (values, node.outputs))
+            got, want = types_of(values), types_of(node.outputs)
             if got != want:
                 raise AssertionError(f"{node.op} at {node.source} became {got}, not {want}")
             return values
@@ -199,7 +203,7 @@ class Builder:
         self, node: Node, inputs: Sequence[Value], results: Iterable[Result] | None = None
     ) -> list[Value]:
         """The same operation on other operands."""
-        results = [(v.shape, v.dtype) for v in node.outputs] if results is None else results
+        results = types_of(node.outputs) if results is None else results
         return self.add(
             node.op,
             inputs,
@@ -222,7 +226,7 @@ class Builder:
                 after.uses += before.uses
 
         def rebuild(region: Graph, loop: bool) -> Graph:
-            inputs = [(v.shape, v.dtype) for v in region.inputs]
+            inputs = types_of(region.inputs)
             return self.region(inputs, lambda b, new: b.inline(region, new, values), loop=loop)
 
         bind(graph.inputs, arguments)
@@ -232,7 +236,7 @@ class Builder:
             outputs = self.add(
                 node.op,
                 [values.get(value, value) for value in node.inputs],
-                [(value.shape, value.dtype) for value in node.outputs],
+                types_of(node.outputs),
                 node.params,
                 [rebuild(region, node.op in ops.LOOPS) for region in node.regions],
                 effect=node.effect,

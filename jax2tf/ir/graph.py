@@ -54,7 +54,7 @@ class Node:
     # Kept even when its results are unused, and never merged or moved.
     effect: bool = False
     # Prints as the user's file and line.
-    source: Any = ""
+    source: object = ""
     # JAX's own primitive, for nodes that came from an equation.
     primitive: Any = None
 

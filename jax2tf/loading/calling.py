@@ -4,12 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter
-from typing import Any
 
 from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Tree
 
-Arrange = Callable[[Sequence[Any]], tuple[tuple[Any, ...], dict[str, Tree]]]
+Arrange = Callable[[Sequence[Tree]], tuple[tuple[Tree, ...], dict[str, Tree]]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -76,7 +75,7 @@ def arrangement(
             f"add an --input, or a constant with --kwarg {absent[0]}=VALUE"
         )
 
-    def arrange(values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Tree]]:
+    def arrange(values: Sequence[Tree]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         given = dict(zip(inputs, values))
         kwargs = {slot: given[name] for slot, name in slots.items()} | dict(constants)
         # Positions are used where possible: vmap and static_argnums treat keywords differently.

@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -152,7 +152,7 @@ def _legacy_orbax(folder: Path) -> Path | None:
 
 
 def _read_legacy_orbax(file: Path) -> Tree:
-    def restored(leaf: Any) -> Any:
+    def restored(leaf: object) -> object:
         if not (isinstance(leaf, str) and leaf.startswith("PLACEHOLDER://")):
             return leaf
         _orbax(file.parent)
@@ -165,7 +165,7 @@ def _read_legacy_orbax(file: Path) -> Tree:
     return jax.tree.map(restored, files.read_file(file))
 
 
-def _orbax(folder: Path) -> Any:
+def _orbax(folder: Path) -> ModuleType:
     try:
         import orbax.checkpoint
     except ImportError:
@@ -178,7 +178,7 @@ def _orbax(folder: Path) -> Any:
 def _read_orbax(folder: Path) -> Tree:
     ocp = _orbax(folder)
 
-    def as_numpy(leaf: Any) -> Any:
+    def as_numpy(leaf: object) -> object:
         # Orbax would otherwise look for the devices that the arrays were trained on.
         is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
         return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from jax2tf.errors import InputError, MissingDependencyError
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Tree, path_name
 
 FORMATS = "Orbax, Flax msgpack, safetensors, npz and Equinox's .eqx"
 _NPY_MAGIC = b"\x93NUMPY"
@@ -136,7 +136,7 @@ def _read_shards(index: Path) -> dict[str, Tree]:
         if not shard.is_file() or is_index(shard):
             raise InputError(f"{index} lists {shard.name}, which is missing")
         leaves = jax.tree.leaves_with_path(read_file(shard))
-        held = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+        held = {path_name(path): x for path, x in leaves}
         for name in (name for name, home in shards.items() if home == shard):
             if name not in held:
                 raise InputError(

@@ -5,7 +5,6 @@ Files lose structure: lists become numbered keys, and nesting becomes "a/b" or "
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from jax2tf.frontend.trees import Tree
 from jax2tf.loading.files import UnnamedArrays
 from jax2tf.loading.weights import TRAINING_STATE, WRAPPERS, Saved, is_weight, key_of
 
-Layout = tuple[list[str], Any]
+Layout = tuple[list[str], Tree]
 
 _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
     "": lambda name: [name],

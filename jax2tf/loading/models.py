@@ -107,7 +107,7 @@ def _run_factories(found: Any, request: Request) -> tuple[Any, bool]:
     return found, seeded
 
 
-def _seed(parameter: str) -> Any:
+def _seed(parameter: str) -> object:
     if parameter == "rngs" and "flax.nnx" in sys.modules:
         return sys.modules["flax.nnx"].Rngs(0)
     return jax.random.key(0)

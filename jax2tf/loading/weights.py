@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath
 
+from jax2tf.dims import spec_text
 from jax2tf.errors import InputError, listing
-from jax2tf.frontend.trees import Tree, in_order_of
+from jax2tf.frontend.trees import Tree, in_order_of, path_name
 from jax2tf.loading.checkpoints import Note
 from jax2tf.loading.files import UnnamedArrays
 
@@ -37,18 +38,13 @@ def key_of(*parts: object) -> Key:
     return tuple(words)
 
 
-def name_of(path: Sequence[object]) -> str:
-    """A pytree path as a/b/0."""
-    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
-
-
 def is_weight(leaf: object) -> bool:
     dtype = getattr(leaf, "dtype", None)
     return dtype is not None and (jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_)
 
 
 def describe_array(array: Weight) -> str:
-    return f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
+    return spec_text(array.shape, array.dtype)
 
 
 def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -58,7 +54,7 @@ def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]
             yield from leaves_with_names(child, f"{prefix}{name}/")
     else:
         for path, leaf in jax.tree.leaves_with_path(tree):
-            yield (prefix + name_of(path)).rstrip("/"), leaf
+            yield (prefix + path_name(path)).rstrip("/"), leaf
 
 
 class MisfitError(InputError):
@@ -250,8 +246,8 @@ def fits(array: Weight, expected: Weight) -> bool:
 
 
 def _replace(tree: Tree, arrays: dict[Key, Weight], place: Key) -> Tree:
-    def pick(path: KeyPath, leaf: Any) -> Any:
-        return arrays.get(place + key_of(name_of(path)), leaf) if is_weight(leaf) else leaf
+    def pick(path: KeyPath, leaf: object) -> object:
+        return arrays.get(place + key_of(path_name(path)), leaf) if is_weight(leaf) else leaf
 
     return in_order_of(tree, jax.tree.map_with_path(pick, tree))
 

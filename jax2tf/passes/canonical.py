@@ -4,7 +4,7 @@ import numpy as np
 
 from jax2tf import dims, dtypes
 from jax2tf.ir import ops
-from jax2tf.ir.builder import ANY_OP, Builder, Rewrites
+from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, types_of
 from jax2tf.ir.graph import Node, Value
 
 CANONICAL = Rewrites()
@@ -144,7 +144,7 @@ def two_way_selects(b: Builder, node: Node) -> Value:
 def two_way_branches(b: Builder, node: Node) -> list[Value]:
     """A binary search over the branches, with `if`, which every runtime has."""
     index = node.inputs[0]
-    results = [(value.shape, value.dtype) for value in node.outputs]
+    results = types_of(node.outputs)
 
     def choose(b: Builder, low: int, high: int) -> list[Value]:
         if high - low == 1:

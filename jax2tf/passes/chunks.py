@@ -1,9 +1,10 @@
 """Several steps of a short scan in each iteration, which reads and writes their rows at once."""
 
 from jax2tf import dims
-from jax2tf.ir.builder import Builder, Rewrites
+from jax2tf.ir.builder import Builder, Rewrites, types_of
 from jax2tf.ir.graph import Node, Value
 from jax2tf.passes.draws import ON_KEYS
+from jax2tf.passes.loops import steps_in_turn
 
 CHUNKS = Rewrites()
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_ITERATIONS = 3, 32, 4
@@ -44,20 +45,17 @@ def several_steps_at_once(b: Builder, scan: Node) -> list[Value] | None:
         return joined(row) if dims.is_static(*row.shape[:1]) else (count, *row.shape)
 
     def steps(b: Builder, values: list[Value]) -> list[Value]:
-        state = values[:carried]
         rows = [parts(b, *pair) for pair in zip(values[carried:], body.inputs[carried:])]
-        written = {}
-        for i in range(count)[:: -1 if scan.params["reverse"] else 1]:
-            results = b.inline(body, state + [each[i] for each in rows])
-            state, written[i] = results[:carried], results[carried:]
-        for ys in zip(*map(written.__getitem__, range(count))):
+        by_step = [[each[i] for each in rows] for i in range(count)]
+        state, written = steps_in_turn(b, scan, values[:carried], by_step)
+        for ys in written:
             pieces = [y if y.shape else b.reshape(y, (1,)) for y in ys]
             state.append(b.op("concatenate", *pieces, shape=joined(ys[0]), dimension=0))
         return state
 
     iterations = length // count
     taken = [(chunk_shape(row), row.dtype) for row in body.inputs[carried:]]
-    types = [(x.shape, x.dtype) for x in body.inputs[:carried]]
+    types = types_of(body.inputs[:carried])
     results = b.add(
         "scan",
         scan.inputs[:carried]

@@ -4,16 +4,13 @@ What stays complex, such as an output, is refused when the graph is legalised.
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
 
 from jax2tf import dtypes
 from jax2tf.decompose import decompositions
 from jax2tf.errors import Obstacle
-from jax2tf.frontend.importer import inline_jaxpr, trace
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.importer import inline_jaxpr, trace_unless_declined
 from jax2tf.ir import ops
-from jax2tf.ir.builder import Builder, Rewrites, rewrite
+from jax2tf.ir.builder import Builder, Rewrites, rewrite, types_of
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.table import keywords
 from jax2tf.ir.target import Target
@@ -47,22 +44,11 @@ def _decomposed(b: Builder, node: Node, target: Target) -> list[Value] | None:
         if not set(node.params) <= keywords(function) or "out_shape" in keywords(function):
             return None
         try:
-            jaxpr = trace(functools.partial(_whole, function, node.params), node.inputs)
-        except _Declined:
-            continue
+            jaxpr = trace_unless_declined(functools.partial(function, **node.params), node.inputs)
         except NotImplementedError as refusal:
             params = {"obstacle": Obstacle(node.op, str(node.source), str(refusal))}
-            return b.add("refused", [], [(y.shape, y.dtype) for y in node.outputs], params)
-        results = inline_jaxpr(b, jaxpr, node.inputs)
-        return [b.broadcast(got, y.shape) for got, y in zip(results, node.outputs)]
+            return b.add("refused", [], types_of(node.outputs), params)
+        if jaxpr is not None:
+            results = inline_jaxpr(b, jaxpr, node.inputs)
+            return [b.broadcast(got, y.shape) for got, y in zip(results, node.outputs)]
     return None
-
-
-class _Declined(Exception):
-    pass
-
-
-def _whole(function: Callable[..., Tree], params: Mapping[str, Any], *arrays: Any) -> Any:
-    if (results := function(*arrays, **params)) is NotImplemented:
-        raise _Declined
-    return results

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from jax2tf import dims, dtypes
 from jax2tf.ir import ops
-from jax2tf.ir.builder import Builder, Rewrites, rewrite
+from jax2tf.ir.builder import Builder, Rewrites, rewrite, types_of
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.legalise import legalise
@@ -111,7 +111,7 @@ def draw_for_the_next_step(b: Builder, loop: Node) -> list[Value] | None:
     rest = Graph(
         body.inputs + early.outputs, [n for n in body.nodes if n not in moved], body.outputs
     )
-    types = [(x.shape, x.dtype) for x in rest.inputs]
+    types = types_of(rest.inputs)
 
     def step(b: Builder, values: list[Value]) -> list[Value]:
         state = b.inline(rest, values)

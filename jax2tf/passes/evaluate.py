@@ -113,7 +113,7 @@ _REDUCTIONS = (
 )
 
 
-def _in_numpy(table: str) -> dict[str, Any]:
+def _in_numpy(table: str) -> dict[str, Callable[..., np.ndarray]]:
     return {pair.split(":")[0]: getattr(np, pair.split(":")[-1]) for pair in table.split()}
 
 
@@ -184,7 +184,7 @@ class Evaluator:
             return self._arrays[value]
         return value.const.astype(self._target.physical(value.dtype), copy=False)
 
-    def _bind(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
+    def _bind(self, values: Sequence[Value], arrays: Sequence[ArrayLike]) -> None:
         for value, array in zip(values, arrays, strict=True):
             array = np.asarray(array).astype(self._target.physical(value.dtype), copy=False)
             self._arrays[value] = array

@@ -4,7 +4,7 @@ import functools
 import math
 
 from jax2tf import dims
-from jax2tf.ir.builder import Builder, Rewrites
+from jax2tf.ir.builder import Builder, Rewrites, types_of
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match
 from jax2tf.ir.target import Target
@@ -54,15 +54,13 @@ def _project_before_the_loop(fenced: bool, b: Builder, node: Node) -> list[Value
         [inner for inner in body.nodes if inner not in projections],
         body.outputs,
     )
-    types = [(value.shape, value.dtype) for value in rest.inputs]
 
     def step(b: Builder, values: list[Value]) -> list[Value]:
         own, projected = values[: len(body.inputs)], values[len(body.inputs) :]
         return b.inline(rest, own + [b.op("fence", x) if fenced else x for x in projected])
 
-    region = b.region(types, step, loop=True)
-    results = [(value.shape, value.dtype) for value in node.outputs]
-    return b.add("scan", node.inputs + stacked, results, node.params, [region])
+    region = b.region(types_of(rest.inputs), step, loop=True)
+    return b.add("scan", node.inputs + stacked, types_of(node.outputs), node.params, [region])
 
 
 @FENCE_LATER.on("add")

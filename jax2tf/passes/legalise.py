@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterator
-from typing import Any
 
 import jax
 from jax.errors import InconclusiveDimensionOperation
@@ -11,11 +10,11 @@ from jax2tf import dtypes
 from jax2tf.decompose import BUILT_IN, decompositions, with_params
 from jax2tf.errors import Obstacle, UnsupportedError
 from jax2tf.frontend import compat
-from jax2tf.frontend.importer import inline_jaxpr, trace
+from jax2tf.frontend.importer import inline_jaxpr, trace_unless_declined
 from jax2tf.frontend.refusals import REFUSALS
 from jax2tf.frontend.trees import Tree
 from jax2tf.ir import ops
-from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, params_key, rewrite
+from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, params_key, rewrite, types_of
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS, USERS_RULES
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.table import keywords
@@ -73,11 +72,8 @@ class _Legaliser:
         try:
             return self._legal_form(b, node)
         except NotImplementedError as refusal:
-            obstacle = Obstacle(self.enclosing[0], str(node.source), str(refusal))
-            results = [(value.shape, value.dtype) for value in node.outputs]
-            return b.add(
-                "refused", node.inputs, results, {"obstacle": obstacle}, effect=node.effect
-            )
+            params = {"obstacle": Obstacle(self.enclosing[0], str(node.source), str(refusal))}
+            return b.add("refused", node.inputs, types_of(node.outputs), params, effect=node.effect)
         finally:
             self.enclosing.pop()
 
@@ -144,28 +140,16 @@ class _Legaliser:
     def _trace(self, candidate: functools.partial[Tree], node: Node) -> compat.Jaxpr | None:
         values = node.inputs + node.outputs
         params = params_key(candidate.keywords)
-        key = (
-            candidate.func,
-            candidate.args,
-            params,
-            *((value.shape, value.dtype) for value in values),
-        )
+        key = (candidate.func, candidate.args, params, *types_of(values))
         if params is not None and key in self.traces:
             return self.traces[key]
-
-        def declining(*args: jax.Array) -> Any:
-            if (results := candidate(*args)) is NotImplemented:
-                raise _Declined
-            return results
 
         wide = any(value.dtype.itemsize > 4 and value.dtype != dtypes.COMPLEX64 for value in values)
         # Our own counters and indices stay 32 bits wide wherever the data allows.
         holds_jaxpr = any("jaxpr" in name for name in node.params)
         try:
             with jax.enable_x64(wide or (holds_jaxpr and compat.x64_is_on())):
-                jaxpr = trace(declining, node.inputs)
-        except _Declined:
-            jaxpr = None
+                jaxpr = trace_unless_declined(candidate, node.inputs)
         except InconclusiveDimensionOperation as error:
             raise NotImplementedError(
                 f"it needs to know more about a free dimension ({str(error).splitlines()[0]}); "
@@ -173,10 +157,6 @@ class _Legaliser:
             ) from None
         self.traces[key] = jaxpr
         return jaxpr
-
-
-class _Declined(Exception):
-    pass
 
 
 def _ties_are_xlas(node: Node) -> bool:

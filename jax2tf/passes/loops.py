@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax2tf import dims, dtypes
-from jax2tf.ir.builder import Builder, Rewrites
+from jax2tf.ir.builder import Builder, Rewrites, types_of
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.passes.canonical import filled
 from jax2tf.passes.fold import SMALL
@@ -86,12 +86,24 @@ def scan_as_while(b: Builder, node: Node) -> list[Value]:
         return [b.op("add", count, b.constant(1, np.int32)), *results[:carried], *written]
 
     initial = [b.constant(0, dtypes.INT32), *state, *buffers]
-    types = [(value.shape, value.dtype) for value in initial]
+    types = types_of(initial)
     regions = [
         b.region(types, lambda b, values: [b.op("lt", values[0], steps)], loop=True),
         b.region(types, step, loop=True),
     ]
     return b.add("while", initial, types, {}, regions)[1:]
+
+
+def steps_in_turn(
+    b: Builder, scan: Node, state: list[Value], rows: Sequence[Sequence[Value]]
+) -> tuple[list[Value], list[tuple[Value, ...]]]:
+    """Given each step's rows: the final state, and for each stacked output, its rows."""
+    order, written = -1 if scan.params["reverse"] else 1, []
+    for own in rows[::order]:
+        results = b.inline(scan.regions[0], [*state, *own])
+        state = results[: len(state)]
+        written.append(results[len(state) :])
+    return state, list(zip(*written[::order]))
 
 
 def _is_weight(body: Graph, row: Value) -> bool:
@@ -120,12 +132,9 @@ def one_layer_after_another(b: Builder, node: Node) -> list[Value] | None:
         part = b.slice(x, (i, *[0] * (x.ndim - 1)), (1, *x.shape[1:]))
         return b.reshape(part, x.shape[1:])
 
-    steps = {}
-    for i in range(length)[:: -1 if node.params["reverse"] else 1]:
-        results = b.inline(body, state + [row(x, i) for x in stacks])
-        state, steps[i] = (
-            results[:carried],
-            [b.reshape(y, (1, *y.shape)) for y in results[carried:]],
-        )
-    stacked = zip(node.outputs[carried:], zip(*map(steps.__getitem__, range(length))))
-    return state + [b.op("concatenate", *rows, shape=y.shape, dimension=0) for y, rows in stacked]
+    def stacked(y: Value, rows: Sequence[Value]) -> Value:
+        parts = (b.reshape(x, (1, *x.shape)) for x in rows)
+        return b.op("concatenate", *parts, shape=y.shape, dimension=0)
+
+    state, ys = steps_in_turn(b, node, state, [[row(x, i) for x in stacks] for i in range(length)])
+    return state + list(map(stacked, node.outputs[carried:], ys))

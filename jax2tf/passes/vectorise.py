@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from jax2tf import dims, dtypes
 from jax2tf.dims import Dim
 from jax2tf.ir import ops
-from jax2tf.ir.builder import Builder, Rewrites
+from jax2tf.ir.builder import Builder, Rewrites, types_of
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match
 from jax2tf.passes.draws import ON_KEYS, REARRANGING
@@ -140,7 +140,7 @@ def before_the_loop(b: Builder, scan: Node) -> list[Value] | None:
     b.source = scan.source
     state = [place for place in kept if place < carried]
     rest.inputs = [body.inputs[place] for place in state] + handed
-    types = [(x.shape, x.dtype) for x in rest.inputs]
+    types = types_of(rest.inputs)
     results = b.add(
         "scan",
         [scan.inputs[place] for place in state] + [stacks[x] for x in handed],

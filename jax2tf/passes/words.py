@@ -1,7 +1,8 @@
 """uint32 values as pairs of 16-bit halves, so that `jax.random` is exact on WebGL too."""
 
 from collections.abc import Hashable
-from typing import Any
+
+import jax
 
 from jax2tf import dtypes
 from jax2tf.decompose.words import ARITHMETIC, Word
@@ -55,7 +56,7 @@ class _Splitter:
         return _HALVES.joined(b, results, node.outputs) if results else None
 
     def _trace(self, node: Node, halves: list[Value]) -> compat.Jaxpr:
-        def compute(*arrays: Any) -> Any:
+        def compute(*arrays: jax.Array) -> object:
             return ARITHMETIC[node.op](*map(Word, arrays[::2], arrays[1::2]), **node.params)
 
         key = (node.op, params_key(node.params), *(half.shape for half in halves))

@@ -11,6 +11,7 @@ from jax2tf.backends.tensorflow.context import Function
 from jax2tf.errors import InputError
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE, Entry
+from jax2tf.frontend.importer import physical
 from jax2tf.frontend.source import Source
 
 # Google's inference converter moves the function of this alias to the TPU.
@@ -37,12 +38,12 @@ def with_aliases(options: object, functions: Mapping[str, Function]) -> tf.saved
 
 def lost_precision(entry: Entry) -> Iterator[str]:
     """For a graph whose products are TensorFlow's own, which have no precision to set."""
-    for *_, equation in compat.equations(entry.jaxpr.jaxpr):
+    for equation in compat.equations(entry.jaxpr):
         precision = equation.params.get("precision")
         is_raised = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
-        if is_raised and equation.outvars[0].aval.dtype == dtypes.FLOAT32:
+        if is_raised and physical(equation.outvars[0].aval)[1] == dtypes.FLOAT32:
             yield (
-                f"{equation.primitive.name} at {Source(equation.source_info.traceback, None)} asks "
+                f"{equation.primitive.name} at {Source.of(equation)} asks "
                 "for precision=HIGHEST, and on NVIDIA GPUs since Ampere a plain graph multiplies "
                 "in TF32; export with jit_compile=True, or serve with NVIDIA_TF32_OVERRIDE=0"
             )

@@ -1,16 +1,18 @@
 """Writing and running a SavedModel, and storing weights in it once."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
+from jax2tf.backends.tensorflow.op_names import CALLS
 from jax2tf.errors import ExportError
 from jax2tf.ir import arrays
 
@@ -23,7 +25,6 @@ _PLUMBING = {
     "ReadVariableOp",
     "StopGradient",
 }
-_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 
 
 def device_variable(array: np.ndarray, name: str) -> tf.Variable:
@@ -46,21 +47,16 @@ class Weights:
     def __init__(self, *, alone: bool = True) -> None:
         """`alone` says that no other function will read them."""
         self.alone = alone
-        self.variables: list[tf.Variable] = []
-        self._similar: dict[Hashable, list[tf.Variable]] = {}
+        self._distinct = arrays.Distinct[tf.Variable](lambda variable: variable.numpy())
+        self.variables = self._distinct.items
 
     def __call__(self, array: np.ndarray) -> Tensor:
         return read(self.variable(array), array.dtype)
 
     def variable(self, array: np.ndarray) -> tf.Variable:
-        similar = self._similar.setdefault((array.shape, arrays.glimpse(array)), [])
+        make = functools.partial(device_variable, array, f"weight_{len(self.variables)}")
         with tf.init_scope():
-            equal = (v for v in similar if arrays.same_bytes(v.numpy(), array))
-            if (variable := next(equal, None)) is None:
-                variable = device_variable(array, f"weight_{len(self.variables)}")
-                similar.append(variable)
-                self.variables.append(variable)
-        return variable
+            return self.variables[self._distinct.place(array, make, kind=array.shape)]
 
 
 def release(variables: list[tf.Variable]) -> None:
@@ -133,5 +129,5 @@ def count_ops(functions: list[ConcreteFunction]) -> dict[str, int]:
         nodes += graph.node
         library |= {f.signature.name: f.node_def for f in graph.library.function}
     nodes += [node for body in library.values() for node in body]
-    counts = Counter(node.op for node in nodes if node.op not in _PLUMBING | _CALLS)
+    counts = Counter(node.op for node in nodes if node.op not in _PLUMBING | CALLS)
     return dict(counts.most_common())

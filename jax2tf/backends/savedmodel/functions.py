@@ -50,7 +50,7 @@ class Core(NamedTuple):
 
 def _checked(entry: Entry, target: TensorFlowTarget, body: Body) -> Body:
     """Shapes are checked out here, since XLA would ignore the assertions."""
-    names, shapes = list(entry.inputs), [shape for shape, _ in entry.inputs.values()]
+    names, shapes = list(entry.inputs), entry.input_shapes
     return lambda *inputs: run_checked(names, shapes, inputs, target, lambda xs, _: body(*xs))
 
 
@@ -90,7 +90,7 @@ def frozen_body(
     small_ops: bool = False,
 ) -> Core:
     """`small_ops` says that most of the time would go on starting them."""
-    names, shapes = list(entry.inputs), [shape for shape, _ in entry.inputs.values()]
+    names, shapes = list(entry.inputs), entry.input_shapes
     variables, inline = [], {}
     if isinstance(store, Weights):
         inline = _worth_packing(graph, target) if store.alone else {}

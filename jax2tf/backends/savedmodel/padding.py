@@ -18,7 +18,7 @@ from jax2tf.frontend.entry import Entry
 def in_buckets(entry: Entry, buckets: Buckets, body: Body) -> Body:
     if not (listed := buckets.of(entry)):
         return body
-    names, shapes = list(entry.inputs), [shape for shape, _ in entry.inputs.values()]
+    names, shapes = list(entry.inputs), entry.input_shapes
 
     def padded(name: str, x: Tensor, wanted: Mapping[str, Tensor]) -> Tensor:
         static = x.shape

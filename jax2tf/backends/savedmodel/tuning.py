@@ -35,7 +35,7 @@ def _typical_inputs(entry: Entry, samples: Sequence[Sample]) -> list[Feeds]:
         return given[:3]
     if not (free := entry.free_dims):
         return [random_feeds(entry, {}, 0, gentle=True)]
-    leading = dims.variables(shape[0] for shape, _ in entry.inputs.values() if shape)
+    leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
     choices = [
         {name: batch if name in leading else _OTHER_SIZE for name in dims.variables(free)}
         for batch in _BATCHES
@@ -58,7 +58,7 @@ def fastest(
         "plain": Plan(dataclasses.replace(plain_tensorflow(), assume_finite=finite), trainable),
         "xla": Plan(dataclasses.replace(XLA, assume_finite=finite), trainable, compile=True),
     }
-    names = {path[-1].primitive.name for path in compat.equations(entry.jaxpr.jaxpr)}
+    names = {equation.primitive.name for equation in compat.equations(entry.jaxpr)}
     if "conv_general_dilated" in names and not trainable:
         plans["mixed"] = Plan(dataclasses.replace(COMPILED, assume_finite=finite), mixed=True)
     with contextlib.suppress(UnsupportedError):

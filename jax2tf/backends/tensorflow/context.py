@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -44,11 +44,11 @@ class Context:
         target: TensorFlowTarget,
         sizes: Mapping[str, int | Tensor],
         run: Callable[[Context, Graph, Sequence[Tensor]], list[Tensor]],
-        known: ChainMap[Any, Any] | None = None,
+        known: ChainMap[Hashable, Tensor] | None = None,
     ) -> None:
         self.target, self.sizes, self._run = target, sizes, run
         # Tensors made so far, by value, dimension or shape. A region sees those around it.
-        self.known: ChainMap[Any, Any] = ChainMap() if known is None else known
+        self.known: ChainMap[Hashable, Tensor] = ChainMap() if known is None else known
 
     @property
     def result(self) -> Value:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.context import Context, Tensor, TensorFlowTarget
-from jax2tf.dims import is_static
+from jax2tf.dims import Shape, is_static
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.builder import Result
 from jax2tf.ir.extensions import USERS_RULES
@@ -84,8 +84,9 @@ def _run(ctx: Context, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
     return list(map(read, graph.outputs))
 
 
+def tensor_spec(shape: Shape, dtype: np.dtype, name: str | None = None) -> tf.TensorSpec:
+    return tf.TensorSpec([n if is_static(n) else None for n in shape], dtype, name)
+
+
 def tensor_specs(inputs: Mapping[str, Result]) -> list[tf.TensorSpec]:
-    return [
-        tf.TensorSpec([n if is_static(n) else None for n in shape], dtype, name)
-        for name, (shape, dtype) in inputs.items()
-    ]
+    return [tensor_spec(*result, name) for name, result in inputs.items()]

@@ -29,13 +29,13 @@ class NativeOptions:
 
 def calls_tensorflow(jaxpr: compat.Jaxpr) -> bool:
     """StableHLO cannot hold TensorFlow's ops and variables, so such a function is no module."""
-    return any(path[-1].primitive.name == CALL_TF for path in compat.equations(jaxpr.jaxpr))
+    return any(equation.primitive.name == CALL_TF for equation in compat.equations(jaxpr))
 
 
 def _source(path: Sequence[JaxprEqn]) -> str:
     source = None
     for equation in path:
-        source = Source(equation.source_info.traceback, source)
+        source = Source.of(equation, source)
     return str(source)
 
 
@@ -43,7 +43,7 @@ def _obstacles(jaxpr: compat.Jaxpr, options: NativeOptions) -> list[Obstacle]:
     allowed = {check.is_custom_call() for check in options.disabled_checks}
     return [
         Obstacle(name, _source(path), REFUSALS[name])
-        for path in compat.equations(jaxpr.jaxpr)
+        for path in compat.paths(jaxpr)
         if (name := path[-1].primitive.name) in REFUSALS
         and not USERS_DECOMPOSITIONS[name]
         and path[-1].params.get("target_name", "") not in allowed
@@ -53,7 +53,7 @@ def _obstacles(jaxpr: compat.Jaxpr, options: NativeOptions) -> list[Obstacle]:
 def _blame(jaxpr: compat.Jaxpr, options: NativeOptions, error: Exception) -> Obstacle:
     """Find the equation that cannot be exported, by trying one of each primitive alone."""
     reason = str(error).strip().split("\n")[0]
-    for name, path in {p[-1].primitive.name: p for p in compat.equations(jaxpr.jaxpr)}.items():
+    for name, path in {p[-1].primitive.name: p for p in compat.paths(jaxpr)}.items():
         equation = path[-1]
         if any("jaxpr" in key or key == "branches" for key in equation.params):
             continue
@@ -75,7 +75,7 @@ def native_graph(jaxpr: compat.Jaxpr, options: NativeOptions) -> Graph:
     jaxpr = compat.plain_arrays_only(jaxpr)
     if obstacles := _obstacles(jaxpr, options):
         raise UnsupportedError(_NAME, obstacles)
-    for path in compat.equations(jaxpr.jaxpr):
+    for path in compat.paths(jaxpr):
         if path[-1].primitive.name == "debug_print":
             message = f"jax.debug.print at {_source(path)} is left out: StableHLO cannot print"
             notices.warn(message)

@@ -1,5 +1,6 @@
 """The TensorFlow ops that do the work of each of ours."""
 
+CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 # Those that are one TensorFlow op, with no attribute to set.
 UNARY = dict(
     entry.split(":")

@@ -16,7 +16,7 @@ from jax2tf.decompose import collectives, decompositions, nan_safe, with_params
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import meaningful_params, physical
 from jax2tf.frontend.trees import Tree
-from jax2tf.ir.builder import Builder
+from jax2tf.ir.builder import Builder, types_of
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.target import Target
@@ -48,7 +48,7 @@ def _from_decomposition(primitive: Primitive, target: Target) -> Callable[..., T
                 return jax.tree.leaves(values)
         raise NotImplementedError(f"{primitive.name} has no form that TensorFlow's XLA can run")
 
-    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> object:
         function = functools.partial(meaning, ctx.avals_out, **params)
         return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
@@ -59,7 +59,7 @@ def _own_overrides(
     jaxpr: compat.Jaxpr, target: Target
 ) -> Iterator[tuple[Primitive, Callable[..., Tree]]]:
     """Lowerings for the primitives of one program, where JAX's would not run in TensorFlow."""
-    equations = [path[-1] for path in compat.equations(jaxpr.jaxpr)]
+    equations = list(compat.equations(jaxpr))
     meshes = [e.params["mesh"] for e in equations if e.primitive.name == "shard_map"]
     one_device = all(mesh.size == 1 for mesh in meshes)
     for primitive in dict.fromkeys(equation.primitive for equation in equations):
@@ -78,7 +78,7 @@ def _keeping_nan(primitive: Primitive, function: Callable[..., Tree]) -> Callabl
 
     guarded = mlir.lower_fun(without_calls, multiple_results=False)
 
-    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> object:
         if dtypes.is_float(ctx.avals_out[0].dtype):
             return guarded(ctx, *args, **meaningful_params(primitive.name, params))
         return compat.own_lowering(primitive)(ctx, *args, **params)  # type: ignore[misc]
@@ -99,7 +99,7 @@ def _overrides(target: Target) -> tuple[tuple[Primitive, Callable[..., Tree]], .
 
 def export_module(
     function: Callable[..., Tree],
-    specs: Sequence[jax.ShapeDtypeStruct],
+    specs: Sequence[jax.ShapeDtypeStruct | jax.core.AbstractValue],
     target: Target,
     *,
     platforms: Sequence[str] | None = None,
@@ -132,7 +132,7 @@ def call_module(b: Builder, node: Node, target: Target) -> list[Value]:
     sizes = [jax.export.symbolic_shape(name, scope=free[0].scope) for name in dims.variables(free)]
     operands = [*inputs, *(b.broadcast(b.constant(0, np.int32), (0, *size)) for size in sizes)]
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-    results = [(value.shape, value.dtype) for value in outputs]
+    results = types_of(outputs)
     jitted = jax.jit(lambda *args: function(*args[: len(inputs)]))
     # Like the ops around it, the module runs anywhere if it can; else where JAX now runs.
     for platforms in (_EVERY_PLATFORM, None):

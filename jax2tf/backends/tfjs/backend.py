@@ -43,7 +43,7 @@ class Tfjs(QuantisingBackend):
             return tensor
 
         def run(*inputs: Tensor) -> dict[str, Tensor]:
-            sizes = sizes_of([*entry.inputs], [shape for shape, _ in entry.inputs.values()], inputs)
+            sizes = sizes_of([*entry.inputs], entry.input_shapes, inputs)
             outputs = emit(graphs.pop(), inputs, self.target, sizes.values, stand_in)
             return dict(zip(entry.outputs, outputs))
 

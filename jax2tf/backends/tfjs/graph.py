@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from jax2tf.backends.tensorflow.op_names import CALLS
 from jax2tf.errors import ExportError
 from jax2tf.ir import arrays
 
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
 _Item = TypeVar("_Item")
-_CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _COPIES = {"Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape"}
 # TF.js runs both spellings alike, but frees the operands of a stateful `If` too early.
 _CONTROL_FLOW = {
@@ -163,8 +163,8 @@ class _Reader:
             return [self.constant(tf.make_ndarray(definition.attr["value"].tensor))]
         if op in _COPIES:
             return inputs
-        if op in _CALLS or op in self._library:
-            return self._call(definition.attr["f"].func.name if op in _CALLS else op, inputs)
+        if op in CALLS or op in self._library:
+            return self._call(definition.attr["f"].func.name if op in CALLS else op, inputs)
         if op == "Transpose" and _is_identity(inputs[1].node.constant):
             # TF.js would return its operand, and then free it while it is still in use.
             return inputs[:1]
@@ -220,13 +220,13 @@ def _postorder(
     roots: Sequence[_Item], children: Callable[[_Item], Iterable[_Item]], seen: set[_Item]
 ) -> list[_Item]:
     """Depth first and without recursion, since a graph can be thousands of nodes deep."""
-    order = []
-    stack: list[tuple[Any, Iterator[Any]]] = [(None, iter(roots))]
+    order: list[_Item] = []
+    stack: list[tuple[list[_Item], Iterator[_Item]]] = [([], iter(roots))]
     while stack:
         child = next((item for item in stack[-1][1] if item not in seen), None)
         if child is None:
-            order.append(stack.pop()[0])
+            order += stack.pop()[0]
         else:
             seen.add(child)
-            stack.append((child, iter(children(child))))
-    return order[:-1]
+            stack.append(([child], iter(children(child))))
+    return order

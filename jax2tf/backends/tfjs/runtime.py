@@ -101,7 +101,7 @@ class Node:
         if backend not in self.backends:
             raise MissingDependencyError(f"TF.js has no {backend} backend here: run `{_INSTALL}`")
         arrays = {n: to_storage(np.asarray(x), f"the input {n!r}") for n, x in feeds.items()}
-        request = {
+        request: dict[str, object] = {
             "folder": os.path.abspath(path),
             "backend": backend,
             "large": None if rounds else LARGE_MODEL,
@@ -130,7 +130,7 @@ class Node:
         return outputs, reply["seconds"]
 
     def _exchange(
-        self, request: dict[str, Any], arrays: Mapping[str, np.ndarray]
+        self, request: dict[str, object], arrays: Mapping[str, np.ndarray]
     ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         specs = [
             {"name": name, "dtype": array.dtype.name, "shape": array.shape, "bytes": array.nbytes}

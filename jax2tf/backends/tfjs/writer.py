@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
 
 from jax2tf.backends.tensorflow.context import ConcreteFunction
 from jax2tf.backends.tfjs import fuse, graph, weights
@@ -140,7 +140,7 @@ def _tensor_info(node_name: str, tensor: tf.Tensor) -> dict[str, object]:
     return _json(info)
 
 
-def _json(message: Any) -> dict[str, object]:
+def _json(message: Message) -> dict[str, object]:
     # By default a dimension of size 0 is left out, and TF.js reads that as NaN.
     return MessageToDict(message, always_print_fields_with_no_presence=True)
 

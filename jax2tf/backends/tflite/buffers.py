@@ -1,6 +1,5 @@
 """A model's constants: each stored once, aligned, and streamed to the file after the tables."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -48,18 +47,12 @@ class Buffer:
 
 class Buffers:
     def __init__(self) -> None:
-        self.all: list[Buffer] = []
-        self._similar: dict[Hashable, list[int]] = {}
+        self._distinct = arrays.Distinct[Buffer](lambda buffer: buffer.array)
+        self.all = self._distinct.items
 
     def index(self, array: np.ndarray, dtype: np.dtype) -> int:
         """Counted from 1, since buffer 0 stands for no data."""
-        similar = self._similar.setdefault(arrays.glimpse(array, dtype), [])
-        for number in similar:
-            if arrays.same_bytes(array, self.all[number - 1].array, dtype):
-                return number
-        self.all.append(Buffer(array, dtype))
-        similar.append(len(self.all))
-        return len(self.all)
+        return 1 + self._distinct.place(array, lambda: Buffer(array, dtype), dtype)
 
     def lay_out(self) -> None:
         """Small ones first, so that only weights can come to lie outside."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import flatbuffers
 import numpy as np
@@ -30,6 +30,7 @@ except ImportError:  # The file can still be written, though not run.
 
     schema = litert_schema()
 
+_Table = TypeVar("_Table")
 _SCHEMA_VERSION = 3
 _FLOAT16 = np.dtype(np.float16)
 # The options of these are not named after them.
@@ -70,7 +71,7 @@ def _packed(model: schema.ModelT) -> bytearray:
     return builder.Output()
 
 
-def _table(kind: type, **fields: object) -> Any:
+def _table(kind: type[_Table], **fields: object) -> _Table:
     table = kind()
     assert fields.keys() <= vars(table).keys(), f"{kind.__name__} lacks one of {list(fields)}"
     vars(table).update(fields)

@@ -4,16 +4,15 @@ import abc
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 
 from jax2tf.errors import InputError, listing
 from jax2tf.frontend import compat, mutation
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Tree, path_name
 from jax2tf.loading import calling
 from jax2tf.loading.request import INFERENCE_FLAGS, Request, blame_input
-from jax2tf.loading.weights import MisfitError, is_weight, key_of, name_of
+from jax2tf.loading.weights import MisfitError, is_weight, key_of
 
 
 class Adapter(abc.ABC):
@@ -24,14 +23,14 @@ class Adapter(abc.ABC):
     has_own_weights = False
 
     @abc.abstractmethod
-    def __init__(self, model: Any, own_params: Tree, request: Request) -> None: ...
+    def __init__(self, model: object, own_params: Tree, request: Request) -> None: ...
 
     @abc.abstractmethod
     def method(self, request: Request) -> Callable[..., Tree]:
         """One of the model's methods, as `fn(params, *inputs)`."""
 
     @contextlib.contextmanager
-    def bound(self, params: Tree) -> Iterator[Any]:
+    def bound(self, params: Tree) -> Iterator[object]:
         """What a function of the user's gets as its params."""
         yield opened(params)
 
@@ -54,13 +53,13 @@ def opened(tree: Tree) -> Tree:
 
 def write_back(cells: Tree, values: Tree) -> None:
     """Values for which there is no cell, such as sown ones, are read by no later call."""
-    new = {name_of(path): value for path, value in jax.tree.leaves_with_path(values)}
+    new = {path_name(path): value for path, value in jax.tree.leaves_with_path(values)}
     for path, cell in jax.tree.leaves_with_path(cells, is_leaf=_is_cell):
         if _is_cell(cell):
-            cell.value = new.get(name_of(path), cell.value)
+            cell.value = new.get(path_name(path), cell.value)
 
 
-def warn_of_training(model: Any, request: Request) -> None:
+def warn_of_training(model: object, request: Request) -> None:
     if layers := mutation.layers_in_training(model):
         request.note(
             f"{request.name} was left in training mode ({listing(layers)}), and is exported for "
@@ -68,7 +67,9 @@ def warn_of_training(model: Any, request: Request) -> None:
         )
 
 
-def method_call(module: Any, request: Request, **supplied: object) -> tuple[str, calling.Arrange]:
+def method_call(
+    module: object, request: Request, **supplied: object
+) -> tuple[str, calling.Arrange]:
     """The method's name, and how to call it for inference."""
     name = request.method or "__call__"
     method = getattr(module, name, None)
@@ -85,7 +86,7 @@ def method_call(module: Any, request: Request, **supplied: object) -> tuple[str,
 def for_inference(
     label: str,
     function: Callable[..., Tree],
-    module: Any,
+    module: object,
     request: Request,
     supplied: Mapping[str, object],
 ) -> calling.Arrange:
@@ -116,16 +117,16 @@ def fitted(fill: Callable[[Request], Tree], request: Request) -> Tree:
         raise
 
 
-def named_weights(tree: Tree) -> tuple[dict[str, Tree], Callable[[dict[str, Tree]], Any]]:
+def named_weights(tree: Tree) -> tuple[dict[str, Tree], Callable[[dict[str, Tree]], Tree]]:
     """A tree's weights under readable names, and the function that puts such a dict back."""
     with_paths, structure = jax.tree.flatten_with_path(tree)
-    names = ["/".join(key_of(name_of(path))) or "value" for path, _ in with_paths]
+    names = ["/".join(key_of(path_name(path))) or "value" for path, _ in with_paths]
     leaves = [leaf for _, leaf in with_paths]
     weights = {name: leaf for name, leaf in zip(names, leaves) if _is_array(leaf)}
     if len(weights) != sum(map(_is_array, leaves)):
         raise InputError("two of the model's weights have names that differ only in / and .")
 
-    def rebuild(values: dict[str, Tree]) -> Any:
+    def rebuild(values: dict[str, Tree]) -> Tree:
         return jax.tree.unflatten(
             structure, [values.get(name, leaf) for name, leaf in zip(names, leaves)]
         )
@@ -133,5 +134,5 @@ def named_weights(tree: Tree) -> tuple[dict[str, Tree], Callable[[dict[str, Tree
     return weights, rebuild
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return is_weight(leaf) or bool(compat.key_impl(leaf))

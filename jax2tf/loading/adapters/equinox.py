@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from jax2tf.errors import InputError
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Tree, path_name
 from jax2tf.frontend.values import check_range
 from jax2tf.loading.adapters.base import (
     Adapter,
@@ -33,7 +33,6 @@ from jax2tf.loading.weights import (
     describe_array,
     fits,
     is_weight,
-    name_of,
 )
 
 
@@ -59,7 +58,7 @@ class Equinox(Adapter):
         self.params = in_cells(weights) if self._is_stateful else weights
 
     @contextlib.contextmanager
-    def bound(self, params: Tree) -> Iterator[Any]:
+    def bound(self, params: Tree) -> Iterator[object]:
         yield self._rebuild(opened(params))
 
     def method(self, request: Request) -> Callable[..., Tree]:
@@ -94,7 +93,7 @@ def _in_own_dtype(path: KeyPath, new: Any, old: Any) -> Any:
     """Equinox's layers do not promote, so narrow weights would clash with the inputs."""
     if not is_weight(old) or isinstance(new, jax.ShapeDtypeStruct):
         return new
-    check_range(f"the weight {name_of(path)}", new, np.dtype(old.dtype))
+    check_range(f"the weight {path_name(path)}", new, np.dtype(old.dtype))
     return jnp.asarray(new, old.dtype)
 
 
@@ -116,7 +115,7 @@ def _fill_in_order(tree: Tree, source: Saved) -> Tree:
         expected = leaf if is_weight(leaf) else jnp.asarray(leaf)
         if not fits(array, expected):
             raise InputError(
-                f"{source.label} does not fit the model: {name_of(with_paths[index][0])} is "
+                f"{source.label} does not fit the model: {path_name(with_paths[index][0])} is "
                 f"{describe_array(array)}, and the model expects {describe_array(expected)}"
             )
         leaves[index] = array if is_weight(leaf) else type(leaf)(array.item())

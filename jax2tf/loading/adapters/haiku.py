@@ -72,7 +72,7 @@ class Haiku(Adapter):
         return dict(zip(("params", "state"), made)) if self._has_state else {"params": made}
 
     @contextlib.contextmanager
-    def bound(self, params: Tree) -> Iterator[Any]:
+    def bound(self, params: Tree) -> Iterator[object]:
         yield (params["params"], opened(params["state"])) if self._has_state else params["params"]
 
     def method(self, request: Request) -> Callable[..., Tree]:

@@ -72,7 +72,7 @@ class Keras(Adapter):
                     variable.assign(own[name])
 
     @contextlib.contextmanager
-    def bound(self, params: Tree) -> Iterator[Any]:
+    def bound(self, params: Tree) -> Iterator[object]:
         import keras
 
         given = [(variable, params[name].value) for name, variable in self._variables.items()]
@@ -108,7 +108,7 @@ def _with_constants_by_name(arrange: calling.Arrange, call: Callable[..., Tree])
     """Keras takes only arrays by position."""
     parameters = calling.parameters_of(call)
 
-    def rearranged(inputs: Sequence[Tree]) -> tuple[tuple[Any, ...], dict[str, Tree]]:
+    def rearranged(inputs: Sequence[Tree]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         args, kwargs = arrange(inputs)
         return args[:1], kwargs | {p.name: x for p, x in zip(parameters[1:], args[1:])}
 

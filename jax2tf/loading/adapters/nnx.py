@@ -56,11 +56,11 @@ class Nnx(Adapter):
         self._names = {group: list(found) for group, found in weights.items()}
         self.params = in_cells(self._flat(weights))
 
-    def _flat(self, weights: Mapping[str, Mapping[str, Any]]) -> dict[str, Tree]:
+    def _flat(self, weights: Mapping[str, Mapping[str, Tree]]) -> dict[str, Tree]:
         return {_label(group, k): x for group, found in weights.items() for k, x in found.items()}
 
     @contextlib.contextmanager
-    def bound(self, params: Tree) -> Iterator[Any]:
+    def bound(self, params: Tree) -> Iterator[object]:
         from flax import nnx
 
         states = (

@@ -1,6 +1,7 @@
 """The weights of lowered graphs: each once, however many layers and signatures read it."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -110,15 +111,11 @@ def _uses(graphs: Iterable[Graph]) -> Iterator[Use]:
 
 
 def find_weights(graphs: Iterable[Graph]) -> list[Weight]:
-    found: list[Weight] = []
-    similar: dict[Hashable, list[Weight]] = {}
+    found = arrays.Distinct[Weight](lambda weight: weight.array)
     for use in _uses(graphs):
         array = use.read()
         channels = use.node.inputs[0].shape[-1] if use.is_layer and array.ndim > 2 else None
-        key = array.shape, use.axis is None, channels, arrays.glimpse(array)
-        others = similar.setdefault(key, [])
-        if not (weight := next((x for x in others if arrays.same_bytes(x.array, array)), None)):
-            others.append(weight := Weight(array))
-            found.append(weight)
-        weight.uses.append(use)
-    return found
+        kind = array.shape, use.axis is None, channels
+        place = found.place(array, functools.partial(Weight, array), kind=kind)
+        found.items[place].uses.append(use)
+    return found.items

@@ -6,7 +6,7 @@ TensorFlow's executor spends about as long on going round a loop as on ten small
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.ir.builder import Builder
+from jax2tf.ir.builder import Builder, types_of
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match, scalar
 
@@ -72,7 +72,7 @@ def _unrolled(node: Node) -> list[Node]:
         early = b.op("sub", b.op("maximum", limit, floor), b.constant(steps - 1, np.int32))
     else:
         early = b.constant(stop - (steps - 1), np.int32)
-    types = [(value.shape, value.dtype) for value in node.outputs]
+    types = types_of(node.outputs)
     regions = [
         b.region(types, lambda b, state: [b.op("lt", state[place], early)], loop=True),
         b.region(types, several, loop=True),

@@ -2,7 +2,7 @@
 
 import string
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -76,7 +76,7 @@ def debug_print(
     *operands: Tensor,
     fmt: str,
     in_tree: PyTreeDef,
-    static_args: Any,
+    static_args: Iterable[tuple[int, object]],
     has_placeholders: bool,
     ordered: bool,
     partitioned: bool,
@@ -86,7 +86,7 @@ def debug_print(
     if being_compiled():
         notices.warn(f"jax.debug.print at {ctx.node.source} is left out: XLA cannot print")
         return []
-    leaves: list[Any] = list(operands)
+    leaves: list[object] = list(operands)
     for position, value in sorted(dict(static_args).items()):
         leaves.insert(position, value)
     args, kwargs = jax.tree.unflatten(in_tree, leaves)

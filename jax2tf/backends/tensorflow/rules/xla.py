@@ -1,7 +1,6 @@
 """XLA's own ops, for what no ordinary op does as well."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ RULES = Table()
 rule = RULES.add
 
 
-def _precision_config(precision: Sequence[lax.Precision] | None) -> Any:
+def _precision_config(precision: Sequence[lax.Precision] | None) -> xla_data_pb2.PrecisionConfig:
     return xla_data_pb2.PrecisionConfig(operand_precision=[p.name for p in precision or ()])
 
 
@@ -98,7 +97,7 @@ def fence(ctx: Context, x: Tensor) -> Tensor:
     return xla.optimization_barrier(x)[0] if being_compiled() else x
 
 
-def annotated(x: Tensor, sharding: Any) -> Tensor:
+def annotated(x: Tensor, sharding: compat.HloSharding | None) -> Tensor:
     if sharding is None:
         return x
     compact = xla_data_pb2.OpSharding.FromString(sharding.to_proto().SerializeToString())
@@ -114,7 +113,7 @@ def annotated(x: Tensor, sharding: Any) -> Tensor:
 
 
 @rule("sharding_constraint")
-def sharding_constraint(ctx: Context, x: Tensor, *, sharding: Any) -> Tensor:
+def sharding_constraint(ctx: Context, x: Tensor, *, sharding: compat.HloSharding | None) -> Tensor:
     return annotated(x, sharding)
 
 

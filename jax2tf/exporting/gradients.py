@@ -17,9 +17,9 @@ def _norm(x: np.ndarray) -> float:
 
 
 def verify(backend: Backend, runtime: Runtime, sample: Sample, tolerance: float) -> str | None:
-    """Returns a warning if there is no gradient to compare."""
+    """From the initial state. Returns a warning if there is no gradient to compare."""
     entry, rng = sample.entry, np.random.default_rng(0)
-    parameters = entry.parameters
+    parameters, feeds = entry.parameters, sample.feeds | entry.state.initial
     cotangents = {
         name: rng.normal(size=y.shape).astype(y.dtype)
         for name, y in sample.expected.items()
@@ -29,11 +29,12 @@ def verify(backend: Backend, runtime: Runtime, sample: Sample, tolerance: float)
     if not (cotangents and places and runtime.gradient):
         return None
     try:
-        wanted = Oracle(entry).gradient(sample.feeds, cotangents, places)
+        wanted = Oracle(entry).gradient(feeds, cotangents, places)
     except Exception as error:  # Only JAX runs here, and a custom rule may raise anything.
         return f"{entry.name} cannot be trained, since JAX has no gradient for it: {summary(error)}"
     try:
-        got = runtime.gradient(entry, backend.as_stored(entry, sample.feeds), cotangents)
+        given = backend.as_stored(entry, sample.feeds if entry.state.held else feeds)
+        got = runtime.gradient(entry, given, cotangents)
     except ExportError as error:
         return f"{entry.name} cannot be trained: {error}"
     if not all(np.isfinite(x).all() for x in wanted):

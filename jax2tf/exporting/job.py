@@ -25,7 +25,7 @@ from jax2tf.exporting.quantised import Quantising
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.samples import with_state
 from jax2tf.exporting.verification import Error
-from jax2tf.frontend.entry import Entry
+from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import output_name
 from jax2tf.passes.quantise.recipe import Recipe
@@ -166,11 +166,11 @@ class Job:
         return in_sequence(self.cases, run, holds_state=self.entries[0].state.held)
 
     def _verify_gradients(self, runtime: Runtime, limit: float) -> None:
-        if self.entries[0].state.initial:
-            self._warnings.append("the gradient of an export with state is not verified")
-            return
-        for entry in self.entries:
+        resets = [entry for entry in self.entries if isinstance(entry, Reset)]
+        for entry in (entry for entry in self.entries if entry not in resets):
             self.backend.settings.progress(f"Verifying the gradient of {entry.name}")
+            for reset in resets:
+                runtime.run(reset, {})
             sample = samples_of(entry, self.cases)[0]
             self._warnings += filter(None, [gradients.verify(self.backend, runtime, sample, limit)])
 

@@ -20,6 +20,7 @@ from jax.experimental import checkify
 import jax2tf
 from jax2tf import InputError
 from jax2tf.backends import destination
+from jax2tf.interop import gradients
 
 X, W = normal(2, 4), normal(4, 4)
 INPUTS = {"x": "f32[b,4]"}
@@ -164,10 +165,31 @@ def test_solvers_with_checks_of_their_own(fn, tmp_path):
     assert jax2tf.export(fn, None, tmp_path, inputs={"x": X[0]}).verified
 
 
-def test_a_trainable_exports_gradient_is_verified(tmp_path):
-    steps = []
-    jax2tf.export(dense, {"w": W}, tmp_path, inputs=INPUTS, trainable=True, progress=steps.append)
-    assert "Verifying the gradient of serving_default" in steps
+def recurrent(p, state, x):
+    total = jnp.tanh(state["total"] + dense(p, x).mean(0) * state["count"])
+    return total, {"total": total, "count": state["count"] + 1}
+
+
+STATE = {"total": normal(W.shape[1]), "count": 1}
+
+
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [
+        (dense, {}),
+        (recurrent, {"state": STATE}),
+        (recurrent, {"state": STATE, "jit_compile": True}),
+        (recurrent, {"state": STATE, "explicit_state": True}),
+    ],
+)
+def test_a_trainable_exports_gradient_is_verified(fn, options, tmp_path, monkeypatch):
+    options = {"inputs": INPUTS, "trainable": True, **options}
+    report = jax2tf.export(fn, {"w": W / 4}, tmp_path / "right", **options)
+    assert report.verified and not report.warnings
+    cotangent = gradients._cotangent
+    monkeypatch.setattr(gradients, "_cotangent", lambda *args: 2 * cotangent(*args))
+    with pytest.raises(jax2tf.VerificationError, match="the gradient of w"):
+        jax2tf.export(fn, {"w": W / 4}, tmp_path / "wrong", **options)
 
 
 def test_ops_carry_their_scopes(tmp_path):

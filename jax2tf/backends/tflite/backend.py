@@ -69,8 +69,9 @@ class Tflite(QuantisingBackend):
             signatures = [state.hold(signature, pairs, first) for signature in signatures]
         counts = writer.write(signatures, path)
         limits = {"LiteRT.js": reach.in_browsers(signatures, path.stat().st_size)}
-        if self.settings.delegate:
-            limits["GPU delegate"] = gpu.fallbacks(signatures)
+        limits["GPU delegate"] = (
+            gpu.fallbacks(signatures) if self.settings.delegate else [gpu.UNSUITED]
+        )
         if precision.ports:
             limits["integer-only hardware"] = reach.float_arithmetic(signatures)
         return Written(counts, limits=limits)

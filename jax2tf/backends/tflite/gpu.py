@@ -39,6 +39,10 @@ _OTHER_DTYPES = {
     **{("LOGICAL_AND", place): {dtypes.BOOL} for place in (0, 1)},
 }
 _MAX_RANK = 4
+UNSUITED = (
+    'export with delegate="gpu" (--delegate gpu) to run there or on WebGPU, which accept some '
+    "other forms and compute them wrongly"
+)
 
 
 def fallbacks(signatures: Sequence[Signature]) -> list[str]:

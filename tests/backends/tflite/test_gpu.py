@@ -29,6 +29,11 @@ def test_nothing_falls_back(name, tmp_path):
     assert report.verified and report.limits["GPU delegate"] == []
 
 
+def test_a_file_that_was_not_made_for_the_delegate_says_so(tmp_path):
+    report = export(lambda _, x: -x, None, tmp_path, {"x": "f32[2]"})
+    assert 'delegate="gpu"' in str(report)
+
+
 def test_what_falls_back_is_listed_with_its_line(tmp_path):
     def fn(_, total, x):
         order = jnp.argmax(x, 1)

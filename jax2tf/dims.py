@@ -2,8 +2,10 @@
 
 import ast
 import functools
+import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -17,6 +19,7 @@ Shape = tuple[Dim, ...]
 Functions = Mapping[str, Callable[[Any, Any], Any]]
 
 ON_INTS: Functions = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
+_MOST_FACTORS = 6
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 
@@ -39,6 +42,16 @@ def is_empty(shape: Shape) -> bool:
 def may_be_empty(shape: Shape) -> bool:
     """As `x[1:]` is, where the free length of `x` is 1."""
     return not all(at_least(dim, 1) for dim in shape)
+
+
+def doubted_products(shapes: Iterable[Shape]) -> list[Dim]:
+    """Of these arrays' sizes. None is negative, which JAX cannot tell of `b * (t - 1)`."""
+    free: Counter[Dim] = Counter()
+    for shape in shapes:
+        free |= Counter(dim for dim in shape if not is_static(dim))
+    sizes = list(free.elements())[:_MOST_FACTORS]
+    choices = (x for n in range(len(sizes)) for x in itertools.combinations(sizes, n + 1))
+    return [size for size in dict.fromkeys(map(math.prod, choices)) if not at_least(size, 0)]
 
 
 def static_size(shape: Shape) -> float:

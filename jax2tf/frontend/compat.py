@@ -205,6 +205,21 @@ def constraints_of(dim: Dim) -> list[str]:
     return [f"{c.e1} {relations[c.cmp.name]} {c.e2}" for c in dim.scope._explicit_constraints]
 
 
+@contextlib.contextmanager
+def knowing_not_negative(sizes: Sequence[Dim]) -> Iterator[None]:
+    """These have to be true facts: what JAX concludes from them stays in its caches."""
+    scope = sizes[0].scope
+    given = list(scope._explicit_constraints)
+    try:
+        for size in sizes:
+            scope._parse_and_process_explicit_constraint(f"{size} >= 0")
+        scope._decision_initial_state = None
+        scope._clear_caches()
+        yield
+    finally:
+        scope._explicit_constraints, scope._decision_initial_state = given, None
+
+
 def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
     """For a function that is one `jit` call, that call's shardings, as arguments for `jax.jit`."""
     if len(jaxpr.eqns) != 1 or (call := jaxpr.eqns[0]).primitive.name != "jit":

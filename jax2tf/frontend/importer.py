@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.errors import InconclusiveDimensionOperation
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
-from jax2tf import dtypes
+from jax2tf import dims, dtypes
 from jax2tf.errors import InputError
 from jax2tf.frontend import checks, compat
 from jax2tf.frontend.compat_random import PRNGImpl
@@ -67,11 +68,23 @@ def import_jaxpr(jaxpr: compat.Jaxpr) -> Graph:
     return prune(builder.finish(inputs, inline_jaxpr(builder, jaxpr, inputs, locate=True)))
 
 
-def trace(function: Callable[..., Tree], operands: Sequence[Value]) -> compat.Jaxpr:
+def trace(
+    function: Callable[..., Tree], operands: Sequence[Value], results: Sequence[Value] = ()
+) -> compat.Jaxpr:
     """Trace one of our own functions on arrays like `operands`, whatever the user's settings."""
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return compat.plain_arrays_only(jax.make_jaxpr(lambda *args: function(*args))(*specs))
+
+    def attempt() -> compat.Jaxpr:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return compat.plain_arrays_only(jax.make_jaxpr(lambda *args: function(*args))(*specs))
+
+    try:
+        return attempt()
+    except InconclusiveDimensionOperation:
+        if not (counts := dims.doubted_products(x.shape for x in (*operands, *results))):
+            raise
+    with compat.knowing_not_negative(counts):
+        return attempt()
 
 
 class _Declined(Exception):
@@ -79,17 +92,17 @@ class _Declined(Exception):
 
 
 def trace_unless_declined(
-    function: Callable[..., Tree], operands: Sequence[Value]
+    function: Callable[..., Tree], operands: Sequence[Value], results: Sequence[Value]
 ) -> compat.Jaxpr | None:
     """None if it returns NotImplemented, as a decomposition may."""
 
     def declining(*arrays: jax.Array) -> Tree:
-        if (results := function(*arrays)) is NotImplemented:
+        if (returned := function(*arrays)) is NotImplemented:
             raise _Declined
-        return results
+        return returned
 
     try:
-        return trace(declining, operands)
+        return trace(declining, operands, results)
     except _Declined:
         return None
 

@@ -44,7 +44,8 @@ def _decomposed(b: Builder, node: Node, target: Target) -> list[Value] | None:
         if not set(node.params) <= keywords(function) or "out_shape" in keywords(function):
             return None
         try:
-            jaxpr = trace_unless_declined(functools.partial(function, **node.params), node.inputs)
+            bound = functools.partial(function, **node.params)
+            jaxpr = trace_unless_declined(bound, node.inputs, node.outputs)
         except NotImplementedError as refusal:
             params = {"obstacle": Obstacle(node.op, str(node.source), str(refusal))}
             return b.add("refused", [], types_of(node.outputs), params)

@@ -149,7 +149,7 @@ class _Legaliser:
         holds_jaxpr = any("jaxpr" in name for name in node.params)
         try:
             with jax.enable_x64(wide or (holds_jaxpr and compat.x64_is_on())):
-                jaxpr = trace_unless_declined(candidate, node.inputs)
+                jaxpr = trace_unless_declined(candidate, node.inputs, node.outputs)
         except InconclusiveDimensionOperation as error:
             raise NotImplementedError(
                 f"it needs to know more about a free dimension ({str(error).splitlines()[0]}); "

@@ -7,6 +7,7 @@ import numpy as np
 from jax2tf import dims, dtypes
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
+from jax2tf.passes.empty_arrays import pad_and_cut
 from jax2tf.passes.fold import SMALL
 
 FOR_WASM = Rewrites()
@@ -23,6 +24,14 @@ def _typical_size(*values: Value) -> float:
 
 def _turned(b: Builder, x: Value, turn: bool = True) -> Value:
     return b.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if turn else x
+
+
+@FOR_WASM.on("matmul", "conv2d_transpose")
+def sum_of_nothing(b: Builder, node: Node) -> Value | None:
+    """Over an empty axis, these kernels leave in their result whatever its memory held."""
+    shape = node.inputs[0].shape
+    summed = (shape[-2 if node.params["transpose_a"] else -1],) if node.op == "matmul" else shape
+    return pad_and_cut(b, node) if dims.may_be_empty(summed) else None
 
 
 @FOR_WASM.on("matmul")

@@ -73,6 +73,12 @@ def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
     return tf.where(is_one, 1.0, tf.pow(x, y))
 
 
+@rule("take", when=lambda node, _: dims.may_be_empty(node.inputs[0].shape))
+def take_from_nothing(ctx: Context, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """From an empty array, the wasm kernel returns a result of four axes, whatever its rank."""
+    return shapes.reshape(ctx, indexing.take(ctx, x, indices, axis=axis))
+
+
 @rule("take_rows")
 def take_rows(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
     known = ctx.node.inputs[1].const

@@ -18,10 +18,10 @@ from jax2tf.backends.interface import (
 )
 from jax2tf.backends.tflite import gpu, reach, runtime, state, writer
 from jax2tf.backends.tflite.emit import emit
-from jax2tf.backends.tflite.empty_arrays import NEVER_EMPTY
 from jax2tf.backends.tflite.encode import INTEGER_OPS, encode
 from jax2tf.backends.tflite.gpu_forms import FOR_GPU, GPU_RULES
 from jax2tf.backends.tflite.model import Signature
+from jax2tf.backends.tflite.passes import NEVER_EMPTY
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.backends.tflite.target import TARGET
 from jax2tf.errors import Obstacle

@@ -9,11 +9,8 @@ from jax.core import max_dim
 
 from jax2tf import dims
 from jax2tf.dims import Dim, Shape
-from jax2tf.ir import ops
-from jax2tf.ir.builder import Builder, Rewrites
+from jax2tf.ir.builder import Builder
 from jax2tf.ir.graph import Node, Value
-
-NEVER_EMPTY = Rewrites()
 
 
 def _raised(shape: Shape, least: Sequence[Dim]) -> Shape:
@@ -29,7 +26,6 @@ def _smallest_operands(node: Node) -> list[Shape]:
     return least
 
 
-@NEVER_EMPTY.on(*ops.PRODUCTS, "max_pool", "avg_pool", "softmax", "rev")
 def pad_and_cut(b: Builder, node: Node) -> Value | None:
     """Zeros add nothing to a sum, and all else that they give is cut off."""
     shapes = [_raised(x.shape, least) for x, least in zip(node.inputs, _smallest_operands(node))]

@@ -4,11 +4,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_trees_close, normal, written
+import tensorflow as tf
+from helpers import assert_trees_close, needing, normal, written
 from jax import lax
 from litert_files import export
 
-pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
+from jax2tf.frontend import compat
 
 WEIGHT, KERNEL, DEPTHWISE = normal(4, 4), normal(3, 3, 4, 4), normal(3, 3, 1, 4)
 
@@ -39,14 +40,42 @@ CASES = {
     "branch": lambda x: lax.cond(x.sum() > 0, lambda: x @ WEIGHT, lambda: x),
     "moves": lambda x: jnp.pad(lax.rev(x, (0, 1)), 1).transpose(2, 0, 3, 1).cumsum(1),
     "scatter": lambda x: jnp.zeros((5, 4)).at[x[..., 0].astype(int)].max(x),
+    "strided integers": lambda x: x.astype(int)[:, :, ::2],
     "update": lambda x: lax.dynamic_update_slice_in_dim(x, x[..., :1] + 1, x.size % 3, 3),
 }
 
 
+# As docs/tfjs.md says, these fail there, and give no number.
+FAIL_ON_TFJS = {"valid", "depthwise", "max pool", "average pool", "scatter"}
+
+
+@pytest.fixture
+def answers(request, tmp_path):
+    """From a function and a spec, to a function that gives each runtime's answer."""
+
+    def answers(fn, spec, to):
+        _, entry, _ = written(lambda _, x: fn(x), {"x": spec}, path := tmp_path / "model", to)
+        if to == "tflite":
+            litert = request.getfixturevalue("litert")
+            return lambda x: [litert.run(path, entry.name, {"x": x})["output"]]
+        if to == "tfjs":
+            node = request.getfixturevalue("node")
+            return lambda x: [node.run(path, {"x": x}, each)["output"] for each in node.backends]
+        signature = tf.saved_model.load(str(path)).signatures[entry.name]
+        return lambda x: [signature(x=x)["output"]]
+
+    return answers
+
+
+@pytest.mark.any_jax
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("name", CASES)
-def test_it_gives_jaxs_answer(name, axis, tmp_path, litert):
-    def fn(_, x):
+@pytest.mark.parametrize(
+    ("to", "name"),
+    [needing("tflite", name) for name in CASES]
+    + [needing("tfjs", name) for name in CASES if name not in FAIL_ON_TFJS],
+)
+def test_it_gives_jaxs_answer(to, name, axis, answers):
+    def fn(x):
         # Padded, since LiteRT's Python binding cannot hand over every empty array.
         return jnp.pad(CASES[name](lax.slice_in_dim(x, 1, None, axis=axis)), (0, 1))
 
@@ -56,13 +85,43 @@ def test_it_gives_jaxs_answer(name, axis, tmp_path, litert):
             ("f32[b,5,6,4]", "f32[2,h,6,4]")[axis],
             [(2, 5, 6), ((1, 5, 6), (2, 1, 6))[axis]],
         )
-    _, entry, _ = written(fn, {"x": spec}, tmp_path / "model", "tflite")
-    for shape in shapes:
-        x = normal(*shape, 4)
-        got = litert.run(tmp_path / "model", entry.name, {"x": x})["output"]
-        assert_trees_close(got, jax.jit(fn)(None, x), 1e-4)
+    run = answers(fn, spec, to)
+    for x in (normal(*shape, 4) for shape in shapes):
+        for got in run(x):
+            assert_trees_close(got, jax.jit(fn)(x), 1e-4)
 
 
+SHIFTED = {
+    "lookup": lambda x: jnp.asarray(WEIGHT)[(x[..., 0] > 0).astype(int)],
+    "top": lambda x: lax.top_k(x, 2)[0],
+    "sort": lambda x: jnp.sort(x),
+    "noise": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+}
+
+
+@pytest.mark.parametrize("to", ["savedmodel", needing("tflite"), needing("tfjs")])
+@pytest.mark.parametrize("name", SHIFTED)
+def test_shifted_tokens_with_a_free_batch_and_length(name, to, answers):
+    """JAX cannot tell that `b * (t - 1)` is not negative."""
+
+    def fn(x):
+        return jnp.pad(SHIFTED[name](x[:, :-1]), (0, 1))
+
+    run = answers(fn, "f32[b,t,4]", to)
+    for x in (normal(2, 5, 4), normal(1, 2, 4), normal(3, 1, 4)):
+        for got in run(x):
+            assert_trees_close(got, jax.jit(fn)(x), 1e-4)
+
+
+def test_what_a_conversion_assumes_does_not_become_a_constraint():
+    b, t = jax.export.symbolic_shape("b, t", constraints=["t <= 9"])
+    before = compat.constraints_of(b)
+    with compat.knowing_not_negative([b * (t - 1)]):
+        assert 4 * b * (t - 1) >= 0
+    assert compat.constraints_of(b) == before
+
+
+@pytest.mark.needs("tflite")
 def test_a_constraint_spares_the_guard(tmp_path):
     options = {"inputs": {"x": "f32[b,h,w,4]"}, "overwrite": True}
     assert "PAD" in export(lambda _, x: conv(KERNEL)(x), None, tmp_path, **options).op_counts

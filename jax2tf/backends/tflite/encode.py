@@ -31,7 +31,8 @@ _IN_BOTH = frozenset(
 INTEGER_OPS = {INT8: _IN_BOTH | {"hard_swish", "gelu"}, INT16: _IN_BOTH}
 # Their results keep the operand's scale.
 _KEEP_SCALE = frozenset(
-    "RESHAPE TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT_V PAD MAX_POOL_2D AVERAGE_POOL_2D".split()  # noqa: SIM905
+    """RESHAPE TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT_V PAD PADV2 MAX_POOL_2D
+    AVERAGE_POOL_2D""".split()  # noqa: SIM905
 )
 _FIXED_GRIDS = {
     **{(code, INT8): Grid(1 / 256, -128, INT8) for code in ("LOGISTIC", "SOFTMAX")},
@@ -235,6 +236,8 @@ class _Encoder:
         first = next(_grid_of(x) for x in inputs if x and x.encoding)
         if layer and is_layer:
             _encode_layer(code, inputs, layer, first)
+        if code == "PADV2" and (value := operator.inputs[2]):  # It has to be on the data's scale.
+            inputs[2] = self._as_codes(value, dtype, first)
         if dtype == INT16 and code in ("ADD", "SUB"):
             operator.options["potScaleInt16"] = False
         grid = first if code in _KEEP_SCALE else _FIXED_GRIDS.get((code, dtype))

@@ -66,6 +66,23 @@ def test_the_error_is_that_of_rounding(model, shape, quantize, tmp_path):
     assert not [x for x in report.quantization["layers"] if "alone" in x["reason"]]
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int16"])
+def test_codes_are_padded_where_a_free_size_may_leave_none(quantize, tmp_path):
+    model = nn.Sequential([nn.Conv(32, (3, 3), padding="VALID") for _ in range(2)])
+    x = normal(8, 9, 9, 8)
+    params = model.init(jax.random.key(0), x)
+
+    def fn(params, x):
+        return jnp.pad(model.apply(params, x), ((0, 0), (1, 0), (1, 0), (0, 0)))
+
+    inputs = {"x": "f32[b,h,w,8]"}
+    report = export(fn, params, tmp_path, inputs, quantize=quantize, examples=[{"x": x}])
+    assert {layer["precision"] for layer in report.quantization["layers"]} == {quantize}
+    assert error(run(report, x=x)["output"], fn(params, x)) < BOUNDS[quantize]
+    tiny = x[:1, :2, :3]
+    np.testing.assert_array_equal(run(report, x=tiny)["output"], fn(params, tiny), strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 def test_integer_inputs_and_outputs_leave_no_float(dtype, tmp_path):
     model, x = nn.Sequential([Mobile(), lambda y: nn.softmax(8 * y)]), normal(16, 8, 8, 8)

@@ -30,11 +30,16 @@ def watching():
     """Samples the memory of this process together with its children."""
     sizes, done = [], threading.Event()
 
+    def command(process):
+        return Path(f"/proc/{process}/cmdline").read_bytes()
+
     def sample():
         while not done.wait(0.02):
             with contextlib.suppress(OSError):
                 children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-                sizes.append(sum(map(resident_bytes, ["self", *children])))
+                # Until a child starts its own program, its memory is ours.
+                started = [child for child in children if command(child) != command("self")]
+                sizes.append(sum(map(resident_bytes, ["self", *started])))
 
     threading.Thread(target=sample, daemon=True).start()
     yield sizes
@@ -150,7 +155,9 @@ ROWS = {
     "weights as parameters": lambda: weights(closed_over=False),
     "weights closed over": lambda: weights(closed_over=True),
     "weights to TFLite": lambda: weights(closed_over=False, to="tflite"),
-    "weights to TF.js": lambda: weights(closed_over=False, to="tfjs", count=6),
+    "weights to TF.js": lambda: weights(closed_over=False, to="tfjs"),
+    "weights to TFLite, fewer": lambda: weights(closed_over=False, to="tflite", count=3),
+    "weights to TF.js, fewer": lambda: weights(closed_over=False, to="tfjs", count=3),
     "weights of a decoder": decoder,
 }
 

@@ -221,7 +221,8 @@ def first_divergence(sample: Sample, tolerance: float, run: Callable[[Entry, Fee
                     return f"The first equation that diverges is {name} at {source}.{hint}"
     except Jax2TfError as error:
         return f"The equations could not be compared one by one: {error}"
+    in_python = ", or to Python code that takes another path for a free size than for a number"
     return (
         "No equation diverges when each is run unfused at fixed sizes, which points to rounding "
-        "in a fused kernel."
+        f"in a fused kernel{in_python * bool(sample.entry.free_dims)}."
     )

@@ -63,7 +63,7 @@ def test_every_file_and_the_command_are_installed(origin, source, request, tmp_p
     site = request.getfixturevalue(origin)
     installed = contents(site / "jax2tf")
     assert installed == contents(source / "jax2tf")
-    assert {"py.typed", "backends/tfjs/runtime.cjs"} <= set(installed)
+    assert {"py.typed", "backends/tfjs/runtime.cjs", "backends/tfjs/weights.cjs"} <= set(installed)
     where = run(sys.executable, "-c", "import jax2tf; print(jax2tf)", cwd=tmp_path, site=site)
     assert str(site) in where
     assert "export" in run(site / "bin" / "jax2tf", "--help", cwd=tmp_path, site=site)

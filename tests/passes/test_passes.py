@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 from helpers import (
     assert_matches_jax,
+    assert_trees_close,
     converted,
     lowered,
     normal,
@@ -338,7 +339,10 @@ def test_a_deep_graph_meets_no_recursion_limit():
             x = lax.sin(x.T)
         return x
 
-    assert assert_matches_jax(deep, (ROWS,))["Sin"] == 1500
+    function = converted(deep, (ROWS,))
+    assert op_counts(function)["Sin"] == 1500
+    # Op by op, since XLA takes half a minute to compile this.
+    assert_trees_close(function(ROWS), deep(jnp.asarray(ROWS)), 1e-5)
 
 
 def test_the_graph_does_not_grow_with_the_length_of_a_scan():

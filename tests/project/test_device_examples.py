@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -17,7 +18,9 @@ pytestmark = [pytest.mark.any_jax, pytest.mark.large_process, pytest.mark.needs(
 def printed(script, *arguments):
     """In a process of its own, which hands back all its memory."""
     command = [sys.executable, ROOT / "examples" / script, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    # Unlike the suite's small programs, these models run for long enough to repay optimising.
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

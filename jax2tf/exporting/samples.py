@@ -131,13 +131,15 @@ class Script:
         feeds: Feeds,
         answers: Feeds,
         raw: Feeds | None = None,
-        is_real: bool = False,
+        given_by_user: bool = False,
     ) -> None:
         self._values = {name: answers[output_name(name)] for name in self._values}
         size = sum(x.nbytes for x in self._values.values())
         if self._state.held or size > _LARGEST_STATE_KEPT:
             answers = {name: answers[name] for name in entry.own_outputs}
-        self._samples.append(Sample(entry, label, feeds, answers, raw, is_real, self._is_fresh))
+        self._samples.append(
+            Sample(entry, label, feeds, answers, raw, given_by_user, self._is_fresh)
+        )
         self._is_fresh = False
 
     def _add_examples(self, entry: Entry) -> None:
@@ -148,7 +150,7 @@ class Script:
                 raise InputError(
                     f"example {number} fails a check of {entry.name}: {error}"
                 ) from None
-            self._add(entry, f"example {number}", feeds, answers, raw=raw, is_real=True)
+            self._add(entry, f"example {number}", feeds, answers, raw=raw, given_by_user=True)
 
     def _add_made_up(self, entry: Entry, turn: int) -> None:
         if not (choices := self._sizes[entry]):
@@ -169,7 +171,7 @@ class Script:
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
         label = ("the given arrays" if given else "random inputs") + f" with {where}" * bool(where)
         if best:
-            self._add(entry, label, *best, is_real=bool(given) and len(given) == len(feeds))
+            self._add(entry, label, *best, given_by_user=bool(given) and len(given) == len(feeds))
 
 
 def _sizes_to_try(entry: Entry, settings: Settings) -> list[Assignment]:

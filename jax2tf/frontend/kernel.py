@@ -36,12 +36,7 @@ def kernel_with_results(
 
 
 def kernel(
-    name: str,
-    /,
-    *operands: Any,
-    shape: Sequence[Dim],
-    dtype: Any = None,
-    **params: object,
+    name: str, /, *operands: Any, shape: Sequence[Dim], dtype: Any = None, **params: object
 ) -> jax.Array:
     """Trace one node with one result, by default of its first operand's dtype."""
     dtype = operands[0].dtype if dtype is None else dtype

@@ -340,7 +340,9 @@ def test_a_deep_graph_meets_no_recursion_limit():
         return x
 
     function = converted(deep, (ROWS,))
-    assert op_counts(function)["Sin"] == 1500
+    counts = op_counts(function)
+    assert counts["Sin"] == 1500
+    assert not [op for op in counts if op.startswith("Xla") or "PyFunc" in op]
     # Op by op, since XLA takes half a minute to compile this.
     assert_trees_close(function(ROWS), deep(jnp.asarray(ROWS)), 1e-5)
 

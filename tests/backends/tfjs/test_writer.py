@@ -173,11 +173,11 @@ def test_weights_that_stay_on_disk_give_the_same_answers(check, monkeypatch, tmp
             "whole": tf.constant(weights),
         }
 
+    weights = normal(40, 40)
+    check(fn, {"x": normal(3, 40)})
     # The second model replaces the first, at the same path.
-    for weights in (normal(40, 40), normal(40, 40, seed=1).astype(np.float16).astype(np.float32)):
-        narrowed = {tfjs_weights.fingerprint(weights): "float16"}
-        is_half = np.array_equal(weights, weights.astype(np.float16))
-        check(fn, {"x": normal(3, 40)}, narrowed=narrowed if is_half else None)
+    weights = normal(40, 40, seed=1).astype(np.float16).astype(np.float32)
+    check(fn, {"x": normal(3, 40)}, narrowed={tfjs_weights.fingerprint(weights): "float16"})
     assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".bin"}
 
 

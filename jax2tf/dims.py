@@ -19,7 +19,7 @@ Shape = tuple[Dim, ...]
 Functions = Mapping[str, Callable[[Any, Any], Any]]
 
 ON_INTS: Functions = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
-_MOST_FACTORS = 6
+_MOST_FACTORS = 6  # Every subset of them is multiplied out.
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 

@@ -11,7 +11,6 @@ import pytest
 from flax import nnx
 from helpers import (
     assert_matches_jax,
-    assert_trees_close,
     converted,
     lowered,
     normal,
@@ -339,12 +338,8 @@ def test_a_deep_graph_meets_no_recursion_limit():
             x = lax.sin(x.T)
         return x
 
-    function = converted(deep, (ROWS,))
-    counts = op_counts(function)
-    assert counts["Sin"] == 1500
-    assert not [op for op in counts if op.startswith("Xla") or "PyFunc" in op]
     # Op by op, since XLA takes half a minute to compile this.
-    assert_trees_close(function(ROWS), deep(jnp.asarray(ROWS)), 1e-5)
+    assert assert_matches_jax(deep, (ROWS,), jit=False)["Sin"] == 1500
 
 
 def test_the_graph_does_not_grow_with_the_length_of_a_scan():

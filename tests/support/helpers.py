@@ -60,12 +60,14 @@ def assert_trees_close(got, want, tolerance=1e-5):
             np.testing.assert_allclose(a.astype(wide), b.astype(wide), tolerance, tolerance)
 
 
-def assert_matches_jax(fn, *calls, mode="plain", shapes=None, constraints=(), tolerance=1e-5):
+def assert_matches_jax(
+    fn, *calls, mode="plain", shapes=None, constraints=(), tolerance=1e-5, jit=True
+):
     """Convert once, compare on each tuple of arguments in `calls`, and return the op counts."""
     function = converted(fn, calls[0], mode, shapes, constraints)
     for args in calls:
         got = function(*jax.tree.map(lambda x: tf.constant(np.asarray(x)), args))
-        assert_trees_close(got, jax.jit(fn)(*args), tolerance)
+        assert_trees_close(got, (jax.jit(fn) if jit else fn)(*args), tolerance)
     counts = op_counts(function)
     if mode == "plain":
         assert not [op for op in counts if op.startswith("Xla") or "PyFunc" in op]

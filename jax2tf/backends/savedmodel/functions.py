@@ -1,7 +1,6 @@
 """Entries as TensorFlow functions, and the object that a SavedModel is saved from."""
 
 import re
-import uuid
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -87,9 +86,7 @@ def frozen_body(
     store: Store,
     state: HeldState,
     compile: bool,
-    small_ops: bool = False,
 ) -> Core:
-    """`small_ops` says that most of the time would go on starting them."""
     names, shapes = list(entry.inputs), entry.input_shapes
     variables, inline = [], {}
     if isinstance(store, Weights):
@@ -102,19 +99,8 @@ def frozen_body(
     def run(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
         return emit(graph, [*inputs, *(read(*each) for each in variables)], target, sizes, stored)
 
-    def on_one_thread(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
-        # An inlined call loses its executor. The runtime inlines no implementation of an interface,
-        # while converters do; `_noinline` would stop them too. The name is unique, since
-        # TensorFlow takes functions of one interface to be interchangeable.
-        apart = {"api_implements": f"one_thread_{uuid.uuid4().hex}"}
-        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-            return tf.function(
-                lambda: run(inputs, sizes), autograph=False, experimental_attributes=apart
-            )()
-
     if not compile:
-        inner = on_one_thread if small_ops else run
-        body = state.around(lambda *inputs: run_checked(names, shapes, inputs, target, inner))
+        body = state.around(lambda *inputs: run_checked(names, shapes, inputs, target, run))
         if not inline:
             return Core(body)
         # Traced once, since each trace would hold the weights again.

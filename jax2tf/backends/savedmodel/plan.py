@@ -45,5 +45,5 @@ class Plan:
             return functions.trainable_body(entry, variables, target, store, state, compile)
         graph = self.graph(entry)
         advice = () if target.compiled else tuple(overhead.advice(entry.name, graph))
-        body = functions.frozen_body(entry, graph, target, store, state, compile, bool(advice))
+        body = functions.frozen_body(entry, graph, target, store, state, compile)
         return body._replace(advice=advice)

@@ -1,4 +1,4 @@
-"""A plain graph of mostly small ops: the advice, its one thread, and the tools that take it."""
+"""A plain graph of mostly small ops: the advice, and the tools that take it."""
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,8 @@ def test_the_report_says_when_compiling_would_pay(report, tmp_path):
     assert not jax2tf.export(settle, W, tmp_path, inputs={"x": X}, jit_compile=True).warnings
 
 
-def test_a_session_runs_it_on_one_thread(report):
-    """A session is what TF Serving runs a model in."""
+def test_a_session_runs_it_on_the_default_executor(report):
+    """As TF Serving does. The single-threaded executor holds a thread for each nested call."""
     v1 = tf.compat.v1
     with tf.Graph().as_default(), v1.Session() as session:
         loaded = v1.saved_model.load(session, ["serve"], str(report.path))
@@ -37,7 +37,7 @@ def test_a_session_runs_it_on_one_thread(report):
         got = session.run(ports.outputs["output"].name, {ports.inputs["x"].name: X}, options, ran)
     assert_trees_close(got, settle(W, X))
     executors = {n.attr["executor_type"].s for graph in ran.partition_graphs for n in graph.node}
-    assert b"SINGLE_THREADED_EXECUTOR" in executors
+    assert executors == {b""}
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])

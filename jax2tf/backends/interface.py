@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jax2tf.dims import Shape
 from jax2tf.errors import Obstacle, UnsupportedError
 from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.entry import Entry
@@ -33,7 +34,7 @@ class Settings:
     trainable: bool = False
     quantize: Recipe | None = None
     assume_finite: bool = True
-    exact_dtypes: bool = False
+    exact_dtypes: bool = True
     buckets: Buckets = dataclasses.field(default_factory=Buckets)
     save_options: object = None
     delegate: str | None = None
@@ -144,18 +145,19 @@ class Backend(abc.ABC):
 
     def ports(self, entry: Entry, *, with_state: bool = False) -> Ports:
         """Without the state that the file holds, unless that is asked for."""
-        is_hidden = entry.state.held and not with_state
-        hidden = {*entry.state.initial, *entry.state_outputs} if is_hidden else set()
+        held = {*entry.state.initial, *entry.state_outputs} if entry.state.held else set()
+        hidden = set() if with_state else held
 
-        def stored(shape: tuple[int, ...], dtype: np.dtype, declared: np.dtype) -> Result:
-            is_kept = self.settings.exact_dtypes and declared in self.exact
+        def stored(name: str, shape: Shape, dtype: np.dtype, declared: np.dtype) -> Result:
+            # No caller sees held state, and casting it would cost every call.
+            is_kept = self.settings.exact_dtypes and declared in self.exact and name not in held
             return shape, declared if is_kept else self.target.physical(dtype)
 
         inputs = {name: x for name, x in entry.inputs.items() if name not in hidden}
         outputs = {n: entry.outputs[n] for n in entry.outputs_as_written if n not in hidden}
         return Ports(
-            {name: stored(*x, entry.declared_dtypes[name]) for name, x in inputs.items()},
-            {name: stored(*y, y[1]) for name, y in outputs.items()},
+            {name: stored(name, *x, entry.declared_dtypes[name]) for name, x in inputs.items()},
+            {name: stored(name, *y, y[1]) for name, y in outputs.items()},
         )
 
     def as_stored(self, entry: Entry, feeds: Feeds) -> Feeds:

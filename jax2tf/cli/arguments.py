@@ -161,8 +161,10 @@ def _add_export_arguments(command: argparse.ArgumentParser) -> None:
     add("--html-report", metavar="FILE", help="write the report as a page, with error by layer")
     add(
         "--exact-dtypes",
-        action="store_true",
-        help="keep inputs and outputs such as uint8 or int64 in that type, and not in 32 bits",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="keep inputs and outputs such as uint8 or int64 in that type (the default), "
+        "or let them travel in 32 bits",
     )
     add(
         "--explicit-state",

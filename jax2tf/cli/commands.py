@@ -34,7 +34,6 @@ def export(options: argparse.Namespace, console: Console) -> int:
     used: dict[Option, object] = {
         "jit_compile": jit_compile,
         "trainable": options.trainable,
-        "exact_dtypes": options.exact_dtypes,
         "buckets": options.bucket,
         "delegate": options.delegate,
     }

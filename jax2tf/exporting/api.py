@@ -8,10 +8,8 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from jax2tf.backends import (
-    DEFAULT_FORMAT,
     FORMATS,
     destination,
-    format_named,
     interrupts,
     quantization_choices,
     remote,
@@ -24,6 +22,7 @@ from jax2tf.exporting.options import (
     all_signatures,
     check_found_state,
     check_options,
+    chosen_format,
     misleading_suffix,
 )
 from jax2tf.exporting.report import Report
@@ -44,7 +43,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     inputs: Mapping[str, Tree] = MappingProxyType({}),
-    to: str = DEFAULT_FORMAT,
+    to: str | None = None,
     jit_compile: bool | Literal["auto"] = False,
     trainable: bool = False,
     overwrite: bool = False,
@@ -53,7 +52,7 @@ def export(
     tolerance: float | None = None,
     quantize: str | Recipe | None = None,
     assume_finite: bool = True,
-    exact_dtypes: bool = False,
+    exact_dtypes: bool = True,
     signatures: Mapping[str, Signature] | None = None,
     preprocess: Any = None,
     postprocess: Callable[[Tree], Tree] | None = None,
@@ -76,7 +75,8 @@ def export(
         "gs://bucket/model". It changes only once the export is whole and right.
       inputs: By name, a spec such as "float32[b,224,224,3]", a TensorSpec, a ShapeDtypeStruct or
         an example array; or a pytree of these.
-      to: One of $FORMATS.
+      to: One of $FORMATS. By default the one that the suffix of `path`
+        names, or else the first.
       jit_compile: True compiles the graph with XLA, for TPUs and GPUs. "auto" times the
         candidates on this machine and keeps the fastest.
       trainable: Keep the weights as named variables, with JAX's gradient.
@@ -87,8 +87,8 @@ def export(
       quantize: A narrower precision, or a `Recipe`: $QUANTIZATIONS. Layers that would break the
         error budget are kept wider.
       assume_finite: Allow faster kernels that differ from JAX on NaN and minus infinity.
-      exact_dtypes: Keep inputs and outputs in the dtypes given, such as uint8 or int64, where
-        they would otherwise travel as 32 bits.
+      exact_dtypes: Keep inputs and outputs in the dtypes given, such as uint8 or int64, where the
+        format has them. With False they travel in the types that the runtime computes in.
       signatures: Further functions of the same weights, by name.
       preprocess: A tf.function with an input_signature, from raw inputs to the model's.
       postprocess: A TensorFlow function from the model's outputs to the signature's.
@@ -103,7 +103,8 @@ def export(
       html_report: A file to which the report is written as a page, with a plot of error by layer.
       progress: Called with a line of text as each step begins.
     """
-    form, goal = format_named(to), remote.location(path)
+    goal = remote.location(path)
+    form = chosen_format(to, goal)
     destination.check_destination(goal, form, overwrite)
     page = html.checked_path(html_report, goal, overwrite) if html_report else None
     settings = Settings(

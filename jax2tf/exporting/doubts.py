@@ -30,10 +30,10 @@ def _changed_dtypes(backend: Backend, entry: Entry) -> Iterator[str]:
     wanted = [("input", n, entry.declared_dtypes[n], x[1]) for n, x in ports.inputs.items()]
     wanted += [("output", n, entry.outputs[n][1], y[1]) for n, y in ports.outputs.items()]
     for side, name, dtype, stored in wanted:
-        way_out = "; exact_dtypes=True (--exact-dtypes) keeps it" * (dtype in backend.exact)
-        if side == "input" and dtype != entry.inputs[name][1]:
-            # NumPy makes 64-bit arrays unasked, so an example's dtype is no wish.
-            if dtype != stored and name not in entry.given_arrays:
-                yield f"input {name} is {stored} and not {dtype}, as jax_enable_x64 is off{way_out}"
-        elif dtype != stored and way_out:
-            yield f"{side} {name} travels as {stored} and not as {dtype}{way_out}"
+        computed = entry.inputs[name][1] if side == "input" else dtype
+        if dtype != stored:
+            way_out = "; exact_dtypes=True (--exact-dtypes) keeps it"
+            reason = way_out if dtype in backend.exact else ", which this format lacks"
+            yield f"{side} {name} travels as {stored} and not as {dtype}{reason}"
+        elif dtype != computed and dtypes.is_inexact(dtype):
+            yield f"input {name} is {dtype}, and is rounded to {computed} as jax_enable_x64 is off"

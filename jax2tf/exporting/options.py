@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jax2tf.backends import FORMATS, Format, check_choices
+from jax2tf.backends import DEFAULT_FORMAT, FORMATS, Format, check_choices, format_named
 from jax2tf.backends.format import Option
 from jax2tf.backends.interface import Settings
 from jax2tf.errors import InputError, listing
@@ -20,6 +20,11 @@ _SUFFIXES_OF_MODELS = {
     *(each.suffix for each in FORMATS.values()),
     *(".onnx", ".h5", ".keras", ".pb", ".pt", ".pth", ".mlmodel", ".mlpackage", ".gguf"),
 }
+
+
+def chosen_format(to: str | None, path: Path) -> Format:
+    by_suffix = (form.name for form in FORMATS.values() if form.suffix == path.suffix.lower())
+    return format_named(next(by_suffix, DEFAULT_FORMAT) if to is None else to)
 
 
 def all_signatures(default: Signature, others: Mapping[str, Signature]) -> dict[str, Signature]:
@@ -76,7 +81,6 @@ def check_options(
         "preprocess": any(s.preprocess is not None for s in signatures.values()),
         "postprocess": any(s.postprocess is not None for s in signatures.values()),
         "signatures": len(signatures) > 1,
-        "exact_dtypes": settings.exact_dtypes,
         "state": state.held,
         "buckets": settings.buckets,
         "save_options": settings.save_options is not None,

@@ -69,8 +69,9 @@ class Entry:
         check_distinct([*own.types, *state.initial], "inputs and parts of the state")
         kept = {name: (x.shape, x.dtype) for name, x in state.initial.items()}
         self.inputs: dict[str, Result] = own.types | kept
-        self.declared_dtypes = {name: dtype for name, (_, dtype) in kept.items()}
-        self.declared_dtypes |= {name: spec.dtype for name, spec in own.specs.items()}
+        # NumPy makes 64-bit arrays unasked, so only a spec can ask for more than JAX computes in.
+        self.declared_dtypes = {name: dtype for name, (_, dtype) in self.inputs.items()}
+        self.declared_dtypes |= {n: x.dtype for n, x in own.specs.items() if x.example is None}
         self.given_arrays = {n: x.example for n, x in own.specs.items() if x.example is not None}
         self.input_shapes = [shape for shape, _ in self.inputs.values()]
         self.free_dims = [n for shape in self.input_shapes for n in shape if not dims.is_static(n)]

@@ -202,8 +202,9 @@ def test_x64(export):
         report, call = export(inputs={"x": "f64[b,4]"})
         assert_trees_close(call(x=x)["output"], dense(PARAMS, x), 1e-13)
     assert report.max_error < 1e-13
-    report, _ = export(inputs={"x": "f64[b,4]"}, overwrite=True)
-    assert "x is float32 and not float64" in report.warnings[0]
+    report, call = export(inputs={"x": "f64[b,4]"}, overwrite=True)
+    assert "x is float64, and is rounded to float32" in report.warnings[0]
+    assert_trees_close(call(x=x)["output"], dense(PARAMS, x))
 
 
 @pytest.mark.parametrize("trainable", [False, True])
@@ -400,8 +401,26 @@ def test_a_signature_is_traced_once_and_again_only_for_jaxs_answer_at_a_real_siz
 
 
 def test_exact_dtypes_keep_an_int64_input_of_a_saved_model(tmp_path):
-    report = jax2tf.export(
-        lambda _, x: x + 1, None, tmp_path, inputs={"x": "i64[b]"}, exact_dtypes=True
-    )
+    report = jax2tf.export(lambda _, x: x + 1, None, tmp_path, inputs={"x": "i64[b]"})
     assert not report.warnings
     assert tf.saved_model.load(tmp_path)(np.int64([4])).numpy().tolist() == [5]
+
+
+@pytest.mark.any_jax
+@pytest.mark.needs("tflite")
+def test_the_suffix_and_the_dtypes_are_taken_at_their_word(tmp_path):
+    def fn(_, count, pixels, ids, unasked, key):
+        return pixels / 2 + ids + unasked + jax.random.uniform(key), count + 1
+
+    inputs = {"pixels": "u8[3]", "ids": "i64[3]", "unasked": np.arange(3), "key": jax.random.key(0)}
+    report = jax2tf.export(fn, None, tmp_path / "m.TFLite", inputs=inputs, state=np.uint8(0))
+    assert report.to == "tflite" and report.verified and not report.warnings
+    specs = report.signatures["serving_default"]["inputs"]
+    assert list(specs.values()) == ["uint8[3]", "int64[3]", "int32[3]", "uint32[2]"]
+    assert report.state["state"]["spec"] == "int32[]"
+
+
+@pytest.mark.any_jax
+def test_a_format_without_the_dtype_says_what_travels_as_what(tmp_path):
+    report = jax2tf.export(lambda _, x: x / 2, None, tmp_path, inputs={"x": "u8[3]"}, to="tfjs")
+    assert report.warnings == ["input x travels as int32 and not as uint8, which this format lacks"]

@@ -119,7 +119,8 @@ def signature_function(entry: Entry, model: Function) -> ConcreteFunction:
     def fitted(spec: tf.TensorSpec, x: Tensor) -> Tensor:
         x = tf.convert_to_tensor(x)
         is_feature = x.dtype == tf.int64 and spec.dtype.is_integer
-        if is_feature or x.dtype == entry.declared_dtypes[spec.name]:
+        given = entry.own_inputs.specs[spec.name]
+        if is_feature or x.dtype in (given.dtype, entry.inputs[spec.name][1]):
             x = narrowed(spec.name, x, spec.dtype)
         if not spec.is_compatible_with(x):
             raise InputError(f"preprocess returns {x} for the model's input {spec}")

@@ -112,7 +112,7 @@ def test_exact_dtypes(dtype, tmp_path):
     report = export(fn, None, tmp_path, inputs, exact_dtypes=True)
     assert_trees_close(run(report, x=x), jax.jit(fn)(None, x))
     assert report.signatures["serving_default"]["inputs"] == inputs and not report.warnings
-    report = export(fn, None, tmp_path, inputs, overwrite=True)
+    report = export(fn, None, tmp_path, inputs, overwrite=True, exact_dtypes=False)
     assert allocated(report).get_input_details()[0]["dtype"] in (np.int32, np.float32)
     assert len(report.warnings) == 3 and all("exact_dtypes=True" in w for w in report.warnings)
 
@@ -125,10 +125,6 @@ def test_a_cameras_bytes_are_cast_once(tmp_path):
 def test_int64_ids_without_x64(tmp_path):
     options = {"inputs": {"ids": "int64[b]"}, "overwrite": True}
     report = export(lambda w, ids: w[ids], jnp.asarray(WEIGHT), tmp_path, **options)
-    assert "exact_dtypes=True" in report.warnings[0]
-    report = export(
-        lambda w, ids: w[ids], jnp.asarray(WEIGHT), tmp_path, exact_dtypes=True, **options
-    )
     assert_trees_close(run(report, ids=np.int64([3, -1]))["output"], WEIGHT[[3, -1]])
 
 

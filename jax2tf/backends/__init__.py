@@ -33,10 +33,10 @@ def check_choices(
             titles = {each.title: None for each in FORMATS.values() if option in each.options}
             if option == "state":
                 raise InputError(
-                    f"a {form.title} cannot hold state between calls; set explicit_state=True "
-                    "(--explicit-state), and pass each call the state that the last one returned"
+                    f"a {form.title} cannot hold state between calls; set explicit_state=True, "
+                    "and pass each call the state that the last one returned"
                 )
-            what = "more than one signature" if option == "signatures" else option
+            what = "more than one signature" if option == "signatures" else f"`{option}`"
             raise InputError(
                 f"only a {' or a '.join(titles)} can have {what}; leave it out for {form.name}"
             )
@@ -51,7 +51,7 @@ def check_choices(
             others = " or ".join(repr(q) for q in form.quantizations if q not in CALIBRATED)
             raise InputError(
                 f"{name} quantization measures the activations on typical inputs: give example "
-                f"inputs for every signature, or quantize to {others}, which need none"
+                f"inputs for every signature, or set `quantize` to {others}, which need none"
             )
     if reason := form.missing():
         raise MissingDependencyError(reason)

@@ -42,7 +42,7 @@ def _check(path: Path, form: Format, overwrite: bool) -> None:
             "with overwrite; choose another destination"
         )
     if not overwrite:
-        raise InputError(f"{path} holds an export; replace it with --overwrite (overwrite=True)")
+        raise InputError(f"{path} holds an export; replace it with overwrite=True")
 
 
 @contextlib.contextmanager

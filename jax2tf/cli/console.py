@@ -10,8 +10,10 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
+
+from jax2tf.cli import wording
 
 
 class Terminated(BaseException):
@@ -25,6 +27,8 @@ class Console:
         self.owns_process = owns_process
         self.before_step: Callable[[], None] = lambda: None
         self.notes: list[str] = []
+        # The user's own text, which no message rewords.
+        self.typed: Sequence[str] = ()
         self._report = report
         self._messages = messages
         self._quiet = quiet
@@ -43,6 +47,7 @@ class Console:
 
     def note(self, text: str) -> None:
         """Tells of a choice made for the user. --quiet does not hide it."""
+        text = wording.for_command(text, self.typed)
         self.notes.append(text)
         self.message(f"note: {text}")
 

@@ -2,9 +2,10 @@
 
 import sysconfig
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from jax2tf.cli import wording
 from jax2tf.cli.arguments import UsageError
 from jax2tf.errors import InputError, Jax2TfError, Obstacle, UnsupportedError, summary
 
@@ -21,11 +22,15 @@ _HINTS = {
 }
 
 
-def describe(error: BaseException, model_file: str | None = None) -> dict[str, object]:
+def describe(
+    error: BaseException, model_file: str | None = None, typed: Sequence[str] = ()
+) -> dict[str, object]:
     """The error as JSON-ready fields. `model_file` counts as the user's even if it is installed."""
     origin = error
     if isinstance(error, Jax2TfError):
         message = str(error)
+        if not isinstance(error, UsageError):
+            message = wording.for_command(message, [*typed, *wording.quoted(error)])
         origin = error.__cause__ or error
     else:
         message = summary(error)
@@ -55,7 +60,11 @@ def render(fields: Mapping[str, object]) -> str:
 
 
 def obstacle_fields(obstacles: tuple[Obstacle, ...]) -> list[dict[str, str]]:
-    return [obstacle._asdict() for obstacle in obstacles]
+    return [obstacle._asdict() for obstacle in reworded(obstacles)]
+
+
+def reworded(obstacles: tuple[Obstacle, ...]) -> tuple[Obstacle, ...]:
+    return tuple(x._replace(reason=wording.for_command(x.reason)) for x in obstacles)
 
 
 def _user_frame(error: BaseException, model_file: str | None) -> traceback.FrameSummary | None:

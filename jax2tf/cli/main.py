@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 
 from jax2tf.backends import interrupts
-from jax2tf.cli import failures
+from jax2tf.cli import failures, wording
 from jax2tf.cli.arguments import UsageError, build_parser
 from jax2tf.cli.console import Console, Terminated, open_console
 
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
     with open_console(quiet=options.quiet, debug=options.debug) as console:
+        console.typed = wording.typed(arguments)
         try:
             return _run(options, console)
         except (KeyboardInterrupt, Terminated) as stop:
@@ -34,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (Exception, SystemExit) as error:
             if options.debug:
                 console.message(traceback.format_exc())
-            fields = failures.describe(error, getattr(options, "model_file", None))
+            fields = failures.describe(error, getattr(options, "model_file", None), console.typed)
             status = 2 if isinstance(error, UsageError) else 1
         _show(fields, console, as_json=options.json)
         return status

@@ -46,11 +46,11 @@ def checked_path(path: str | os.PathLike[str], export: Path, overwrite: bool) ->
                     f"{page} is no report of ours, so it is left alone; choose another"
                 )
         if not overwrite:
-            raise InputError(f"{page} holds a report; replace it with --overwrite (overwrite=True)")
+            raise InputError(f"{page} holds a report; replace it with overwrite=True")
     return page
 
 
-def write(report: Report, path: Path) -> None:
+def write(report: Report, path: Path, overwrite: bool = True) -> None:
     """The export is in place by now, so a failure is only a warning."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -55,11 +55,7 @@ def arrangement(
     """
     names = [p.name for p in parameters if p.kind not in _VARIADIC]
     takes = f"{label} takes ({', '.join(names)})"
-    if both := sorted(set(inputs) & set(constants)):
-        raise InputError(f"{', '.join(both)} is given both as --input and as --kwarg")
-    unknown = [name for name in constants if name not in names]
-    if unknown and not any(p.kind == Parameter.VAR_KEYWORD for p in parameters):
-        raise InputError(f"{takes}, so there is no place for --kwarg {', '.join(unknown)}")
+    _check_constants(takes, parameters, inputs, constants)
 
     positions = [p.name for p in parameters if p.kind in _POSITIONAL]
     free = [name for name in positions if name not in inputs and name not in constants]
@@ -68,11 +64,11 @@ def arrangement(
     surplus = unplaced[len(free) :]
     by_position = takes_any_positional(parameters)
     if surplus and not by_position and not any(p.kind in _VARIADIC for p in parameters):
-        raise InputError(f"{takes}, so there is no place for --input {', '.join(surplus)}")
+        raise InputError(f"{takes}, so there is no place for {', '.join(surplus)} in `inputs`")
     if absent := required(parameters, {*slots, *constants}):
         raise InputError(
             f"{takes}, and nothing is given for {', '.join(absent)}; "
-            f"add an --input, or a constant with --kwarg {absent[0]}=VALUE"
+            f"add an input, or for a constant, export a function that passes {absent[0]}=VALUE"
         )
 
     def arrange(values: Sequence[Tree]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
@@ -89,3 +85,14 @@ def arrangement(
         return tuple(args), kwargs | {name: given[name] for name in surplus}
 
     return arrange
+
+
+def _check_constants(
+    takes: str, parameters: Sequence[Parameter], inputs: Sequence[str], constants: Collection[str]
+) -> None:
+    if both := sorted(set(inputs) & set(constants)):
+        raise InputError(f"{', '.join(both)} is given both as --input and as --kwarg")
+    names = [p.name for p in parameters if p.kind not in _VARIADIC]
+    unknown = [name for name in constants if name not in names]
+    if unknown and not any(p.kind == Parameter.VAR_KEYWORD for p in parameters):
+        raise InputError(f"{takes}, so there is no place for --kwarg {', '.join(unknown)}")

@@ -118,7 +118,7 @@ def _read_folder(folder: Path, note: Note) -> Tree:
     names = listing(entry.name for entry in own + items or entries) or "nothing"
     raise InputError(
         f"{folder} is not one checkpoint: it holds {names}; "
-        f"give --params a file or folder in one of these formats: {files.FORMATS}"
+        f"give `params` a file or folder in one of these formats: {files.FORMATS}"
     )
 
 

@@ -36,6 +36,10 @@ class UnnamedArrays(list[np.ndarray]):
     """Arrays stored one after another, as Equinox saves a model."""
 
 
+class JsonError(InputError):
+    """The file is JSON, and no index of shards."""
+
+
 def is_index(file: Path) -> bool:
     return file.name.lower().endswith(".index.json")
 
@@ -64,6 +68,8 @@ def read_file(file: Path) -> Tree:
         return _read_shards(file)
     if 0x80 <= head[0] <= 0x9F or 0xDC <= head[0] <= 0xDF or 0xC7 <= head[0] <= 0xC9:
         return _read_msgpack(file)
+    if re.match(rb"(\xef\xbb\xbf)?\s*[{\[]", head):
+        raise JsonError(f"{file} is JSON, and weights load only from {FORMATS}")
     raise InputError(f"{file} is damaged, or is in none of the formats that load: {FORMATS}")
 
 

@@ -55,7 +55,7 @@ class Request:
 
 
 def needs_weights(request: Request, because: str) -> InputError:
-    return InputError(f"{request.name} {because}; give its checkpoint with --params")
+    return InputError(f"{request.name} {because}; give its checkpoint with `params`")
 
 
 def abstract_inputs(request: Request) -> list[Tree]:

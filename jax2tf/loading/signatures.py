@@ -1,7 +1,6 @@
 """What `export` is given as `fn` and `params`, as plain functions of one tree of weights."""
 
 import dataclasses
-import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping
@@ -9,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jax2tf.errors import InputError
 from jax2tf.frontend.binding import takes_keywords
 from jax2tf.frontend.entry import Signature
 from jax2tf.frontend.inputs import Inputs
@@ -21,24 +19,6 @@ from jax2tf.loading.checkpoints import SUFFIXES, Checkpoint, Note
 from jax2tf.loading.functions import accepted_layout
 from jax2tf.loading.models import check_has_values
 from jax2tf.loading.request import INFERENCE_FLAGS, Request
-
-# Messages are written for the command.
-_IN_PYTHON = {
-    "--params-key": "params=jax2tf.Checkpoint(path, key=...)",
-    "--ignore-extra-params": "params=jax2tf.Checkpoint(path, ignore_extra=True)",
-    "--ignore-missing-params": "params=jax2tf.Checkpoint(path, ignore_missing=True)",
-    "--params": "params",
-    "add an --input, or a constant with --kwarg": "add an input, or export a function that passes",
-    "change that with --kwarg": "to change that, export a function that calls the model",
-    "--kwarg train=False, or --build": "pass train=False, in the constructor or in a function",
-    "for --input": "for the input",
-    "--input": "inputs",
-    " (--build)": "",
-}
-
-
-def _for_python(text: str) -> str:
-    return functools.reduce(lambda text, pair: text.replace(*pair), _IN_PYTHON.items(), text)
 
 
 def as_functions(
@@ -59,36 +39,30 @@ def as_functions(
             inputs = {"state": in_order_of(state, jax.eval_shape(lambda x: x, state)), **inputs}
         name = getattr(first.fn, "__name__", "fn") if model is None else type(model).__name__
         method = _owner(signature.fn)[1]
-        return Request(
-            name, inputs, lambda text: note(_for_python(text)), checkpoint, method=method
-        )
+        return Request(name, inputs, note, checkpoint, method=method)
 
-    try:
-        requests = {name: request(signature) for name, signature in signatures.items()}
-        main = next(iter(requests.values()))
-        if model is None:
-            saved, call = main.saved(), _in_order(first, state)
-            assert saved is not None
-            return dict(signatures), accepted_layout(call, saved, main)
-        methods = [
-            n for n, s in signatures.items() if _owner(s.fn)[0] is model and not _is_apply(s, first)
-        ]
-        main = dataclasses.replace(
-            main,
-            others=[requests[name] for name in methods[1:]],
-            shared=len(methods) < len(signatures),
-        )
-        adapter = adapter_for(model)(model, None if checkpoint else params, main)  # type: ignore[misc]
-        check_has_values(adapter.params, main)
-        functions = {
-            name: adapter.method(main if signature is first else requests[name])
-            if name in methods
-            else _given_the_model(adapter, _in_order(signature, state))
-            for name, signature in signatures.items()
-        }
-    except InputError as error:
-        error.args = (_for_python(str(error)),)
-        raise
+    requests = {name: request(signature) for name, signature in signatures.items()}
+    main = next(iter(requests.values()))
+    if model is None:
+        saved, call = main.saved(), _in_order(first, state)
+        assert saved is not None
+        return dict(signatures), accepted_layout(call, saved, main)
+    methods = [
+        n for n, s in signatures.items() if _owner(s.fn)[0] is model and not _is_apply(s, first)
+    ]
+    main = dataclasses.replace(
+        main,
+        others=[requests[name] for name in methods[1:]],
+        shared=len(methods) < len(signatures),
+    )
+    adapter = adapter_for(model)(model, None if checkpoint else params, main)  # type: ignore[misc]
+    check_has_values(adapter.params, main)
+    functions = {
+        name: adapter.method(main if signature is first else requests[name])
+        if name in methods
+        else _given_the_model(adapter, _in_order(signature, state))
+        for name, signature in signatures.items()
+    }
     return {
         n: dataclasses.replace(s, fn=functions[n]) for n, s in signatures.items()
     }, adapter.params

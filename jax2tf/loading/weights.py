@@ -28,6 +28,7 @@ WRAPPERS = frozenset(
 )
 TRAINING_STATE = frozenset({"step", "epoch", "opt_state", "param_states", "dynamic_scale"})
 _MAX_LISTED = 8
+_WITH_KEY = "params=jax2tf.Checkpoint(path, key=...)"
 
 
 def key_of(*parts: object) -> Key:
@@ -163,7 +164,7 @@ class Saved:
     ) -> Key | None:
         """The level of the checkpoint under which most of the expected keys are found."""
         root = key_of(self.root)
-        # With --params-key ema_params, the batch statistics are beside that key and not under it.
+        # With the key "ema_params", the batch statistics are beside that key and not under it.
         for start in [root] if group == "params" else [root[:n] for n in range(len(root), -1, -1)]:
             scores = {
                 level: sum(level + key in arrays for key in expected)
@@ -174,7 +175,7 @@ class Saved:
                 raise InputError(
                     f"{self.label} holds the model's {group} more than once: under "
                     f"{listing('/'.join(level) or 'the top level' for level in best)}; "
-                    "choose one with --params-key"
+                    f"choose one with {_WITH_KEY}"
                 )
             if best:
                 return best[0]
@@ -219,7 +220,7 @@ class Saved:
                 lines += [f"    {item}" for item in items[:_MAX_LISTED]]
                 lines += ["    ..."] * (len(items) > _MAX_LISTED)
         if missing and (elsewhere := _holders(groups.get("params"), arrays, wanted)):
-            lines.append(f"The model's keys are under {listing(elsewhere)}; use --params-key.")
+            lines.append(f"The model's keys are under {listing(elsewhere)}; use {_WITH_KEY}.")
         elif (
             different
             and not missing
@@ -227,12 +228,18 @@ class Saved:
         ):
             lines.append("It holds a copy for each device; save flax.jax_utils.unreplicate(state).")
         elif missing or different:
-            lines.append("Check the model's settings (--build), --input and the checkpoint.")
+            lines.append(
+                "Check the arguments that the model is built with, `inputs` and the checkpoint."
+            )
             lines += [
-                "To keep the model's own values of what is missing, pass --ignore-missing-params."
+                "To keep the model's own values of what is missing, pass "
+                "params=jax2tf.Checkpoint(path, ignore_missing=True)."
             ] * (not different)
         else:
-            lines.append("If the model does not need these, pass --ignore-extra-params.")
+            lines.append(
+                "If the model does not need these, pass "
+                "params=jax2tf.Checkpoint(path, ignore_extra=True)."
+            )
         error = MisfitError("\n".join(lines))
         pairs = ((arrays[key].shape, x.shape) for key, x in wanted.items() if key in arrays)
         error.sizes = [n for saved, shape in pairs for n, m in zip(saved, shape) if n != m]

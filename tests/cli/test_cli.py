@@ -208,7 +208,7 @@ def test_check_names_what_stands_in_the_way(capsys):
         ("models.py:affine -i x=f32[1] --params absent", "no file or folder 'absent'"),
         ("models.py:affine -i x=f32[1] --params models.py", "none of the formats"),
         ("models.py:broken -i x=f32[1] --params weights.npz", "no place for the weights"),
-        ("models.py:broken -i x=f32[1] -i y=f32[1]", "no place for --input y"),
+        ("models.py:broken -i x=f32[1] -i y=f32[1]", "no place for y in --input"),
         ("models.py:broken -i x=f32[1] --kwarg train=False", "no place for --kwarg train"),
         ("models.py:broken -i x=f32[1] --kwarg a=print(1)", "cannot read 'print(1)'"),
         ("models.py:broken -i x=f32[1] --example weights.npz", "holds kernel, bias"),

@@ -232,7 +232,7 @@ def test_a_partial_of_a_class_is_a_factory(tmp_path):
 def test_extra_weights_need_consent(tmp_path):
     params = {**VARIABLES["params"], "aux": {"kernel": X}}
     path = save_npz(tmp_path, {**VARIABLES, "params": params})
-    with pytest.raises(InputError, match=r"(?s)aux/kernel.*--ignore-extra-params"):
+    with pytest.raises(InputError, match=r"(?s)aux/kernel.*ignore_extra=True"):
         run(Net(), path)
     assert_close(run(Net(), path, ignore_extra=True), answer())
 
@@ -287,7 +287,7 @@ def test_a_checkpoint_replaces_the_weights_of_a_pair(tmp_path):
     ],
 )
 def test_random_weights_are_not_exported(found):
-    with pytest.raises(InputError, match="--params"):
+    with pytest.raises(InputError, match="`params`"):
         run(found)
 
 

@@ -77,7 +77,7 @@ def method_call(
         own = [k for k, v in vars(type(module)).items() if callable(v) and not k.startswith("_")]
         raise InputError(
             f"{type(module).__name__} has no method '{name}'; "
-            f"choose one with --method (it defines: {listing(own) or 'no public method'})"
+            f"export one of its methods (it defines: {listing(own) or 'no public method'})"
         )
     label = f"{type(module).__name__}.{name}"
     return name, for_inference(label, method, module, request, supplied)
@@ -102,7 +102,10 @@ def for_inference(
             continue
         if flag in INFERENCE_FLAGS and parameter.default is not INFERENCE_FLAGS[flag]:
             constants[flag] = INFERENCE_FLAGS[flag]
-            request.note(f"passing {flag}={constants[flag]}; change that with --kwarg")
+            request.note(
+                f"passing {flag}={constants[flag]}; to change that, export a function that passes "
+                f"{flag}={not constants[flag]}"
+            )
         elif flag in supplied and parameter.default is parameter.empty:
             constants[flag] = supplied[flag]
     return calling.arrangement(label, parameters, list(request.inputs), constants)

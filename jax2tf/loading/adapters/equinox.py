@@ -107,8 +107,8 @@ def _fill_in_order(tree: Tree, source: Saved) -> Tree:
     if len(saved) != len(source.tree):
         raise InputError(
             f"{source.label} holds {len(source.tree)} values and the model has {len(saved)}; "
-            "the file is truncated, or the model's settings (--build) are not those it was "
-            "saved with"
+            "the file is truncated, or was saved from another model; check the arguments that the "
+            "model is built with"
         )
     for index, array in zip(saved, source.tree):
         leaf = leaves[index]

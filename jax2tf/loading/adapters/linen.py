@@ -116,8 +116,9 @@ def _for_inference(module: Any, error: Exception, request: Request) -> Any:
     flags = {k: x for k, x in INFERENCE_FLAGS.items() if vars(module).get(k) is (not x)}
     if not flags:
         raise InputError(
-            f"{request.name} seems to be in training mode ({layer}); turn that off: --kwarg "
-            "train=False, or --build. For random numbers, export a function that takes a key"
+            f"{request.name} seems to be in training mode ({layer}); turn that off: export a "
+            "function that passes train=False, or build the model with train=False. For random "
+            "numbers, export a function that takes a key"
         ) from error
     settings = ", ".join(f"{name}={value}" for name, value in flags.items())
     request.note(
@@ -131,7 +132,7 @@ def _check_is_static(expected: Tree) -> None:
         if any(jax.export.is_symbolic_dim(size) for size in leaf.shape):
             raise InputError(
                 f"the weight {name} would be {describe_array(leaf)}, which depends on a free "
-                "dimension; give that dimension its size in --input"
+                "dimension; give that dimension its size in `inputs`"
             )
 
 

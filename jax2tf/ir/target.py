@@ -29,6 +29,15 @@ class Feature(enum.Enum):
     EXTREMES_KEEP_NAN = enum.auto()
 
 
+class Arithmetic(enum.Enum):
+    """What layers will compute in. Quantised values cannot hold NaN or infinity."""
+
+    FLOAT = enum.auto()
+    QUANTISED = enum.auto()
+    # The inputs and outputs are quantised too.
+    INTEGER_ONLY = enum.auto()
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Target:
     # For messages only.
@@ -46,8 +55,9 @@ class Target:
     compiled: bool = False
     # Whether integers may be held in floats, as on WebGL, and so be exact only up to 2^24.
     integers_in_floats: bool = False
-    # Whether faster kernels may be used that differ from JAX on NaN or infinity.
+    # Whether a row of the outputs may be NaN throughout where a row of the inputs is not finite.
     assume_finite: bool = False
+    arithmetic: Arithmetic = Arithmetic.FLOAT
     # The backend's own rewrites, which join the last pass.
     rewrites: Rewrites = field(default_factory=Rewrites)
     # Whether to join products with weights like these, given whether they are in a loop or branch.

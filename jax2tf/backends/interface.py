@@ -22,6 +22,7 @@ from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.pipeline import lower
 from jax2tf.passes.quantise import narrow
+from jax2tf.passes.quantise.arithmetic import arithmetic_of
 from jax2tf.passes.quantise.precision import Precision
 from jax2tf.passes.quantise.recipe import Recipe, chosen_for
 
@@ -187,7 +188,9 @@ class QuantisingBackend(Backend):
             is_named = recipe and weights.origin and chosen_for(recipe, weights.origin.names)
             return not is_named and self.target.merging_pays(weights, in_region)
 
-        target = dataclasses.replace(target, merging_pays=merging_pays)
+        target = dataclasses.replace(
+            target, merging_pays=merging_pays, arithmetic=arithmetic_of(recipe)
+        )
         return narrow.lower_widened(self.frozen(entry), target, halves=recipe is not None)
 
     def frozen(self, entry: Entry) -> Graph:

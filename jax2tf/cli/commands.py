@@ -9,13 +9,15 @@ import numpy as np
 from jax2tf.backends import DEFAULT_FORMAT, FORMATS, check_choices, remote
 from jax2tf.backends.destination import check_destination
 from jax2tf.backends.format import Option
-from jax2tf.cli import locate
+from jax2tf.cli import locate, wording
 from jax2tf.cli.arguments import UsageError, named_literals, named_texts
 from jax2tf.cli.console import Console
-from jax2tf.cli.failures import obstacle_fields
+from jax2tf.cli.examples import read_example
+from jax2tf.cli.failures import obstacle_fields, reworded
 from jax2tf.errors import InputError
+from jax2tf.exporting import html
 from jax2tf.frontend.specs import InputSpec, parse_inputs
-from jax2tf.loading.checkpoints import Checkpoint, located, read_checkpoint
+from jax2tf.loading.checkpoints import Checkpoint, located
 from jax2tf.loading.files import UnnamedArrays
 from jax2tf.loading.models import load_model
 from jax2tf.loading.request import Model, Request
@@ -29,6 +31,7 @@ def export(options: argparse.Namespace, console: Console) -> int:
     by_suffix = (form.name for form in FORMATS.values() if form.suffix == path.suffix.lower())
     to = options.to or next(by_suffix, DEFAULT_FORMAT)
     check_destination(path, FORMATS[to], options.overwrite)
+    page = options.html_report and html.checked_path(options.html_report, path, options.overwrite)
     jit_compile: bool | Literal["auto"]
     jit_compile = "auto" if options.jit_compile == "auto" else options.jit_compile == "true"
     used: dict[Option, object] = {
@@ -60,7 +63,6 @@ def export(options: argparse.Namespace, console: Console) -> int:
         examples=examples,
         tolerance=options.tolerance,
         quantize=recipe,
-        html_report=options.html_report,
         assume_finite=options.assume_finite,
         exact_dtypes=options.exact_dtypes,
         explicit_state=options.explicit_state,
@@ -69,6 +71,9 @@ def export(options: argparse.Namespace, console: Console) -> int:
         pad_values=pad_values,
         progress=console.progress,
     )
+    report = wording.report_for_command(report, console.typed)
+    if page:
+        html.write(report, page, options.overwrite)
     console.report(_as_json(report.to_dict(), console) if options.json else str(report))
     return 0
 
@@ -102,7 +107,7 @@ def check(options: argparse.Namespace, console: Console) -> int:
     else:
         for target, obstacles in found.items():
             console.report(f"{target:<11} {'does not convert' if obstacles else 'converts'}")
-            for obstacle in obstacles:
+            for obstacle in reworded(obstacles):
                 console.report(f"  - {obstacle}")
     # Asked about particular targets, all must convert; otherwise any one will do.
     return int((any if options.to else all)(found.values()))
@@ -127,7 +132,7 @@ def _read_inputs(
 
 
 def _read_example(file: str, names: list[str], console: Console) -> Example:
-    arrays = read_checkpoint(file, console.note)
+    arrays = read_example(file, console.note)
     if isinstance(arrays, UnnamedArrays) and len(arrays) == len(names) == 1:
         return {names[0]: arrays[0]}
     if not isinstance(arrays, dict) or (names and set(arrays) != set(names)):

@@ -146,7 +146,7 @@ def export(
             guard.commit()
             report.path = destination.put_in_place(report.path, goal, form, overwrite)
             if page:
-                html.write(report, page)
+                html.write(report, page, overwrite)
     return report
 
 

@@ -32,7 +32,7 @@ def _changed_dtypes(backend: Backend, entry: Entry) -> Iterator[str]:
     for side, name, dtype, stored in wanted:
         computed = entry.inputs[name][1] if side == "input" else dtype
         if dtype != stored:
-            way_out = "; exact_dtypes=True (--exact-dtypes) keeps it"
+            way_out = "; exact_dtypes=True keeps it"
             reason = way_out if dtype in backend.exact else ", which this format lacks"
             yield f"{side} {name} travels as {stored} and not as {dtype}{reason}"
         elif dtype != computed and dtypes.is_inexact(dtype):

@@ -40,7 +40,7 @@ _OTHER_DTYPES = {
 }
 _MAX_RANK = 4
 UNSUITED = (
-    'export with delegate="gpu" (--delegate gpu) to run there or on WebGPU, which accept some '
+    'export with delegate="gpu" to run there or on WebGPU, which accept some '
     "other forms and compute them wrongly"
 )
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax2tf import dims
 from jax2tf.backends.tflite import IDENTIFIER
+from jax2tf.backends.tflite.aliasing import copy_shared_operands
 from jax2tf.backends.tflite.buffers import Buffers
 from jax2tf.backends.tflite.model import (
     INT4,
@@ -50,6 +51,7 @@ _ENUMS = {"padding": schema.Padding, "fusedActivationFunction": schema.Activatio
 
 def write(signatures: Sequence[Signature], path: Path) -> dict[str, int]:
     """Returns the op counts."""
+    copy_shared_operands(signatures)
     writer = _Writer(signatures)
     model, buffers = writer.model(), writer.buffers
     buffers.lay_out()

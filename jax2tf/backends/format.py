@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -20,7 +20,6 @@ Option = Literal[
     "preprocess",
     "postprocess",
     "signatures",
-    "exact_dtypes",
     "state",
     "buckets",
     "save_options",
@@ -44,8 +43,10 @@ class Format:
     delegates: tuple[str, ...] = ()
     # Whether each export is a new numbered folder under the path.
     versioned: bool = False
-    # Whether replacing this file or folder would lose nothing but an export of this format.
+    # Whether this file or folder holds a model of this format that an export wrote.
     is_export: Callable[[Path], bool]
+    # Those of the names in such a folder that the export did not write.
+    added_files: Callable[[Path, Sequence[str]], list[str]] = lambda path, names: list(names)
     # Raises for a path that only this format cannot use.
     check_path: Callable[[Path], None] = lambda path: None
     # What writing needs: modules of which one has to be installed, and the way to get one.

@@ -1,22 +1,24 @@
-"""Addresses such as gs://bucket/model, through fsspec. An object store has no atomic rename."""
+"""Addresses such as gs://bucket/model, through fsspec. No character in one is a pattern."""
 
 import contextlib
 import os
 import re
-import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
 from jax2tf.errors import ExportError, InputError, Jax2TfError, MissingDependencyError, summary
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
+_DOWNLOADS_AT_ONCE = 8
 
 
 def location(path: str | os.PathLike[str]) -> Path:
     """For an address, an object with those methods of `Path` that a store can have."""
-    if not (address := re.match(r"([a-z][a-z0-9+]+)://", str(path))):
-        local = Path(path).expanduser()
+    address = re.match(r"([a-z][a-z0-9+]+)://", str(path))
+    if not address or address[1] == "file":
+        local = Path(str(path).removeprefix("file://") if address else path).expanduser()
         if not local.is_absolute() and re.fullmatch(r"[a-z][a-z0-9+]+:", "".join(local.parts[:1])):
             raise InputError(
                 f"a Path drops a slash of {local.parts[0]}//; give the address as a string"
@@ -34,7 +36,8 @@ def location(path: str | os.PathLike[str]) -> Path:
         raise InputError(
             f"fsspec knows no {scheme}:// addresses; export to a local path, then upload it"
         ) from None
-    return cast(Path, UPath(str(path)))
+    # A UPath may carry an endpoint and credentials.
+    return cast(Path, path if isinstance(path, UPath) else UPath(str(path)))
 
 
 def is_remote(path: Path) -> bool:
@@ -43,8 +46,10 @@ def is_remote(path: Path) -> bool:
 
 @contextlib.contextmanager
 def reaching(path: Path) -> Iterator[None]:
-    """Each store's client has errors of its own, for credentials above all."""
+    """Forgets the store's cached listings, which miss other jobs' work, and words its errors."""
     try:
+        if is_remote(path):
+            cast(Any, path).fs.invalidate_cache()
         yield
     except Exception as error:
         if isinstance(error, Jax2TfError) or not is_remote(path):
@@ -54,34 +59,31 @@ def reaching(path: Path) -> Iterator[None]:
         ) from error
 
 
-def download(path: Any, folder: Path) -> Path:
-    path.fs.get(path.path, str(folder / path.name), recursive=True)
-    return folder / path.name
+def entries(folder: Any) -> list[str]:
+    """The names of all that lies under a folder, local or not. Those of local folders end in /."""
+    if is_remote(folder):
+        start = folder.path.rstrip("/") + "/"
+        found = (x.removeprefix(start) for x in folder.fs.find(folder.path) if x.startswith(start))
+        return [name for name in found if name and not name.endswith("/")]
+    return [
+        Path(parent, name).relative_to(folder).as_posix()
+        + "/" * (name in folders and not Path(parent, name).is_symlink())
+        for parent, folders, files in os.walk(folder, onerror=_raise)
+        for name in sorted(folders + files)
+    ]
 
 
-def upload(staged: Path, path: Any, last_file: str | None) -> None:
-    """An earlier export stays whole until all of the new one has reached the store."""
-    if staged.is_file():
-        path.fs.put_file(str(staged), path.path)  # A single object appears at once.
-        return
-    store, hidden = path.fs, path.parent / f".{path.name}.jax2tf-{uuid.uuid4().hex}"
-    names = [file.relative_to(staged).as_posix() for file in staged.rglob("*") if file.is_file()]
-    names.sort(key=lambda name: name == last_file)
-    earlier = store.find(path.path)
-    try:
-        for name in names:
-            store.put(str(staged / name), (hidden / name).path)
-    except BaseException:
-        with contextlib.suppress(Exception):
-            store.rm(hidden.path, recursive=True)
-        raise
-    try:
-        for file in sorted(earlier, key=lambda file: not file.endswith(f"/{last_file}")):
-            store.rm_file(file)
-        for name in names:
-            store.copy((hidden / name).path, (path / name).path)
-    except Exception as error:
-        raise ExportError(
-            f"cannot finish {path} ({summary(error)}); the whole export is in {hidden}"
-        ) from error
-    store.rm(hidden.path, recursive=True)
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def download(path: Any, copy: Path) -> None:
+    """File by file, since fsspec's own `get` reads a path as a pattern."""
+
+    def fetch(name: str) -> None:
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        path.fs.get_file((path / name).path if name else path.path, str(copy / name))
+
+    names = entries(path) if path.is_dir() else [""]
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        list(pool.map(fetch, (name for name in names if ".." not in name.split("/"))))

@@ -2,13 +2,13 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from jax2tf.errors import InputError
+from jax2tf.backends import destination, remote, scratch
+from jax2tf.errors import ExportError, InputError
 from jax2tf.exporting.report import Report, size_text
 
 _START = (
@@ -34,30 +34,43 @@ _WIDTH, _HEIGHT, _MARGIN = 960, 240, 56
 
 
 def checked_path(path: str | os.PathLike[str], export: Path, overwrite: bool) -> Path:
-    page = Path(path).expanduser().resolve()
-    if isinstance(export, Path) and page.is_relative_to(export.resolve()):
+    page, export = (
+        x if remote.is_remote(x) else x.resolve() for x in (remote.location(path), export)
+    )
+    if remote.is_remote(page) == remote.is_remote(export) and export in (page, *page.parents):
         raise InputError(f"the HTML report {page} would lie in the export; put it beside that")
-    if not next(folder for folder in page.parents if folder.exists()).is_dir() or page.is_dir():
-        raise InputError(f"cannot write the HTML report to {page}; name a file in a folder")
-    if page.exists():
-        with page.open("rb") as file:
-            if file.read(len(_START)) != _START.encode():
-                raise InputError(
-                    f"{page} is no report of ours, so it is left alone; choose another"
-                )
-        if not overwrite:
-            raise InputError(f"{page} holds a report; replace it with overwrite=True")
+    with remote.reaching(page):
+        folders = [] if remote.is_remote(page) else filter(Path.exists, page.parents)
+        if page.is_dir() or page in export.parents or not all(x.is_dir() for x in folders):
+            raise InputError(f"cannot write the HTML report to {page}; name a file in a folder")
+        _check_contents(page, overwrite)
     return page
 
 
-def write(report: Report, path: Path, overwrite: bool = True) -> None:
-    """The export is in place by now, so a failure is only a warning."""
+def _check_contents(page: Path, overwrite: bool) -> None:
+    if not page.exists():
+        return
+    with page.open("rb") as file:
+        if file.read(len(_START)) != _START.encode():
+            raise InputError(f"{page} is no report of ours, so it is left alone; choose another")
+    if not overwrite:
+        raise InputError(f"{page} holds a report; replace it with overwrite=True")
+
+
+def write(report: Report, path: Path, overwrite: bool = False) -> None:
+    """The export is in place by now, so a failure is only a warning, unless `path` was taken."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".jax2tf-", dir=path.parent) as folder:
-            (staged := Path(folder, "page")).write_text(_page(report), "utf-8", "replace")
-            staged.replace(path)
-    except OSError as error:
+        parent = None if remote.is_remote(path) else path.parent
+        if parent:
+            parent.mkdir(parents=True, exist_ok=True)
+        with scratch.folder(parent, path.name) as folder, remote.reaching(path):
+            (staged := folder / "page").write_text(_page(report), "utf-8", "replace")
+            if not destination.add(staged, path):
+                _check_contents(path, overwrite)
+                destination.replace(staged, path)
+    except InputError as error:
+        raise InputError(f"{report.path} is exported, but without its page: {error}") from None
+    except (OSError, ExportError) as error:
         report.warnings.append(f"the HTML report could not be written: {error}")
 
 

@@ -1,8 +1,14 @@
 """What is at an export's destination is whole, whatever happens, and never the user's own files."""
 
+import os
+import re
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import time
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,7 +16,8 @@ import tensorflow as tf
 from helpers import normal
 
 import jax2tf
-from jax2tf.backends import destination
+from jax2tf.backends import destination, remote, scratch
+from jax2tf.backends.savedmodel import origin
 
 pytestmark = pytest.mark.any_jax
 
@@ -104,4 +111,138 @@ def test_a_kill_leaves_the_previous_export(tmp_path):
         subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path).returncode == -signal.SIGKILL
     )
     assert snapshot(tmp_path / "model") == before
+    assert len(list(tmp_path.iterdir())) == 2
     assert export(tmp_path / "model", overwrite=True).verified
+    assert os.listdir(tmp_path) == ["model"]
+
+
+def refused(path, match, **options):
+    before = snapshot(path.parent)
+    with pytest.raises(jax2tf.InputError, match=match):
+        export(path, overwrite=True, **options)
+    assert snapshot(path.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("to", "names"),
+    [
+        (
+            "savedmodel",
+            "assets/labels.txt assets/x variables/old.bak debug/notes assets.extra/a/b.txt "
+            "assets.extra/tf_serving_warmup_requests",
+        ),
+        ("tfjs", "labels.json group1-shard9.bin groups.bin extra/model.json"),
+    ],
+)
+def test_what_a_user_added_is_never_deleted(tmp_path, to, names):
+    export(tmp_path / "made", to=to)
+    for number, name in enumerate(names.split()):
+        path = shutil.copytree(tmp_path / "made", tmp_path / str(number) / "model")
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_text("mine")
+        refused(path, re.escape(name), to=to)
+    (tmp_path / "made" / ".DS_Store").touch()
+    export(tmp_path / "made", to=to, overwrite=True)
+
+
+def test_our_own_assets_and_warm_up_are_replaced(tmp_path):
+    (tmp_path / "words.txt").write_text("cat\ndog\n")
+    table = tf.lookup.StaticHashTable(
+        tf.lookup.TextFileInitializer(str(tmp_path / "words.txt"), tf.string, -2, tf.int64, -1), 0
+    )
+    preprocess = tf.function(
+        lambda word: tf.cast(table.lookup(word), tf.float32),
+        input_signature=[tf.TensorSpec([], tf.string)],
+    )
+    options = {"preprocess": preprocess, "examples": [{"word": "dog"}]}
+    version = export(tmp_path / "model", to="serving", **options).path
+    assert {"assets/words.txt", origin.WARMUP_FILE} <= set(remote.entries(version))
+    export(version, overwrite=True)
+    assert not (version / "assets.extra").exists()
+
+
+def test_other_tools_models_are_never_replaced(tmp_path):
+    module = tf.Module()
+    module.f = tf.function(lambda x: x + 1, input_signature=[tf.TensorSpec([1])])
+    tf.saved_model.save(module, tmp_path / "saved")
+    refused(tmp_path / "saved", "other than an export")
+
+    (tmp_path / "web").mkdir()
+    for text in ("[1", "[]", '{"weightsManifest": [], "convertedBy": "TensorFlow.js Converter"}'):
+        (tmp_path / "web" / "model.json").write_text(text)
+        refused(tmp_path / "web", "other than an export", to="tfjs")
+
+    traces = [module.f.get_concrete_function()]
+    theirs = tf.lite.TFLiteConverter.from_concrete_functions(traces, module).convert()
+    for content in (theirs, theirs[:40]):
+        (tmp_path / "m.tflite").write_bytes(content)
+        refused(tmp_path / "m.tflite", "other than an export")
+
+    # As the first release wrote its files.
+    first = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "saved")).convert()
+    (tmp_path / "m.tflite").write_bytes(first)
+    export(tmp_path / "m.tflite", overwrite=True)
+    with zipfile.ZipFile(tmp_path / "m.tflite", "a") as metadata:
+        metadata.writestr("labels.txt", "cat")
+    refused(tmp_path / "m.tflite", "other than an export")
+
+
+@pytest.mark.parametrize(
+    ("to", "has_links"), [("savedmodel", True), ("tfjs", True), ("tflite", True), ("tflite", False)]
+)
+def test_of_two_exports_to_a_new_path_one_is_refused(tmp_path, monkeypatch, to, has_links):
+    """The rival arrives at the last moment: after every check."""
+    path, add, theirs = tmp_path / "model", destination.add, {}
+
+    def overtaken(staged, goal):
+        monkeypatch.setattr(destination, "add", add)
+        export(path, np.float32([3, 4]), to=to)
+        theirs.update(
+            {x: text for x, text in snapshot(tmp_path).items() if "jax2tf-" not in str(x)}
+        )
+        return add(staged, goal)
+
+    def no_link(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(destination, "add", overtaken)
+    if not has_links:
+        monkeypatch.setattr(os, "link", no_link)
+    with pytest.raises(jax2tf.InputError, match="holds an export"):
+        export(path, to=to)
+    assert theirs and snapshot(tmp_path) == theirs
+
+
+def test_of_two_exports_to_a_new_page_one_is_refused(tmp_path):
+    page = tmp_path / "report.html"
+
+    def rival(step):
+        if step.startswith("Verifying") and not page.exists():
+            export(tmp_path / "rival.tflite", html_report=page)
+
+    with pytest.raises(jax2tf.InputError, match="exported, but without its page"):
+        export(tmp_path / "model.tflite", html_report=page, progress=rival)
+    assert "rival.tflite" in page.read_text() and len(list(tmp_path.iterdir())) == 3
+
+
+def test_only_abandoned_folders_are_swept(tmp_path):
+    def left(name, host, days):
+        (folder := tmp_path / name).mkdir()
+        if host:
+            (folder / ".host").write_text(host)
+        os.utime(folder, (when := time.time() - days * 24 * 3600, when))
+        return folder
+
+    left(".a.jax2tf-00000000", socket.gethostname(), 0)
+    left(".a.jax2tf-11111111", "elsewhere", 2)
+    left(".a.jax2tf-22222222", None, 2)
+    kept = {
+        left(".a.jax2tf-33333333", "elsewhere", 0),
+        left(".a.jax2tf-44444444", None, 0),
+        left(".a.jax2tf-55555555.previous", None, 2),
+        left(".a.jax2tf-notes", None, 2),
+    }
+    with scratch.folder(tmp_path, "running") as running:
+        os.utime(running, (0, 0))
+        path = export(tmp_path / "model.tflite").path
+        assert set(tmp_path.iterdir()) == {*kept, running, path}

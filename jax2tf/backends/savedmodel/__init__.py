@@ -6,15 +6,9 @@ from pathlib import Path
 from typing import get_args
 
 from jax2tf.backends.format import Format, Option
+from jax2tf.backends.savedmodel import origin
 from jax2tf.backends.tensorflow import NEEDS_TENSORFLOW
 from jax2tf.errors import InputError
-
-_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra", "debug"}
-
-
-def _is_export(path: Path) -> bool:
-    names = {entry.name for entry in path.glob("*")} - {".DS_Store"}
-    return "saved_model.pb" in names and names <= _PARTS
 
 
 def _check_path(path: Path) -> None:
@@ -35,7 +29,7 @@ def _check_folder_of_versions(path: Path) -> None:
     _check_path(path)
     if path.is_file():
         raise InputError(f"{path} is a file; TF Serving needs a folder to keep versions in")
-    if (path / "saved_model.pb").exists():
+    if (path / origin.GRAPH).exists():
         raise InputError(
             f"{path} is itself a SavedModel; name the folder that holds the numbered versions"
         )
@@ -46,8 +40,9 @@ SAVED_MODEL = Format(
     title="SavedModel",
     backend=f"{__name__}.backend:SavedModel",
     options=frozenset(get_args(Option)) - {"delegate"},
-    last_file="saved_model.pb",
-    is_export=_is_export,
+    last_file=origin.GRAPH,
+    is_export=origin.is_export,
+    added_files=origin.added_files,
     check_path=_check_path,
     needs=(NEEDS_TENSORFLOW,),
 )

@@ -1,14 +1,27 @@
 """A graph model for TF.js: model.json and its shards of weights."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from jax2tf.backends.format import Format
 from jax2tf.backends.tensorflow import NEEDS_TENSORFLOW
 
 
-def _is_export(path: Path) -> bool:
-    others = {entry.name for entry in path.glob("*") if not entry.match("group*.bin")}
-    return others - {".DS_Store"} == {"model.json"}
+def _own_files(path: Path) -> set[str]:
+    """Our model.json and the shards that it lists; nothing if it is someone else's."""
+    if not (path / "model.json").is_file():
+        return set()
+    try:
+        model = json.loads((path / "model.json").read_bytes())
+        shards = {name for group in model["weightsManifest"] for name in group["paths"]}
+        return {"model.json", *shards} if model["convertedBy"] == "jax2tf" else set()
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return set()
+
+
+def _added_files(path: Path, names: Sequence[str]) -> list[str]:
+    return sorted(set(names) - _own_files(path))
 
 
 TFJS = Format(
@@ -18,6 +31,7 @@ TFJS = Format(
     options=frozenset(),
     quantizations=("float16", "uint8"),
     last_file="model.json",
-    is_export=_is_export,
+    is_export=lambda path: bool(_own_files(path)),
+    added_files=_added_files,
     needs=(NEEDS_TENSORFLOW,),
 )

@@ -1,27 +1,18 @@
 """A LiteRT flatbuffer of builtin ops, written straight from our graph."""
 
-from pathlib import Path
-
 from jax2tf.backends.format import Format
+from jax2tf.backends.tflite.origin import IDENTIFIER, is_export
 
-IDENTIFIER = b"TFL3"
-
-
-def _is_export(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(8)[4:] == IDENTIFIER
-
+__all__ = ["IDENTIFIER", "TFLITE"]
 
 TFLITE = Format(
     name="tflite",
     title="TFLite model",
     backend=f"{__name__}.backend:Tflite",
-    options=frozenset({"signatures", "exact_dtypes", "state", "delegate"}),
+    options=frozenset({"signatures", "state", "delegate"}),
     delegates=("gpu",),
     quantizations=("float16", "dynamic", "int4", "int8", "int16"),
     suffix=".tflite",
-    is_export=_is_export,
+    is_export=is_export,
     needs=((("ai_edge_litert", "tensorflow"), "the `tflite` extra: pip install ai-edge-litert"),),
 )

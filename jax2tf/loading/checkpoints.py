@@ -1,10 +1,9 @@
 """Where a checkpoint is, and which of a folder's contents are meant."""
 
+import contextlib
 import dataclasses
 import json
 import os
-import re
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
@@ -12,10 +11,18 @@ from types import ModuleType
 import jax
 import numpy as np
 
-from jax2tf.backends import remote
+from jax2tf.backends import remote, scratch
 from jax2tf.errors import InputError, Jax2TfError, MissingDependencyError, listing, summary
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading import files
+from jax2tf.loading.steps import (
+    STEP_MARK,
+    Step,
+    is_temporary,
+    is_unfinished,
+    recorded_quality,
+    step_of,
+)
 
 Note = Callable[[str], None]
 
@@ -50,15 +57,16 @@ def located(path: str | os.PathLike[str]) -> Path:
 
 
 def read_checkpoint(path: str | os.PathLike[str], note: Note) -> Tree:
-    """The tree as it was saved."""
-    path = located(path)
-    if remote.is_remote(path):
-        with tempfile.TemporaryDirectory() as folder:
-            with remote.reaching(path):
-                copy = remote.download(path, Path(folder))
-            return read_checkpoint(copy, lambda text: note(text.replace(folder, str(path.parent))))
+    """The tree as it was saved. From an address, only what is chosen is downloaded."""
+    found = located(path)
+    with _reading(found), remote.reaching(found):
+        return _read_folder(found, note) if found.is_dir() else _read(found, files.read_file)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return _read_folder(path, note) if path.is_dir() else files.read_file(path)
+        yield
     except Jax2TfError:
         raise
     except PermissionError:
@@ -70,51 +78,99 @@ def read_checkpoint(path: str | os.PathLike[str], note: Note) -> Tree:
         ) from error
 
 
+def _read(path: Path, reader: Callable[[Path], Tree]) -> Tree:
+    with on_disk(path) as local, _reading(local):
+        return reader(local)
+
+
+@contextlib.contextmanager
+def on_disk(path: Path) -> Iterator[Path]:
+    """A local path as it is; for an address, a copy, which for an index has its shards."""
+    if not remote.is_remote(path):
+        yield path
+        return
+    with scratch.folder(None, "checkpoint") as folder:
+        copy = folder / "copy" / path.name
+        try:
+            with remote.reaching(path):
+                remote.download(path, copy)
+                for shard in set(files.shards_of(copy).values()) if files.is_index(copy) else ():
+                    if not shard.resolve().is_relative_to(copy.parent.resolve()):
+                        raise InputError(
+                            f"{path} lists {shard.name} outside its own folder; download them both"
+                        )
+                    source = path.parent / shard.relative_to(copy.parent).as_posix()
+                    if source.is_file():
+                        remote.download(source, shard)
+            yield copy
+        except InputError as error:
+            error.args = (str(error).replace(str(copy.parent), str(path.parent).rstrip("/")),)
+            raise
+
+
 def _is_orbax_tree(folder: Path) -> bool:
     return any((folder / mark).exists() for mark in _ORBAX_MARKS)
 
 
-def _step(entry: Path) -> tuple[str, float] | None:
-    match = re.fullmatch(r"([A-Za-z_-]*)(\d+(?:\.\d+)?)", entry.name)
-    return match and (match[1], float(match[2]))
-
-
-def _own_files(folder: Path) -> list[Path]:
+def _own_files(entries: list[Path]) -> list[Path]:
     """An index stands for its shards."""
-    entries = [x for x in sorted(folder.iterdir()) if x.is_file() and x.name[0] != "."]
+    entries = [x for x in entries if x.name[0] != "." and x.is_file()]
     indices = list(filter(files.is_index, entries))
     shards = {shard for index in indices for shard in files.shards_of(index).values()}
     return indices + [x for x in entries if x.suffix.lower() in SUFFIXES and x not in shards]
 
 
+def _steps(entries: list[Path]) -> dict[Path, Step]:
+    """In order. Where names differ in more than their number, only those that hold weights."""
+    steps = {entry: step for entry in entries if (step := step_of(entry))}
+    if len({step.prefix for step in steps.values()}) > 1:
+        steps = {x: step for x, step in steps.items() if x.is_file() or _holds_weights(x)} or steps
+    return dict(sorted(steps.items(), key=lambda pair: pair[1]))
+
+
 def _read_folder(folder: Path, note: Note) -> Tree:
+    entries = sorted(folder.iterdir())
+    is_one_step = (folder / STEP_MARK).exists()
+    if (is_one_step or is_temporary(folder)) and is_unfinished(folder):
+        raise InputError(
+            f"{folder} is still being written, or its job was killed; give a finished step"
+        )
     if _is_orbax_tree(folder):
-        return _read_orbax(folder)
-    entries, own = sorted(folder.iterdir()), _own_files(folder)
-    is_one_step = (folder / "_CHECKPOINT_METADATA").exists()
-    steps = {entry: step for entry in entries if (step := _step(entry)) and not is_one_step}
-    items = [entry for entry in entries if _is_orbax_tree(entry) and entry not in steps]
-    inner = [x for x in entries if x.is_dir() and (x in steps or _holds_weights(x))]
+        return _read(folder, _read_orbax)
+    own, steps = _own_files(entries), {} if is_one_step else _steps(entries)
+    unfinished = list(filter(is_temporary, entries))
+    while steps and is_unfinished(next(reversed(steps)), list(steps)[:-1]):
+        unfinished.append(steps.popitem()[0])
+    folders = [x for x in entries if x not in unfinished and x.is_dir()]
+    items = [x for x in folders if x not in steps and _is_orbax_tree(x)]
+    inner = [x for x in folders if x in steps or _holds_weights(x)]
 
     def chosen(entry: Path, what: str) -> Tree:
         others = [x for x in dict.fromkeys([*own, *reversed(inner), *steps]) if x != entry]
         passed = f", and passing over {listing(x.name for x in others)}" if others else ""
         note(f"using {what}{entry}{passed}")
-        for remark in _recorded_quality(folder, list(steps)) if others else ():
+        if unfinished:
+            note(f"passing over what is still being written: {listing(x.name for x in unfinished)}")
+        for remark in recorded_quality(folder, list(steps)) if others else ():
             note(f"{remark}; for another step, give the path of its folder")
         return read_checkpoint(entry, note)
 
     if items and (is_one_step or not (own or steps)):
-        trees = {item.name: _read_orbax(item) for item in items}
+        trees = {item.name: _read(item, _read_orbax) for item in items}
         return trees if len(items) > 1 else trees[items[0].name]
     # An index says what the model is, whatever else lies beside it.
     candidates = list(filter(files.is_index, own)) or own
     if len(candidates) == 1 and not items:
         return chosen(candidates[0], "")
-    if not own and len({prefix for prefix, _ in steps.values()}) == 1:
-        return chosen(max(steps, key=steps.__getitem__), "the latest step, ")
+    if not own and len({step.prefix for step in steps.values()}) == 1:
+        return chosen(next(reversed(steps)), "the latest step, ")
     if not own and (legacy := _legacy_orbax(folder)):
-        return _read_legacy_orbax(legacy)
+        return _read(legacy.parent, lambda local: _read_legacy_orbax(local / legacy.name))
+    if unfinished and not (own or steps):
+        raise InputError(
+            f"{folder} holds no finished step, only {listing(x.name for x in unfinished)}; wait "
+            "until one is saved"
+        )
     names = listing(entry.name for entry in own + items or entries) or "nothing"
     raise InputError(
         f"{folder} is not one checkpoint: it holds {names}; "
@@ -123,32 +179,16 @@ def _read_folder(folder: Path, note: Note) -> Tree:
 
 
 def _holds_weights(folder: Path) -> bool:
-    marks = (*_ORBAX_MARKS, "_CHECKPOINT_METADATA")
-    return any(x.name in marks or x.suffix.lower() in SUFFIXES for x in folder.glob("*"))
-
-
-def _recorded_quality(folder: Path, steps: list[Path]) -> Iterator[str]:
-    """Orbax keeps each step's metrics but not how they rank; a Trainer keeps its best."""
-    records = ((step, step / "metrics" / "metrics") for step in sorted(steps, key=_step))  # type: ignore[arg-type]
-    metrics = {step.name: json.loads(file.read_bytes()) for step, file in records if file.is_file()}
-    for name in dict.fromkeys(k for x in metrics.values() if isinstance(x, dict) for k in x):
-        values = {s: x[name] for s, x in metrics.items() if isinstance(x.get(name), int | float)}
-        if len(set(values.values())) > 1:
-            low, high = (f(values, key=values.__getitem__) for f in (min, max))
-            yield (
-                f"by {name}, the best step is {low} if lower is better ({values[low]:g}), "
-                f"and {high} if higher is ({values[high]:g})"
-            )
-    for place in [folder, *sorted(steps, key=_step, reverse=True)]:  # type: ignore[arg-type]
-        if (state := place / "trainer_state.json").is_file():
-            if best := json.loads(state.read_bytes()).get("best_model_checkpoint"):
-                yield f"the trainer's best step is {Path(best).name}"
-            return
+    marks = (*_ORBAX_MARKS, STEP_MARK)
+    with contextlib.suppress(PermissionError):  # As on lost+found.
+        return any(x.name in marks or x.suffix.lower() in SUFFIXES for x in folder.iterdir())
+    return False
 
 
 def _legacy_orbax(folder: Path) -> Path | None:
     """Orbax once kept the tree in a msgpack file, alone or with a folder for each large array."""
-    return next(filter(Path.is_file, (folder / "checkpoint", folder / "default/checkpoint")), None)
+    places = folder / "checkpoint", folder / "default/checkpoint"
+    return next((place for place in places if place.is_file()), None)
 
 
 def _read_legacy_orbax(file: Path) -> Tree:
@@ -183,6 +223,13 @@ def _read_orbax(folder: Path) -> Tree:
         is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
         return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)
 
+    # ArraySave keeps its array in a folder with the name of an old checkpoint's msgpack file.
+    if (folder / "checkpoint").is_dir() and (folder / "_METADATA").exists():
+        layout = json.loads((folder / "_METADATA").read_bytes())["tree_metadata"]
+        if list(layout) == ["('checkpoint',)"]:
+            with ocp.Checkpointer(ocp.ArrayCheckpointHandler()) as checkpointer:
+                wanted = ocp.args.ArrayRestore(restore_args=ocp.RestoreArgs(np.ndarray))
+                return checkpointer.restore(folder.resolve(), args=wanted)
     with ocp.PyTreeCheckpointer() as checkpointer:
         layout = checkpointer.metadata(folder.resolve()).item_metadata.tree
         return checkpointer.restore(folder.resolve(), restore_args=jax.tree.map(as_numpy, layout))

@@ -131,8 +131,14 @@ def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
 
 def shards_of(index: Path) -> dict[str, Path]:
     """By weight, the file that holds it."""
-    mapping = json.loads(index.read_bytes())["weight_map"]
-    return {name: index.parent / shard for name, shard in mapping.items()}
+    text = index.read_bytes()
+    try:
+        shards = {name: Path(shard) for name, shard in json.loads(text)["weight_map"].items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InputError(
+            f"{index} is damaged, or has no weight_map; copy or save it again"
+        ) from None
+    return {name: index.parent / shard.as_posix() for name, shard in shards.items()}
 
 
 def _read_shards(index: Path) -> dict[str, Tree]:

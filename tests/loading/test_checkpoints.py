@@ -287,7 +287,7 @@ def test_a_checkpoint_replaces_the_weights_of_a_pair(tmp_path):
     ],
 )
 def test_random_weights_are_not_exported(found):
-    with pytest.raises(InputError, match="`params`"):
+    with pytest.raises(InputError, match=r"(`|--)params"):
         run(found)
 
 

@@ -17,7 +17,7 @@ from jax2tf.loading.adapters.base import (
     in_cells,
     method_call,
 )
-from jax2tf.loading.checkpoints import located
+from jax2tf.loading.checkpoints import located, on_disk
 from jax2tf.loading.request import (
     Request,
 )
@@ -53,7 +53,8 @@ class Keras(Adapter):
         path = request.checkpoint and located(request.checkpoint.path)
         try:
             if path and path.suffix.lower() in (".h5", ".keras"):
-                self._model.load_weights(str(path))
+                with on_disk(path) as local:
+                    self._model.load_weights(str(local))
             elif not path and isinstance(own_params, list | tuple):
                 self._model.set_weights(own_params)
             elif saved := request.saved(own_params):

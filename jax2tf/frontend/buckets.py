@@ -84,7 +84,7 @@ class Buckets:
                     lacking = [n for n, _ in _places(entry, dimension) if n not in self.pad_values]
                     raise InputError(
                         f"padding {dimension} needs a value for {lacking[0]} that the model "
-                        f"ignores: pad_values={{'{lacking[0]}': 0}}, or --pad-value {lacking[0]}=0"
+                        f"ignores: pad_values={{'{lacking[0]}': 0}}"
                     )
         for sizes in self.combinations(entry):
             if not constraints_hold(compat.constraints_of(entry.free_dims[0]), sizes):

@@ -10,6 +10,7 @@ from jax2tf.dims import Dim, Shape
 from jax2tf.errors import InputError
 from jax2tf.frontend import compat
 
+_BUT = ", but its size is"
 _RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 
 
@@ -29,6 +30,23 @@ class Axis(NamedTuple):
     label: str
     spec: Dim
     size: Any
+
+
+class Condition(NamedTuple):
+    """What a spec or a constraint asks of the inputs."""
+
+    # A bool, or a runtime's scalar.
+    holds: Any
+    # What is wrong if it does not hold, to be followed by the size.
+    message: str
+    size: Any
+    # The dimension, if the condition is only that it is not 0.
+    nonzero: str | None = None
+
+    @property
+    def broken(self) -> str:
+        """The message, for a runtime that cannot show the size."""
+        return f"an input does not fit: {re.sub(f'{_BUT}$|: .* has size$', '', self.message)}"
 
 
 class Sizes:
@@ -60,16 +78,16 @@ class Sizes:
         self._origins[name] = axis
         return True
 
-    def _conditions(self) -> Iterator[tuple[Any, str, Any]]:
+    def _conditions(self) -> Iterator[Condition]:
         for name, axis in self._origins.items():
             text = f"{axis.label} is declared as {axis.spec}, where {name} must be at least 1"
-            yield self.values[name] >= 1, f"{text}, but its size is", axis.size
+            yield Condition(self.values[name] >= 1, text + _BUT, axis.size, name)
         for axis in self._axes:
             if (origin := self._origins.get(str(axis.spec))) is not axis:
                 wanted = dims.evaluate(axis.spec, self.values, self._functions)
                 same = f", the size of {origin.label}" if origin else ""
-                text = f"{axis.label} is declared as {axis.spec}{same}, but its size is"
-                yield axis.size == wanted, text, axis.size
+                text = f"{axis.label} is declared as {axis.spec}{same}"
+                yield Condition(axis.size == wanted, text + _BUT, axis.size)
         for text, left, relation, right in self._constraints():
             if (names := dims.variables([left, right])) and set(names) <= set(self.values):
                 axis = self._origins[names[0]]
@@ -77,7 +95,7 @@ class Sizes:
                     dims.evaluate(side, self.values, self._functions) for side in (left, right)
                 )
                 message = f"the constraint {text} does not hold: {axis.label} has size"
-                yield _RELATIONS[relation](*sides), message, axis.size
+                yield Condition(_RELATIONS[relation](*sides), message, axis.size)
 
     def _constraints(self) -> Iterator[tuple[str, str, str, str]]:
         free = next((axis.spec for axis in self._axes if not dims.is_static(axis.spec)), None)
@@ -85,15 +103,23 @@ class Sizes:
             left, relation, right = _sides(text)
             yield text, left, relation, right
 
-    def check(self) -> list[tuple[Any, str, Any]]:
-        """Raise for what is known to be wrong. Returns the rest: a test, a message and a size."""
+    def check(self) -> list[Condition]:
+        """Raise for what is known to be wrong. Returns what only the runtime can tell."""
         pending = []
-        for holds, message, size in self._conditions():
-            if not isinstance(holds, bool):
-                pending.append((holds, message, size))
-            elif not holds:
-                raise InputError(f"{message} {size}")
+        for condition in self._conditions():
+            if not isinstance(condition.holds, bool):
+                pending.append(condition)
+            elif not condition.holds:
+                raise InputError(f"{condition.message} {condition.size}")
         return pending
+
+    def needed(self, outputs: Sequence[Shape]) -> list[Condition]:
+        """As `check`, but an empty batch may pass: with no rows, no output holds a wrong number."""
+        leading = {str(shape[0]) if shape else "" for shape in outputs}
+        batch = leading.pop() if len(leading) == 1 else ""
+        if batch not in self._origins or str(self._origins[batch].spec) != batch:
+            return self.check()
+        return [condition for condition in self.check() if condition.nonzero != batch]
 
 
 def axes_of(name: str, shape: Shape, sizes: Iterable[Any]) -> Iterator[Axis]:

@@ -11,16 +11,24 @@ import jax
 import numpy as np
 import tensorflow as tf
 
+from jax2tf.backends.tensorflow.checks import enforced
 from jax2tf.backends.tensorflow.compat import being_compiled, stop_recording
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor, TensorFlowTarget
-from jax2tf.backends.tensorflow.emit import Store, captured, emit, tensor_spec, weights
+from jax2tf.backends.tensorflow.emit import (
+    Checked,
+    Store,
+    captured,
+    emit_as_it_is,
+    tensor_spec,
+    weights,
+    with_failure,
+)
 from jax2tf.backends.tensorflow.native import NativeOptions, calls_tensorflow, native_graph
 from jax2tf.backends.tensorflow.sizes import run_checked
 from jax2tf.backends.tensorflow.targets import COMPILED
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import import_jaxpr, physical
 from jax2tf.interop import gradients
-from jax2tf.ir.graph import Graph
 from jax2tf.passes.pipeline import lower
 
 # A second derivative is several times its function's size, and slows every save and load.
@@ -65,27 +73,37 @@ class _SharedConstants:
 
 
 class Program:
-    """A jaxpr as a function of flat tensors. `names` label its leading inputs in messages."""
+    """A jaxpr as a function of flat tensors. `names` label its leading inputs in messages.
+
+    One that `reports_failure` returns the failure of its checks last, for its caller to enforce.
+    """
 
     def __init__(
-        self, jaxpr: compat.Jaxpr, names: Sequence[str], mode: Mode, store: Store | None = None
+        self,
+        jaxpr: compat.Jaxpr,
+        names: Sequence[str],
+        mode: Mode,
+        store: Store | None = None,
+        *,
+        reports_failure: bool = False,
     ) -> None:
+        self._reports_failure = reports_failure
         self.jaxpr, self.names, self.mode = jaxpr, names, mode
         shared = _SharedConstants()
         self.store, self._gradient_store = store or shared.forward, store or shared.backward
         self._saves_second_order = store is None
         self._x64 = compat.x64_is_on()
-        self._graphs: dict[TensorFlowTarget, Graph] = {}
+        self._graphs: dict[TensorFlowTarget, Checked] = {}
         self._by_shapes: dict[Hashable, ConcreteFunction] = {}
 
-    def graph(self, target: TensorFlowTarget) -> Graph:
+    def checked(self, target: TensorFlowTarget) -> Checked:
         if target not in self._graphs:
             with jax.enable_x64(self._x64):
                 if self.mode.native and not calls_tensorflow(self.jaxpr):
                     graph = native_graph(self.jaxpr, self.mode.native)
                 else:
                     graph = lower(import_jaxpr(self.jaxpr), target, optimise=self.mode.optimise)
-            self._graphs[target] = graph
+            self._graphs[target] = with_failure(graph)
         return self._graphs[target]
 
     def _forward(self, *tensors: Tensor) -> list[Tensor]:
@@ -95,9 +113,11 @@ class Program:
         shapes = [physical(aval)[0] for aval in self.jaxpr.in_avals]
 
         def run(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
-            return emit(self.graph(target), inputs, target, sizes, self.store)
+            graph, messages = self.checked(target)
+            results = emit_as_it_is(graph, inputs, target, sizes, self.store)
+            return results if self._reports_failure else enforced(results, messages)
 
-        return run_checked(self.names, shapes, tensors, target, run)
+        return run_checked(self.names, shapes, tensors, run)
 
     def _forward_now(self, *tensors: Tensor) -> list[Tensor]:
         if (shapes := tuple(x.shape for x in tensors)) not in self._by_shapes:
@@ -115,9 +135,9 @@ class Program:
 
     def store_constants(self) -> None:
         """Hand the weights of the function and of its gradient to the store ahead of tracing."""
-        graphs = [self.graph(self.mode.target)]
+        graphs = [self.checked(self.mode.target).graph]
         with contextlib.suppress(*gradients.NO_GRADIENT):
-            graphs.append(self._backward.graph(self.mode.target))
+            graphs.append(self._backward.checked(self.mode.target).graph)
         for graph in graphs:
             for _, array in weights(graph, self.mode.target):
                 self.store(array)

@@ -151,6 +151,7 @@ _FUNCTIONS: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
     "arg_extreme": lambda x, axis, largest: (np.argmax if largest else np.argmin)(x, axis),
     "bitcast_convert_type": lambda x, new_dtype: x.view(new_dtype),
     "dim_as_value": lambda dim: dim,
+    "check": lambda failed, code, messages: [],
 }
 # These take the result's shape first.
 _TO_SHAPE: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {

@@ -125,10 +125,11 @@ def positive_by_equinox(_, x):
 
 @pytest.mark.parametrize("fn", [positive_by_checkify, positive_by_equinox])
 @pytest.mark.parametrize("to", ["savedmodel", needing("tflite")])
-def test_a_check_is_an_assertion_or_is_dropped_with_a_warning(fn, to, tmp_path):
+def test_a_check_is_kept(fn, to, tmp_path):
     report = jax2tf.export(fn, None, tmp_path / "m", inputs=INPUTS, to=to)
     assert report.verified
-    assert any("must be positive" in text for text in report.warnings) == (to == "tflite")
+    assert not any("must be positive" in text for text in report.warnings)
+    assert ("GATHER_ND" if to == "tflite" else "Assert") in report.op_counts
     if to == "savedmodel":
         with pytest.raises(tf.errors.InvalidArgumentError, match="must be positive"):
             tf.saved_model.load(report.path)(-abs(X))

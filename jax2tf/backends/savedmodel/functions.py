@@ -1,5 +1,6 @@
 """Entries as TensorFlow functions, and the object that a SavedModel is saved from."""
 
+import functools
 import re
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
@@ -14,13 +15,15 @@ from jax2tf.backends.savedmodel.files import Weights, read
 from jax2tf.backends.savedmodel.processing import narrowed, structured
 from jax2tf.backends.savedmodel.state import Body, HeldState
 from jax2tf.backends.tensorflow import compat as tf_compat
+from jax2tf.backends.tensorflow.checks import enforced
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Function, Tensor, TensorFlowTarget
 from jax2tf.backends.tensorflow.emit import (
     LARGEST_INLINE_CONSTANT,
     Store,
-    emit,
+    emit_as_it_is,
     tensor_specs,
     weights,
+    with_failure,
 )
 from jax2tf.backends.tensorflow.sizes import run_checked, sizes_of
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
@@ -47,10 +50,12 @@ class Core(NamedTuple):
     advice: tuple[str, ...] = ()
 
 
-def _checked(entry: Entry, target: TensorFlowTarget, body: Body) -> Body:
-    """Shapes are checked out here, since XLA would ignore the assertions."""
+def _checked(entry: Entry, body: Body, messages: Sequence[str]) -> Body:
+    """Shapes and the model's failure are checked out here, since XLA would ignore assertions."""
     names, shapes = list(entry.inputs), entry.input_shapes
-    return lambda *inputs: run_checked(names, shapes, inputs, target, lambda xs, _: body(*xs))
+    return lambda *inputs: run_checked(
+        names, shapes, inputs, lambda xs, _: enforced(body(*xs), messages)
+    )
 
 
 def _worth_packing(graph: Graph, target: TensorFlowTarget) -> dict[int, np.ndarray]:
@@ -92,15 +97,20 @@ def frozen_body(
     if isinstance(store, Weights):
         inline = _worth_packing(graph, target) if store.alone else {}
         variables = _moved_to_variables(graph, target, store, inline)
+    graph, messages = with_failure(graph)
+    around = functools.partial(state.around, may_fail=bool(messages))
 
     def stored(array: np.ndarray) -> Tensor:
         return tf.constant(array) if id(array) in inline else store(array)
 
     def run(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
-        return emit(graph, [*inputs, *(read(*each) for each in variables)], target, sizes, stored)
+        arguments = [*inputs, *(read(*each) for each in variables)]
+        return emit_as_it_is(graph, arguments, target, sizes, stored)
+
+    def body(*inputs: Tensor) -> list[Tensor]:
+        return enforced(around(lambda *xs: run_checked(names, shapes, xs, run))(*inputs), messages)
 
     if not compile:
-        body = state.around(lambda *inputs: run_checked(names, shapes, inputs, target, run))
         if not inline:
             return Core(body)
         # Traced once, since each trace would hold the weights again.
@@ -112,11 +122,11 @@ def frozen_body(
             tf.function(body, input_signature=specs, autograph=False).get_concrete_function()
         )
     compiled = tf.function(
-        state.around(lambda *inputs: run(inputs, sizes_of(names, shapes, inputs).values)),
+        around(lambda *inputs: run(inputs, sizes_of(names, shapes, inputs).values)),
         jit_compile=True,
         autograph=False,
     )
-    return Core(_checked(entry, target, compiled), compiled)
+    return Core(_checked(entry, compiled, messages), compiled)
 
 
 def without_gradient(body: Body) -> Body:
@@ -171,9 +181,11 @@ def trainable_body(
     compile: bool,
 ) -> Core:
     jaxpr, closed_over = _with_weights_as_arguments(entry.jaxpr)
-    program = Program(jaxpr, list(entry.inputs), Mode(target), store)
+    program = Program(jaxpr, list(entry.inputs), Mode(target), store, reports_failure=True)
     # Now, so that every constant is a tracked variable by the time that saving traces gradients.
     program.store_constants()
+    messages = program.checked(target).messages
+    around = functools.partial(state.around, may_fail=bool(messages))
 
     # A compiled function is given these as arguments, since a GPU's cannot read them.
     on_host = [i for i, variable in enumerate(variables) if variable.dtype == tf.int32]
@@ -181,16 +193,16 @@ def trainable_body(
     def run(integers: Sequence[Tensor], *inputs: Tensor) -> list[Tensor]:
         given = dict(zip(on_host, integers))
         values = [tf.convert_to_tensor(given.get(i, x)) for i, x in enumerate(variables)]
-        return state.around(lambda *xs: program(*xs, *values, *map(store, closed_over)))(*inputs)
+        return around(lambda *xs: program(*xs, *values, *map(store, closed_over)))(*inputs)
 
     if not compile:
-        return Core(lambda *inputs: run([], *inputs))
+        return Core(lambda *inputs: enforced(run([], *inputs), messages))
     compiled = tf.function(run, jit_compile=True, autograph=False)
 
     def call(*inputs: Tensor) -> list[Tensor]:
         return compiled([tf.convert_to_tensor(variables[i]) for i in on_host], *inputs)
 
-    return Core(_checked(entry, target, call), compiled)
+    return Core(_checked(entry, call, messages), compiled)
 
 
 def flat_function(entry: Entry, ports: Ports, body: Body) -> Function:

@@ -9,7 +9,6 @@ from jax2tf import dims
 from jax2tf.backends.savedmodel.state import Body
 from jax2tf.backends.tensorflow.context import ON_TENSORS, Tensor
 from jax2tf.backends.tensorflow.sizes import run_checked
-from jax2tf.backends.tensorflow.targets import TENSORFLOW
 from jax2tf.dims import Shape
 from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.entry import Entry
@@ -48,7 +47,7 @@ def in_buckets(entry: Entry, buckets: Buckets, body: Body) -> Body:
         return [cut(y, shape, sizes) for y, (shape, _) in zip(results, entry.outputs.values())]
 
     # Checked first, since inputs that disagree on a size could agree once they are padded.
-    return lambda *inputs: run_checked(names, shapes, inputs, TENSORFLOW, run)
+    return lambda *inputs: run_checked(names, shapes, inputs, run)
 
 
 def _bucket(size: int | Tensor, choices: Sequence[int]) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from jax2tf.backends.savedmodel import files
+from jax2tf.backends.tensorflow.checks import PASSED, chosen
 from jax2tf.backends.tensorflow.context import Tensor
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
 from jax2tf.frontend.state import State
@@ -20,19 +21,24 @@ class HeldState:
         self._dtypes = [x.dtype for x in arrays.values()]
         self.variables = [files.device_variable(x, name) for name, x in arrays.items()]
 
-    def around(self, body: Body) -> Body:
-        """From a body that takes and returns the state last, to one without it."""
+    def around(self, body: Body, *, may_fail: bool = False) -> Body:
+        """From a body that takes and returns the state last, to one without it.
+
+        If it `may_fail`, its failure follows the state, and stays the last result.
+        """
         if not (count := len(self.variables)):
             return body
 
         def run(*inputs: Tensor) -> list[Tensor]:
             before = list(map(files.read, self.variables, self._dtypes))
             results = body(*inputs, *before)
+            end = len(results) - may_fail
             # After the outputs, so that a call which fails leaves the state as it was.
             with tf.control_dependencies(results):
-                for variable, old, new in zip(self.variables, before, results[-count:]):
+                for variable, old, new in zip(self.variables, before, results[end - count : end]):
                     if new is not old:
-                        variable.assign(files.as_dtype(new, variable.dtype), read_value=False)
-            return results[:-count]
+                        kept = chosen(tf.equal(results[-1], PASSED), new, old) if may_fail else new
+                        variable.assign(files.as_dtype(kept, variable.dtype), read_value=False)
+            return results[: end - count] + results[end:]
 
         return run

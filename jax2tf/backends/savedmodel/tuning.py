@@ -19,6 +19,7 @@ from jax2tf.backends.tensorflow.targets import COMPILED, XLA, plain_tensorflow
 from jax2tf.errors import UnsupportedError
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
+from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.made_up import random_feeds, two_sizes
 from jax2tf.frontend.sizes import constraints_hold
@@ -33,6 +34,9 @@ def _typical_inputs(entry: Entry, samples: Sequence[Sample]) -> list[Feeds]:
     """The user's examples; failing those, a small and a larger batch."""
     if given := [sample.feeds for sample in samples if sample.given_by_user]:
         return given[:3]
+    # Other inputs might fail a check, or keep a loop from ending.
+    if samples and any(node.op in ("check", "while") for node in import_jaxpr(entry.jaxpr).walk()):
+        return [sample.feeds for sample in samples[:2]]
     if not (free := entry.free_dims):
         return [random_feeds(entry, {}, 0, gentle=True)]
     leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
@@ -78,7 +82,7 @@ def fastest(
             body = plan.core(entry, variables, weights, state).body
             model = functions.flat_function(entry, ports, body)
             for tensors in inputs:
-                model(*tensors)
+                _milliseconds(model, tensors)
             models[name] = model
         except (UnsupportedError, tf.errors.OpError) as error:
             failures.append(error)
@@ -118,6 +122,11 @@ def typical_times(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
 
 def _milliseconds(model: tf.types.experimental.Callable, tensors: Sequence[tf.Tensor]) -> float:
     start = time.perf_counter()
-    for output in model(*tensors).values():
-        output.numpy()  # Waits for an accelerator to finish.
+    try:
+        for output in model(*tensors).values():
+            output.numpy()  # Waits for an accelerator to finish.
+    except tf.errors.InvalidArgumentError as error:
+        # So many calls may fill a cache that the model checks. It fails at the end of its work.
+        if "assertion failed" not in error.message:
+            raise
     return 1e3 * (time.perf_counter() - start)

@@ -1,11 +1,17 @@
 """Making a graph fail, with a message, at run time."""
 
 import re
+from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
+from jax2tf import dtypes
 from jax2tf.backends.tensorflow.compat import being_compiled
 from jax2tf.backends.tensorflow.context import Tensor
+
+# In place of the number of a check that failed.
+PASSED = -1
 
 
 def require(holds: Tensor, message: str, size: Tensor | None = None) -> tf.Operation:
@@ -19,6 +25,41 @@ def fail(message: str) -> tf.Operation:
     never = tf.raw_ops.PlaceholderWithDefault(input=False, shape=[])
     with tf.control_dependencies([_assertion(never, message, None)]):
         return _shape_check(never, message, None)
+
+
+def assert_passed(failure: Tensor, messages: Sequence[str]) -> list[tf.Operation]:
+    """Ops that fail unless `failure` is PASSED; otherwise it is the place of a message."""
+    if being_compiled():
+        return []
+    # One for each message: XLA, should it compile the graph later, cannot pick among strings.
+    return [_assertion(tf.not_equal(failure, n), text, None) for n, text in enumerate(messages)]
+
+
+def enforced(results: Sequence[Tensor], messages: Sequence[str]) -> list[Tensor]:
+    """The results before the last, which is the failure. With no messages, there is no failure.
+
+    XLA ignores assertions, and a caller may compile any graph, so a failure also voids the results.
+    """
+    if not messages:
+        return list(results)
+    *outputs, failure = results
+    with tf.control_dependencies(assert_passed(failure, messages)):
+        passed = tf.equal(failure, PASSED)
+    return [chosen(passed, y, tf.constant(_void(y.dtype))) for y in outputs]
+
+
+def chosen(which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    if np.dtype(yes.dtype.as_numpy_dtype) in dtypes.FLOAT8:  # These have no kernel.
+        return tf.cast(tf.where(which, *(tf.cast(x, tf.float32) for x in (yes, no))), yes.dtype)
+    return tf.where(which, yes, no)
+
+
+def _void(dtype: tf.DType) -> np.ndarray:
+    """NaN; for integers and booleans, what JAX reads beyond the end of an array."""
+    kind = np.dtype(dtype.as_numpy_dtype)
+    if dtypes.is_inexact(kind):
+        return np.array(np.nan, kind)
+    return dtypes.extreme(kind, highest=kind.kind != "i")
 
 
 def _assertion(holds: Tensor, message: str, size: Tensor | None) -> tf.Operation:

@@ -49,6 +49,8 @@ class Context:
         self.target, self.sizes, self._run = target, sizes, run
         # Tensors made so far, by value, dimension or shape. A region sees those around it.
         self.known: ChainMap[Hashable, Tensor] = ChainMap() if known is None else known
+        # The ops that the next node has to wait for.
+        self.awaited: list[tf.Operation] = []
 
     @property
     def result(self) -> Value:

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from jax2tf.backends.tensorflow.checks import PASSED, enforced
 from jax2tf.backends.tensorflow.context import Context, Tensor, TensorFlowTarget
 from jax2tf.dims import Shape, is_static
 from jax2tf.frontend.source import scope_of
-from jax2tf.ir.builder import Result
+from jax2tf.ir.builder import Builder, Result
 from jax2tf.ir.extensions import USERS_RULES
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Target
+from jax2tf.passes.checks import gather_checks, has_checks
 
 # In bytes. Larger constants count as weights, and are kept out of the graph's own definition.
 LARGEST_INLINE_CONSTANT = 1024
@@ -36,6 +39,36 @@ def emit(
     store: Store = captured,
 ) -> list[Tensor]:
     """`sizes` gives each free dimension, and `store` turns a weight into a tensor."""
+    checked = with_failure(graph)
+    return enforced(emit_as_it_is(checked.graph, arguments, target, sizes, store), checked.messages)
+
+
+class Checked(NamedTuple):
+    """If there are messages, the graph's last output is the place of one, or PASSED."""
+
+    graph: Graph
+    messages: tuple[str, ...] = ()
+
+
+def with_failure(graph: Graph) -> Checked:
+    """A graph that reports a failed check, and leaves the failing to its caller."""
+    if not has_checks(graph):
+        return Checked(graph)
+    *nodes, check = gather_checks(graph).nodes
+    b = Builder()
+    failure = b.op("select", *check.inputs, b.constant(PASSED, np.int32))
+    reporting = Graph(graph.inputs, nodes + b.finish([], []).nodes, [*graph.outputs, failure])
+    return Checked(reporting, tuple(text for _, text in check.params["messages"]))
+
+
+def emit_as_it_is(
+    graph: Graph,
+    arguments: Sequence[Tensor],
+    target: TensorFlowTarget,
+    sizes: Mapping[str, int | Tensor],
+    store: Store,
+) -> list[Tensor]:
+    """As `emit`, of a graph whose checks have been gathered."""
     ctx = Context(target, sizes, _run)
     for value, array in weights(graph, target):
         ctx.known[value] = store(array)
@@ -74,10 +107,13 @@ def _run(ctx: Context, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor
     for node in graph.nodes:
         users = next(USERS_RULES.matching(node, ctx.target), None)
         rule = users or next(ctx.target.rules.matching(node, ctx.target))
-        ctx.node = node
+        ctx.node, awaited, ctx.awaited = node, ctx.awaited, []
         # With the slash at its end a scope is entered again, and gets no new number.
         with (
-            tf.name_scope(f"{outer}{scope}/") if (scope := scope_of(node.source)) else nullcontext()
+            tf.name_scope(f"{outer}{scope}/")
+            if (scope := scope_of(node.source))
+            else nullcontext(),
+            tf.control_dependencies(awaited) if awaited else nullcontext(),
         ):
             results = rule(ctx, *map(read, node.inputs), **node.params)
         bind(node.outputs, results if isinstance(results, list | tuple) else [results])

@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.checks import require
-from jax2tf.backends.tensorflow.context import ON_TENSORS, Tensor, TensorFlowTarget
+from jax2tf.backends.tensorflow.context import ON_TENSORS, Tensor
 from jax2tf.dims import Shape
 from jax2tf.frontend.sizes import Sizes, axes_of
+
+# From the inputs and the dynamic dimensions, to the outputs.
+Run = Callable[[Sequence[Tensor], Mapping[str, int | Tensor]], list[Tensor]]
 
 
 def sizes_of(names: Sequence[str], shapes: Sequence[Shape], tensors: Sequence[Tensor]) -> Sizes:
@@ -27,27 +30,31 @@ def run_checked(
     names: Sequence[str],
     shapes: Sequence[Shape],
     tensors: Sequence[Tensor],
-    target: TensorFlowTarget,
-    run: Callable[[Sequence[Tensor], Mapping[str, int | Tensor]], list[Tensor]],
+    run: Run,
 ) -> list[Tensor]:
     """Call `run(tensors, free dimensions)` so that it computes only on inputs that fit."""
     sizes = sizes_of(names, shapes, tensors)
-    values, pending = (
-        sizes.values,
-        [
-            (
-                tf.rank(x) == len(shape),
-                f"{name} is declared with rank {len(shape)}, but it has",
-                tf.rank(x),
-            )
-            for name, shape, x in zip(names, shapes, tensors)
-            if x.shape.rank is None
-        ]
-        + sizes.check(),
-    )
-    if not (pending and target.has("check")):
+    checks = [
+        require(
+            tf.rank(x) == len(shape),
+            f"{name} is declared with rank {len(shape)}, but it has",
+            tf.rank(x),
+        )
+        for name, shape, x in zip(names, shapes, tensors)
+        if x.shape.rank is None
+    ]
+    checks += [require(each.holds, each.message, each.size) for each in sizes.check()]
+    return run_after(checks, tensors, sizes.values, run)
+
+
+def run_after(
+    checks: Sequence[tf.Operation],
+    tensors: Sequence[Tensor],
+    values: Mapping[str, int | Tensor],
+    run: Run,
+) -> list[Tensor]:
+    if not checks:
         return run(tensors, values)
-    checks = [require(*condition) for condition in pending]
     with tf.control_dependencies(checks):
         values = {k: n if isinstance(n, int) else tf.identity(n) for k, n in values.items()}
         tensors = [x if x.shape.is_fully_defined() else tf.identity(x) for x in tensors]

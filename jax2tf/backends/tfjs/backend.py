@@ -9,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.interface import QuantisingBackend, Runtime, Samples, Settings, Written
+from jax2tf.backends.tensorflow.checks import PASSED
 from jax2tf.backends.tensorflow.context import Tensor, TensorFlowTarget
-from jax2tf.backends.tensorflow.emit import emit, tensor_specs
-from jax2tf.backends.tensorflow.sizes import sizes_of
+from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, with_failure
+from jax2tf.backends.tensorflow.sizes import run_after, sizes_of
 from jax2tf.backends.tfjs import runtime, webgl, writer
+from jax2tf.backends.tfjs.checks import require
 from jax2tf.backends.tfjs.target import OPS, TARGET
 from jax2tf.backends.tfjs.weights import fingerprint
 from jax2tf.errors import ExportError
@@ -42,10 +44,21 @@ class Tfjs(QuantisingBackend):
             weights[tensor.op.name] = array
             return tensor
 
+        def model(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
+            graph, messages = with_failure(graphs.pop())
+            results = emit_as_it_is(graph, inputs, self.target, sizes, stand_in)
+            if not messages:
+                return results
+            *outputs, failure = results
+            check = require(tf.equal(failure, PASSED), messages, tf.maximum(failure, 0))
+            with tf.control_dependencies([check]):
+                return list(map(tf.identity, outputs))
+
         def run(*inputs: Tensor) -> dict[str, Tensor]:
             sizes = sizes_of([*entry.inputs], entry.input_shapes, inputs)
-            outputs = emit(graphs.pop(), inputs, self.target, sizes.values, stand_in)
-            return dict(zip(entry.outputs, outputs))
+            conditions = sizes.needed([shape for shape, _ in entry.outputs.values()])
+            checks = [require(each.holds, [each.broken]) for each in conditions]
+            return dict(zip(entry.outputs, run_after(checks, inputs, sizes.values, model)))
 
         specs = tensor_specs(self.ports(entry).inputs)
         function = tf.function(run, specs, autograph=False).get_concrete_function()

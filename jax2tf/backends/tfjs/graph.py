@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.op_names import CALLS
+from jax2tf.backends.tfjs.checks import STAND_IN
 from jax2tf.errors import ExportError
 from jax2tf.ir import arrays
 
@@ -117,7 +118,7 @@ def read(
 
 
 class _Reader:
-    """Inlines calls, drops copies and control edges, and keeps one node per distinct constant."""
+    """Inlines calls, drops needless copies and edges, and keeps one node per distinct constant."""
 
     def __init__(self, graph: tf.Graph) -> None:
         definition = graph.as_graph_def()
@@ -129,7 +130,9 @@ class _Reader:
 
     def constant(self, value: np.ndarray) -> Value:
         # Small ones are shared too: TF.js walks over all weights on each step of a loop.
-        array = to_storage(np.asarray(value), "a constant")
+        if (array := np.asarray(value)).dtype == object:  # The messages of checks.
+            return Value(Node("Const", constant=array))
+        array = to_storage(array, "a constant")
         key = (array.dtype, array.shape, arrays.digest(array))
         return Value(self._constants.setdefault(key, Node("Const", constant=array)))
 
@@ -140,7 +143,11 @@ class _Reader:
         outputs = {name: [value] for name, value in bound.items()}
 
         def operands(name: str) -> list[str]:
-            return [text for text in by_name[name].input if not text.startswith("^")]
+            """A copy that waits for checks has them as further operands."""
+            texts = by_name[name].input
+            waits = [x[1:] for x in texts if x.startswith("^") and by_name[name].op == "Identity"]
+            checks = [x for x in waits if x in by_name and by_name[x].op == STAND_IN]
+            return [text for text in texts if not text.startswith("^")] + checks
 
         def producers(texts: Sequence[str]) -> list[str]:
             return [text.partition(":")[0] for text in texts]
@@ -161,6 +168,10 @@ class _Reader:
         op = definition.op
         if op == "Const":
             return [self.constant(tf.make_ndarray(definition.attr["value"].tensor))]
+        if op == STAND_IN:
+            return [Value(Node("Reshape", [self.constant(np.zeros((), np.float32)), inputs[1]]))]
+        if op == "Identity" and len(inputs) > 1:
+            return [Value(Node(op, inputs))]
         if op in _COPIES:
             return inputs
         if op in CALLS or op in self._library:

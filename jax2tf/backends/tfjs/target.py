@@ -30,7 +30,7 @@ def _pads_exactly(node: Node, target: Target) -> bool:
 TARGET = TensorFlowTarget(
     name="TF.js",
     kernels=kernels(
-        (f"{STRUCTURE} transpose broadcast concatenate slice slice_at take", _ALL),
+        (f"{STRUCTURE} check transpose broadcast concatenate slice slice_at take", _ALL),
         ("split rev select pad_edges set_rows segment_sum eq ne lt le gt ge add sub", _NUMBERS),
         ("maximum minimum largest smallest reduce_sum cumsum arg_extreme top", _NUMBERS),
         ("and or xor not reduce_and reduce_or", dtypes.BOOLS),

@@ -30,20 +30,30 @@ function transfer(move, file, bytes, position) {
 // A whole weight at a time: TF.js copies all that it has of one whenever more arrives.
 function stream(tf, shards, specs) {
   const widths = { uint8: 1, uint16: 2, float16: 2 };
-  const sizes = specs.map(({ shape, dtype, quantization }) => tf.util.sizeFromShape(shape) * (widths[quantization?.dtype] ?? tf.util.bytesPerElement(dtype)));
+  const pending = [...specs];
   let position = 0;
-  function pull(controller) {
-    if (!sizes.length) return controller.close();
-    makeRoom(3 * sizes[0]);
-    const weight = new Uint8Array(sizes.shift());
-    for (let rest = weight; rest.length; ) {
+  function read(size) {
+    makeRoom(3 * size);
+    const bytes = new Uint8Array(size);
+    for (let rest = bytes; rest.length; ) {
       const file = fs.openSync(shards[0]);
       const count = transfer(fs.readSync, file, rest, position);
       fs.closeSync(file);
       [rest, position] = [rest.subarray(count), count < rest.length ? 0 : position + count];
       if (rest.length) shards.shift();
     }
-    controller.enqueue(weight);
+    return bytes;
+  }
+  function pull(controller) {
+    if (!pending.length) return controller.close();
+    const { shape, dtype, quantization } = pending.shift();
+    const count = tf.util.sizeFromShape(shape);
+    if (dtype !== "string") return controller.enqueue(read(count * (widths[quantization?.dtype] ?? tf.util.bytesPerElement(dtype))));
+    for (let i = 0; i < count; i++) {
+      const length = read(4);
+      controller.enqueue(length);
+      controller.enqueue(read(new DataView(length.buffer).getUint32(0, true)));
+    }
   }
   return new ReadableStream({ pull }, { highWaterMark: 0 });
 }

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -80,10 +81,26 @@ def write(
             "library": {"function": [_function(body, names) for body in bodies[:-1]]},
             "versions": {"producer": versions.producer, "minConsumer": versions.min_consumer},
         },
-        "weightsManifest": weights.write(arrays, path, narrowed or {}),
+        "weightsManifest": _manifest(arrays, path, narrowed or {}),
     }
     (path / "model.json").write_text(json.dumps(model, separators=(",", ":")), encoding="utf-8")
     return dict(Counter(n.op for n in nodes if n.op not in ("Const", "Identity")).most_common())
+
+
+def _manifest(
+    arrays: Mapping[str, np.ndarray], path: Path, narrowed: Mapping[Hashable, str]
+) -> list[dict[str, Any]]:
+    """Writes the weights. A string is stored as its length in four bytes, and then its UTF-8."""
+    texts = {name: x for name, x in arrays.items() if x.dtype == object}
+    encoded = {
+        name: np.frombuffer(b"".join(len(s).to_bytes(4, "little") + s for s in x), np.uint8)
+        for name, x in texts.items()
+    }
+    manifest: list[dict[str, Any]] = weights.write({**arrays, **encoded}, path, narrowed)
+    for entry in manifest[0]["weights"]:
+        if entry["name"] in texts:
+            entry |= {"dtype": "string", "shape": [len(texts[entry["name"]])]}
+    return manifest
 
 
 class _Names(dict[Node | Body, str]):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax2tf import dims, dtypes
+from jax2tf.backends.tflite.checks import prune_but_for_checks
 from jax2tf.backends.tflite.model import Operator, Option, Subgraph, Tensor, constant
 from jax2tf.dims import Dim, Shape
 from jax2tf.ir.graph import Graph, Node, Value
@@ -117,7 +118,7 @@ class Context:
             stays = in_place and subgraph.inputs[place] is x
             is_own = x in self.producers and x not in subgraph.outputs
             subgraph.outputs.append(x if stays or is_own else self.reshape(x, x.shape, copy=True))
-        subgraph.prune()
+        prune_but_for_checks(subgraph)
         return subgraph
 
     def reshape(self, x: Tensor, shape: Shape, *, copy: bool = False) -> Tensor:
@@ -181,7 +182,8 @@ class Context:
 def _arithmetic(code: str, a: Size | int, b: Size | int) -> Size:
     ctx = next(x.ctx for x in (a, b) if isinstance(x, Size))
     operands = (x.tensor if isinstance(x, Size) else ctx.size(x) for x in (a, b))
-    return Size(ctx, ctx.step(code, *operands, shape=(1,)))
+    dtype = dtypes.BOOL if code.endswith("EQUAL") else dtypes.INT32
+    return Size(ctx, ctx.step(code, *operands, shape=(1,), dtype=dtype))
 
 
 def _method(code: str, *, reflected: bool = False) -> Callable[[Size, Size | int], Size]:
@@ -199,6 +201,9 @@ class Size:
     __mul__ = __rmul__ = _method("MUL")
     __sub__, __rsub__ = _method("SUB"), _method("SUB", reflected=True)
     __floordiv__, __rfloordiv__ = _method("FLOOR_DIV"), _method("FLOOR_DIV", reflected=True)
+    # These give booleans.
+    __ge__, __le__ = _method("GREATER_EQUAL"), _method("LESS_EQUAL")
+    __eq__ = _method("EQUAL")  # type: ignore[assignment]
 
 
 ON_SIZES: dims.Functions = {

@@ -4,13 +4,18 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jax2tf.backends.tflite.checks import is_check, prune_but_for_checks
 from jax2tf.backends.tflite.model import RESOURCE, Operator, Signature, Subgraph, Tensor, constant
+
+# The name of a variable that nothing reads. No part of a state has a space in its name.
+_CHECKED = "checks passed"
 
 
 def hold(signature: Signature, pairs: Mapping[str, str], initialiser: Subgraph | None) -> Signature:
     """`pairs` gives each input that is a part of the state the output that is its new value.
 
     Reading and assigning each copy a part, so they stand beside its uses, while it is in the cache.
+    But nothing is assigned before the last check, so that a call which fails changes nothing.
     """
     subgraph = signature.subgraph
     inputs = dict(zip(signature.inputs, subgraph.inputs))
@@ -22,17 +27,23 @@ def hold(signature: Signature, pairs: Mapping[str, str], initialiser: Subgraph |
         if producers[y].code == "RESHAPE" and old.get(producers[y].inputs[0]) == name:  # type: ignore[arg-type]
             del new[y]
     subgraph.outputs = [*outputs.values(), *new]
-    subgraph.prune()
+    prune_but_for_checks(subgraph)
     used = {x for operator in subgraph.operators for x in operator.inputs}
     unread = {name: x for x, name in old.items() if x in used}
     variables = _Variables(initialiser)
+    checks, waiting = [*filter(is_check, subgraph.operators)], list[Tensor]()
     for operator in subgraph.operators:
-        assigned = [y for y in operator.outputs if y in new]
+        waiting += [y for y in operator.outputs if y in new]
+        checks = [check for check in checks if check is not operator]
+        assigned, waiting = ([], waiting) if checks else (waiting, [])
         wanted = [old[x] for x in operator.inputs if x in old] + [new[y] for y in assigned]
         for name in wanted:
             if name in unread:
                 variables.read(name, unread.pop(name))
         variables.operators.append(operator)
+        if is_check(operator):
+            # A delegate reorders operators, except those on variables.
+            variables.assign(_CHECKED, operator.outputs[0])
         for y in assigned:
             variables.assign(new[y], y)
     subgraph.inputs, subgraph.outputs = [*inputs.values()], [*outputs.values()]

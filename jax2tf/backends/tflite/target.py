@@ -50,7 +50,7 @@ def _from_tensorflow(node: Node, target: Target) -> Callable[..., Tree] | None:
 TARGET = Target(
     name="TFLite",
     kernels=kernels(
-        ("reshape cast small_mul range dim_as_value if while", _ALL),
+        ("reshape cast small_mul range dim_as_value if while check", _ALL),
         ("transpose broadcast concatenate slice slice_at update_slice take select eq ne", _ALL),
         ("split rev pad_edges segment_sum lt le gt ge add sub mul neg", _NUMBERS),
         ("maximum minimum largest smallest reduce_sum cumsum top", _NUMBERS),

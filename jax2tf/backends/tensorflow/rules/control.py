@@ -9,13 +9,13 @@ import jax
 import tensorflow as tf
 from jax.tree_util import PyTreeDef
 
+from jax2tf.backends.tensorflow.checks import PASSED, assert_passed
 from jax2tf.backends.tensorflow.compat import being_compiled
 from jax2tf.backends.tensorflow.context import Context, Tensor
 from jax2tf.dims import Shape
 from jax2tf.frontend import notices
 from jax2tf.ir import ops
 from jax2tf.ir.table import Table
-from jax2tf.passes.effects import check_text
 
 RULES = Table()
 rule = RULES.add
@@ -59,14 +59,8 @@ def rng_uniform(ctx: Context, low: Tensor, high: Tensor, *, shape: Shape) -> Ten
 def check(
     ctx: Context, failed: Tensor, code: Tensor, *, messages: Sequence[tuple[int, str]]
 ) -> list[Tensor]:
-    if being_compiled():
-        notices.warn(
-            f"{check_text(ctx.node)} at {ctx.node.source} is left out: XLA ignores assertions"
-        )
-        return []
-    codes, texts = zip(*messages or [(0, "a check of the model's failed")])
-    message = tf.gather(texts, tf.argmax(tf.equal(codes, code)))
-    tf.raw_ops.Assert(condition=tf.logical_not(failed), data=[message])
+    """One that cannot wait for the graph's end, where it is made again."""
+    ctx.awaited = assert_passed(tf.where(failed, code, PASSED), [text for _, text in messages])
     return []
 
 

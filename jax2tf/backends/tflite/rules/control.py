@@ -1,5 +1,8 @@
-"""Loops and branches."""
+"""Loops, branches and checks."""
 
+from collections.abc import Sequence
+
+from jax2tf.backends.tflite.checks import failing_if
 from jax2tf.backends.tflite.context import Context
 from jax2tf.backends.tflite.model import Tensor
 from jax2tf.ir.table import Table
@@ -38,3 +41,13 @@ def while_(ctx: Context, *state: Tensor) -> list[Tensor]:
     body.subgraph.outputs += body.subgraph.inputs[len(state) :]
     outputs = ctx.result_tensors() + [Tensor(x.shape, x.dtype) for x in captured]
     return ctx.add("WHILE", [*state, *captured], outputs, **regions)[: len(state)]
+
+
+@rule("check")
+def check(
+    ctx: Context, failed: Tensor, code: Tensor, *, messages: Sequence[tuple[int, str]]
+) -> list[Tensor]:
+    lines = (text.strip().partition("\n")[0] for _, text in messages)
+    operators = failing_if(ctx.reshape(failed, (1,)), " | ".join(lines))
+    ctx.subgraph.operators += operators
+    return []

@@ -29,6 +29,7 @@ from jax2tf.backends.tensorflow.targets import COMPILED
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import import_jaxpr, physical
 from jax2tf.interop import gradients
+from jax2tf.passes.empty_arrays import guard_small_inputs
 from jax2tf.passes.pipeline import lower
 
 # A second derivative is several times its function's size, and slows every save and load.
@@ -103,6 +104,7 @@ class Program:
                     graph = native_graph(self.jaxpr, self.mode.native)
                 else:
                     graph = lower(import_jaxpr(self.jaxpr), target, optimise=self.mode.optimise)
+                    graph = guard_small_inputs(graph)
             self._graphs[target] = with_failure(graph)
         return self._graphs[target]
 

@@ -45,16 +45,13 @@ CASES = {
 }
 
 
-# As docs/tfjs.md says, these fail there, and give no number.
-FAIL_ON_TFJS = {"valid", "depthwise", "max pool", "average pool", "scatter"}
-
-
 @pytest.fixture
 def answers(request, tmp_path):
     """From a function and a spec, to a function that gives each runtime's answer."""
 
-    def answers(fn, spec, to):
-        _, entry, _ = written(lambda _, x: fn(x), {"x": spec}, path := tmp_path / "model", to)
+    def answers(fn, spec, to, **settings):
+        path = tmp_path / "model"
+        _, entry, _ = written(lambda _, x: fn(x), {"x": spec}, path, to, **settings)
         if to == "tflite":
             litert = request.getfixturevalue("litert")
             return lambda x: [litert.run(path, entry.name, {"x": x})["output"]]
@@ -71,8 +68,7 @@ def answers(request, tmp_path):
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize(
     ("to", "name"),
-    [needing("tflite", name) for name in CASES]
-    + [needing("tfjs", name) for name in CASES if name not in FAIL_ON_TFJS],
+    [needing("tflite", name) for name in CASES] + [needing("tfjs", name) for name in CASES],
 )
 def test_it_gives_jaxs_answer(to, name, axis, answers):
     def fn(x):
@@ -89,6 +85,64 @@ def test_it_gives_jaxs_answer(to, name, axis, answers):
     for x in (normal(*shape, 4) for shape in shapes):
         for got in run(x):
             assert_trees_close(got, jax.jit(fn)(x), 1e-4)
+
+
+def small_windows(x):
+    features = nn.relu(conv(normal(5, 5, 4, 4))(x) + WEIGHT[0])
+    results = [
+        *(CASES[name](x) for name in ("depthwise", "volume", "max pool", "average pool")),
+        conv(normal(5, 5, 4, 4), 2, ((1, 1), (0, 1)))(x),
+        nn.relu(conv(KERNEL[:, :, :2], feature_group_count=2)(x) + WEIGHT[0]),
+        conv(KERNEL, 1, ((2, 2), (2, 2)))(features) + 1,
+        conv(KERNEL, 2, "SAME")(conv(KERNEL[:1, :1])(features)),
+        lax.reduce_window(x, 0.0, lax.add, (1, 20, 1, 1), (1, 3, 1, 1), "VALID"),
+    ]
+    return jnp.stack([jnp.sin(y).sum() for y in results])
+
+
+def empty_rows(x):
+    rest = x[0, 1:, 0]
+    results = [
+        jnp.sort(rest, 0),
+        jnp.ones((5, 4)).at[rest[:, 0].astype(int)].mul(rest),
+        rest.at[:, jnp.array([0, 2])].set(3.0),
+        rest.at[:, jnp.array([0, 2])].add(3.0),
+        (y := rest[..., None] * WEIGHT[0]).transpose(0, 2, 1) * WEIGHT[1],
+        y.cumsum(1) + y.argmax(1, keepdims=True) + (y > 0).any(1, keepdims=True),
+    ]
+    return jnp.stack([jnp.sin(y).sum() for y in results])
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize("fn", [small_windows, empty_rows])
+@pytest.mark.parametrize(
+    ("to", "settings"),
+    [
+        ("savedmodel", {}),
+        needing("tfjs", {}),
+        pytest.param("savedmodel", {"jit_compile": True}, marks=pytest.mark.slow),
+        pytest.param("savedmodel", {"trainable": True}, marks=pytest.mark.slow),
+        pytest.param("tflite", {}, marks=[pytest.mark.slow, pytest.mark.needs("tflite")]),
+    ],
+)
+def test_an_input_too_small_for_a_window_or_a_row(fn, to, settings, answers):
+    run = answers(fn, "f32[1,h,w,4]", to, **settings)
+    for x in (normal(1, 1, 4, 4), normal(1, 6, 7, 4)):
+        for got in run(x):
+            assert_trees_close(got, jax.jit(fn)(x), 1e-3)  # Sums of sines of large numbers.
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    ("padding", "constraints", "pads"),
+    [("SAME", [], 0), (((1, 1), (1, 1)), [], 0), ("VALID", ["h >= 3"], 0), ("VALID", [], 1)],
+)
+def test_tfjs_pads_only_where_a_window_may_not_fit(padding, constraints, pads, tmp_path):
+    def fn(_, x):
+        return nn.relu(conv(KERNEL, 2, padding)(x) + WEIGHT[0])
+
+    ops = written(fn, {"x": "f32[b,h,8,4]"}, tmp_path, "tfjs", constraints=constraints)[2]
+    assert ops.get("Pad", 0) == pads and "_FusedConv2D" in ops and "Relu" not in ops
 
 
 SHIFTED = {

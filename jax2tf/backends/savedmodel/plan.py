@@ -14,6 +14,7 @@ from jax2tf.backends.tensorflow.passes.unroll import unroll_short_loops
 from jax2tf.backends.tensorflow.passes.xla_cpu import suit_xla_on_cpu
 from jax2tf.frontend.entry import Entry
 from jax2tf.ir.graph import Graph
+from jax2tf.passes.empty_arrays import guard_small_inputs
 from jax2tf.passes.pipeline import checked_as_legal, lower
 
 
@@ -28,7 +29,7 @@ class Plan:
     for_cpu: bool = False
 
     def graph(self, entry: Entry) -> Graph:
-        graph = lower(entry.frozen_graph(), self.target, frozen=True)
+        graph = guard_small_inputs(lower(entry.frozen_graph(), self.target, frozen=True))
         if self.mixed:
             graph = compile_between_convolutions(graph)
         elif self.for_cpu:

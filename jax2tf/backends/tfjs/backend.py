@@ -15,11 +15,15 @@ from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, with_fa
 from jax2tf.backends.tensorflow.sizes import run_after, sizes_of
 from jax2tf.backends.tfjs import runtime, webgl, writer
 from jax2tf.backends.tfjs.checks import require
+from jax2tf.backends.tfjs.passes import NEVER_EMPTY
 from jax2tf.backends.tfjs.target import OPS, TARGET
 from jax2tf.backends.tfjs.weights import fingerprint
 from jax2tf.errors import ExportError
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
+from jax2tf.ir.builder import rewrite
+from jax2tf.ir.graph import Graph
+from jax2tf.passes.pipeline import checked_as_legal
 from jax2tf.passes.quantise.precision import Precision
 
 _WASM_HEAP = 2**32
@@ -30,6 +34,11 @@ class Tfjs(QuantisingBackend):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, TARGET)
+
+    def lowered(self, entry: Entry) -> Graph:
+        graph = super().lowered(entry)
+        graph = rewrite(graph, NEVER_EMPTY) if entry.free_dims else graph
+        return checked_as_legal(graph, "TF.js's own passes", self.target)
 
     def write_as(
         self, entries: Sequence[Entry], samples: Samples, path: Path, precision: Precision

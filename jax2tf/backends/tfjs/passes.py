@@ -1,16 +1,22 @@
-"""Forms that keep TF.js off its slow wasm kernels, and cost its other backends little."""
+"""Forms that keep TF.js off its slow wasm kernels, and cost its other backends little.
+
+Also those that keep empty arrays from the kernels that fail on them.
+"""
 
 import math
 
 import numpy as np
 
 from jax2tf import dims, dtypes
+from jax2tf.backends.tensorflow.op_names import REDUCTIONS
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
-from jax2tf.passes.empty_arrays import pad_and_cut
+from jax2tf.passes.empty_arrays import SMALL_INPUTS, pad_and_cut, pad_axes_and_cut
 from jax2tf.passes.fold import SMALL
 
 FOR_WASM = Rewrites()
+# For a legal graph: earlier, other rewrites would undo these.
+NEVER_EMPTY = Rewrites(SMALL_INPUTS)
 # On WebGL, Select, Reverse and Cumsum go no higher.
 MAX_RANK = 4
 # In multiply-adds. A smaller product does not repay three more ops.
@@ -32,6 +38,33 @@ def sum_of_nothing(b: Builder, node: Node) -> Value | None:
     shape = node.inputs[0].shape
     summed = (shape[-2 if node.params["transpose_a"] else -1],) if node.op == "matmul" else shape
     return pad_and_cut(b, node) if dims.may_be_empty(summed) else None
+
+
+@NEVER_EMPTY.on("top")
+def top_of_nothing(b: Builder, node: Node) -> list[Value] | None:
+    """The kernel divides by the length of a row."""
+    (x,) = node.inputs
+    return None if dims.at_least(x.shape[-1], 1) else pad_axes_and_cut(b, node, range(x.ndim))
+
+
+@NEVER_EMPTY.on("transpose", "arg_extreme", "cumsum", "cumprod", *REDUCTIONS)
+def transpose_of_nothing(b: Builder, node: Node) -> list[Value] | None:
+    """Transpose divides by the leading sizes that stay in place. The others call it first."""
+    (x,), params = node.inputs, node.params
+    last = sorted(params.get("axes", [params["axis"]] if "axis" in params else []))
+    kept = [axis for axis in range(x.ndim) if axis not in last]
+    order = list(params.get("permutation", kept + last))
+
+    def may_stay(axis: int) -> bool:
+        """It drops axes of size 1, so only one of a fixed, greater size is sure to pass this."""
+        passing = set(range(axis)) ^ set(order[: order.index(axis)])
+        return not any(dims.at_least(x.shape[other], 2) for other in passing)
+
+    if order == sorted(order) or not any(
+        may_stay(axis) and not dims.at_least(x.shape[axis], 1) for axis in kept
+    ):
+        return None
+    return pad_axes_and_cut(b, node, range(x.ndim) if node.output.ndim == x.ndim else kept)
 
 
 @FOR_WASM.on("matmul")

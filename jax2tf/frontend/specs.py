@@ -54,7 +54,7 @@ _NAME_ALIASES = {
     "boolean": "bool",
     "pred": "bool",
 }
-_ANONYMOUS = {"None", "none", "null", "?", "-1"}
+_ANONYMOUS = {"None", "none", "null", "?", "-1", "_"}
 _EXAMPLE = "as in float32[b,224,224,3]"
 _SPEC = re.compile(r"([\w.]+)\s*(?:\[(.*)\]|\((.*)\))", re.DOTALL)
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -74,6 +74,8 @@ class InputSpec:
     shape: Shape
     dtype: np.dtype
     example: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    # The axes whose dynamic dimensions were given no name.
+    unnamed: tuple[int, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
@@ -92,7 +94,8 @@ def parse_inputs(
 ) -> dict[str, InputSpec]:
     """Reads named inputs into specs whose free dimensions all share one symbolic scope.
 
-    Unnamed free dimensions on the same axis of different inputs are one variable.
+    Unnamed dimensions on the same axis of different inputs are one variable, until
+    `unnamed.separated` finds that the model does not need that.
     """
     if inputs and not constraints and all(isinstance(spec, InputSpec) for spec in inputs.values()):
         return dict(inputs)  # The command has read them already.
@@ -119,7 +122,8 @@ def parse_inputs(
             _dimension(name, _anonymous_name(axis, taken) if dim is None else dim, scope)
             for axis, dim in enumerate(draft.dims)
         )
-        specs[name] = InputSpec(shape, draft.dtype, draft.example)
+        unnamed = tuple(axis for axis, dim in enumerate(draft.dims) if dim is None)
+        specs[name] = InputSpec(shape, draft.dtype, draft.example, unnamed)
     _check_constrained_names(constraints, taken, specs)
     return specs
 
@@ -196,6 +200,8 @@ def _bracketed_terms(text: str) -> int:
 def _draft(value: Any) -> _Draft:
     if isinstance(value, str):
         return _draft_from_text(value)
+    if isinstance(value, InputSpec):
+        return _Draft(value.shape, value.dtype, value.example)
     if isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic):
         import jax.numpy as jnp
 

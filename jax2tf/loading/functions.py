@@ -14,6 +14,7 @@ from jax2tf.loading.request import (
     Model,
     Request,
     blame_input,
+    declared,
     needs_weights,
     trace_error,
     traced,
@@ -96,7 +97,8 @@ def accepted_layout(apply: Callable[..., Tree], checkpoint: Saved, request: Requ
     held = listing(f"{'/'.join(k)} {describe_array(v)}" for k, v in checkpoint.arrays().items())
     cause = f": {summary(error)}" if error else ""
     raise InputError(
-        f"{request.name} fails on {checkpoint.label}{cause}\nThe checkpoint holds {held}."
+        f"{request.name} fails on {checkpoint.label}{cause}\nThe checkpoint holds {held}, and "
+        f"the inputs are declared as {declared(request)}."
     ) from error
 
 

@@ -8,9 +8,9 @@ import jax
 
 from jax2tf.errors import InputError, InputTypeError, listing
 from jax2tf.frontend import misfit, mutation
-from jax2tf.frontend.trees import Tree, in_order_of
+from jax2tf.frontend.trees import Tree, in_order_of, path_name
 from jax2tf.loading.checkpoints import Checkpoint, Note, read_checkpoint
-from jax2tf.loading.weights import Saved
+from jax2tf.loading.weights import Saved, describe_array
 
 INFERENCE_FLAGS = {
     "train": False,
@@ -72,6 +72,11 @@ def abstract_inputs(request: Request) -> list[Tree]:
     return [in_order_of(tree, jax.tree.map(abstract, tree)) for tree in request.inputs.values()]
 
 
+def declared(request: Request) -> str:
+    leaves = jax.tree.leaves_with_path(dict(request.inputs))
+    return listing(f"'{path_name(path, '_')}': {describe_array(x)}" for path, x in leaves)
+
+
 def traced(model: Model, request: Request) -> Tree:
     """The jaxpr, from dicts in the user's order."""
     arguments = [model.params, *abstract_inputs(request)]
@@ -99,7 +104,7 @@ def blame_input(
         return True
 
     whole = abstract_inputs(dataclasses.replace(request, vmap=False))
-    if cause := misfit.blame(dict(zip(request.inputs, whole)), sizes, fits):
+    if cause := misfit.fitting_shape(dict(zip(request.inputs, whole)), sizes, fits):
         raise InputTypeError(cause) from None
 
 

@@ -59,7 +59,7 @@ def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 class MisfitError(InputError):
-    """`sizes` are those of the saved weights that differ, which an input may have to have."""
+    """`sizes` are those in which the saved weights and the model's differ."""
 
     sizes: Sequence[int] = ()
 
@@ -242,7 +242,9 @@ class Saved:
             )
         error = MisfitError("\n".join(lines))
         pairs = ((arrays[key].shape, x.shape) for key, x in wanted.items() if key in arrays)
-        error.sizes = [n for saved, shape in pairs for n, m in zip(saved, shape) if n != m]
+        error.sizes = [
+            k for saved, shape in pairs for n, m in zip(saved, shape) if n != m for k in (n, m)
+        ]
         raise error
 
 

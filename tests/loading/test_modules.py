@@ -99,6 +99,8 @@ model(x, training=True)
 jax2tf.export(model, None, sys.argv[1], inputs={"x": "f32[b,4]"}, to="tflite")
 got = Interpreter(sys.argv[1]).get_signature_runner()(x=x)["output"]
 np.testing.assert_allclose(got, model(x), atol=1e-4)
+with np.testing.assert_raises_regex(jax2tf.InputError, r"'x'.*\\[b,5\\].* takes float32\\[b,4\\]"):
+    jax2tf.check(model, None, inputs={"x": "f32[b,5]"})
 """
 
 

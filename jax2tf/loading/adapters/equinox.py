@@ -1,6 +1,7 @@
 """Equinox. An `eqx.nn.State` in place of params is that of the model's stateful layers."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from jax2tf.errors import InputError
+from jax2tf.frontend import misfit
 from jax2tf.frontend.trees import Tree, path_name
 from jax2tf.frontend.values import check_range
 from jax2tf.loading.adapters.base import (
@@ -25,7 +27,9 @@ from jax2tf.loading.files import UnnamedArrays
 from jax2tf.loading.request import (
     Model,
     Request,
+    blame_input,
     trace_error,
+    traced,
     vmapped,
 )
 from jax2tf.loading.weights import (
@@ -79,13 +83,13 @@ class Equinox(Adapter):
             return outputs
 
         model = Model(apply, self.params)
-        if (
-            not request.vmap
-            and trace_error(model, request)
-            and not trace_error(vmapped(model), request)
-        ):
+        if request.vmap or not (error := trace_error(model, request)):
+            return apply
+        if not (mapped_error := trace_error(vmapped(model), request)):
             request.note(f"{request.name} takes one example, so it is mapped over the first axis")
             return vmapped(model).fn
+        for each, failure in ((vmapped(model), mapped_error), (model, error)):
+            blame_input(request, misfit.sizes_in(failure), functools.partial(traced, each))
         return apply
 
 

@@ -46,7 +46,7 @@ class Haiku(Adapter):
                 expected = jax.eval_shape(self._init, *abstract_inputs(request))
                 return dataclasses.replace(saved, note=request.note).fill(expected)
 
-            groups = fitted(fill, request)
+            groups = fitted(fill, request, saved)
         elif own_params is None:
             raise needs_weights(request, "is a Haiku function, which holds no weights")
         elif not self._has_state:

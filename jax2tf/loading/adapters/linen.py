@@ -1,6 +1,7 @@
 """Flax linen. A collection that a call has to change, such as "cache", is kept as state."""
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,12 +11,21 @@ import jax.numpy as jnp
 from jax2tf import dims
 from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Tree
-from jax2tf.loading.adapters.base import Adapter, fitted, in_cells, method_call, opened, write_back
+from jax2tf.loading.adapters.base import (
+    Adapter,
+    FreeWeightError,
+    fitted,
+    in_cells,
+    method_call,
+    opened,
+    write_back,
+)
 from jax2tf.loading.request import (
     INFERENCE_FLAGS,
     Model,
     Request,
     abstract_inputs,
+    declared,
     needs_weights,
     trace_error,
 )
@@ -72,7 +82,7 @@ class Linen(Adapter):
             return _merged(initial(request, concrete=True), loaded)
 
         self._lacks_collections = False
-        self._hold(fitted(fill, request) | kept)
+        self._hold(fitted(fill, request, saved) | kept)
         if self._lacks_collections and trace_error(
             Model(self.method(request), self.params), request
         ):
@@ -130,7 +140,7 @@ def _for_inference(module: Any, error: Exception, request: Request) -> Any:
 def _check_is_static(expected: Tree) -> None:
     for name, leaf in leaves_with_names(expected.get("params")):
         if any(jax.export.is_symbolic_dim(size) for size in leaf.shape):
-            raise InputError(
+            raise FreeWeightError(
                 f"the weight {name} would be {describe_array(leaf)}, which depends on a free "
                 "dimension; give that dimension its size in `inputs`"
             )
@@ -150,9 +160,18 @@ def _initial(model: Any, request: Request, concrete: bool) -> Tree:
         return jnp.zeros([dims.evaluate(n, sizes) for n in spec.shape], spec.dtype)
 
     inputs = abstract_inputs(request)
-    return (
-        jax.jit(init)(*jax.tree.map(zeros, inputs)) if concrete else jax.eval_shape(init, *inputs)
-    )
+    if concrete:
+        return jax.jit(init)(*jax.tree.map(zeros, inputs))
+    try:
+        return jax.eval_shape(init, *inputs)
+    except jax.errors.TracerBoolConversionError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if not any(frame.filename.endswith("initializers.py") for frame in frames):
+            raise
+        raise FreeWeightError(
+            f"a weight of {request.name} would depend on a free dimension of {declared(request)}; "
+            "give that dimension its size in `inputs`"
+        ) from None
 
 
 def _merged(under: Tree, over: Tree) -> Tree:

@@ -255,3 +255,21 @@ def test_a_file_in_a_package_keeps_its_relative_imports(project):
 )
 def test_constants_are_literals(text, value):
     assert named_literals("--kwarg", [f"a = {text}"]) == {"a": value}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps({"x": X.tolist()}), "Exported"),
+        (json.dumps(X.tolist()), "Exported"),
+        ('{"x": [[1, 2, 3], [4]]}', "as JSON"),
+        ('{"x": [["1", "2", "3"]]}', "other than numbers"),
+        ('{"x": [[1, 2', "as JSON"),
+    ],
+    ids=["named", "unnamed", "ragged", "strings", "cut"],
+)
+def test_an_example_may_be_json(project, capsys, text, message):
+    (project / "example").write_text(text)
+    status = main(["export", *AFFINE, "--example", "example", "-o", "m.tflite"])
+    assert status == (0 if message == "Exported" else 1)
+    assert message in "".join(capsys.readouterr())

@@ -9,6 +9,7 @@ from jax2tf.decompose import (
     collectives,
     complex,
     convolution,
+    domains,
     dot,
     elementwise,
     fourier,
@@ -42,7 +43,7 @@ from jax2tf.ir.target import Target
 _MODULES = (
     *(bits, casts, collectives, transcendental, complex, convolution, dot, elementwise, fourier),
     *(gamma, generators, incomplete, indexing, integers, layers, ordering, random, reductions),
-    *(rounding, scatter, shapes, sorting, special, windows, words, pairs),
+    *(rounding, scatter, shapes, sorting, special, windows, words, pairs, domains),
     *(cholesky, eig, householder, jacobi, lu, schur, solves),
 )
 BUILT_IN = Table(*(module.DECOMPOSITIONS for module in _MODULES))

@@ -1,7 +1,7 @@
 """Building blocks of the floating-point decompositions.
 
-Graph optimisers reassociate sums with constants, so nothing here or in its users may rely on the
-rounding of an expression such as `(1 + x) - 1`.
+Users' own graph tools may reassociate sums with constants, so nothing here or in its users may rely
+on the rounding of an expression such as `(1 + x) - 1`.
 """
 
 import functools

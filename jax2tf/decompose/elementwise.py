@@ -11,8 +11,9 @@ from jax2tf.decompose import nan_safe
 from jax2tf.decompose.common import is_complex, like, on, where
 from jax2tf.frontend.kernel import kernel
 from jax2tf.ir.graph import Node
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Feature, Target
+from jax2tf.ir.target import Condition, Feature, Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -23,9 +24,14 @@ def binary(name: str, x: Array, y: Array | np.ndarray) -> Array:
 
 
 def drops_nan(node: Node, target: Target) -> bool:
-    """Whether the kernels for maxima and minima would lose a NaN that has to be kept."""
-    matters = dtypes.is_float(node.inputs[0].dtype) and not target.assume_finite
-    return matters and not target.has(Feature.EXTREMES_KEEP_NAN)
+    """Whether the kernels for maxima and minima would lose a NaN that may be there."""
+    return not target.has(Feature.EXTREMES_KEEP_NAN) and any(range_of(x).nan for x in node.inputs)
+
+
+def nan_where_nan(x: Array) -> Array:
+    """NaN where `x` is NaN, and else 0. Small runtimes do this far faster than they select."""
+    finite = 1 / (lax.abs(x) + 1)
+    return finite - finite
 
 
 def _complex_less(x: Array, y: Array, or_equal: bool = False) -> Array:
@@ -35,15 +41,35 @@ def _complex_less(x: Array, y: Array, or_equal: bool = False) -> Array:
 
 decomposition("max")(lambda x, y: binary("maximum", x, y))
 decomposition("min")(lambda x, y: binary("minimum", x, y))
-decomposition("max", when=drops_nan)(nan_safe.FORMS["max"])
-decomposition("min", when=drops_nan)(nan_safe.FORMS["min"])
+
+
+def _with_nan_put_back(name: str, places: tuple[int, ...], *operands: Array) -> Array:
+    suspect = functools.reduce(lambda x, y: abs(x) + abs(y), (operands[i] for i in places))
+    return binary(name, *operands) - nan_where_nan(suspect)
+
+
+def _drops_nan_of(places: tuple[int, ...]) -> Condition:
+    def applies(node: Node, target: Target) -> bool:
+        if not drops_nan(node, target):
+            return False
+        return places == tuple(i for i, x in enumerate(node.inputs) if range_of(x).nan)
+
+    return applies
+
+
+for _name, _kernel in (("max", "maximum"), ("min", "minimum")):
+    for _places in ((0,), (1,), (0, 1)):
+        decomposition(_name, when=_drops_nan_of(_places))(
+            functools.partial(_with_nan_put_back, _kernel, _places)
+        )
+    decomposition(_name, when=lambda node, target: target.compiled and drops_nan(node, target))(
+        nan_safe.FORMS[_name]
+    )
 
 
 def _with_known_bound(node: Node, target: Target) -> bool:
     """As in ReLU. Only one operand can then be NaN, and one comparison is enough."""
-    bound = node.inputs[1].const
-    drops = target.compiled and drops_nan(node, target)
-    return drops and bound is not None and not np.isnan(bound).any()
+    return target.compiled and drops_nan(node, target) and not range_of(node.inputs[1]).nan
 
 
 decomposition("max", when=_with_known_bound)(lambda x, y: where(lax.le(x, y), y, x))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax2tf import dims, dtypes
+from jax2tf import dims
 from jax2tf.decompose.common import (
     Combine,
     is_complex,
@@ -27,6 +27,7 @@ from jax2tf.decompose.common import (
 from jax2tf.decompose.elementwise import drops_nan
 from jax2tf.frontend import compat
 from jax2tf.frontend.kernel import kernel
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
@@ -121,10 +122,9 @@ def _arg(
 
 for _name, _largest in (("argmax", True), ("argmin", False)):
     decomposition(_name)(functools.partial(_arg, _arg_by_comparing, _largest))
-    decomposition(
-        _name,
-        when=lambda node, target: target.assume_finite or not dtypes.is_float(node.inputs[0].dtype),
-    )(functools.partial(_arg, _arg_by_kernel, _largest))
+    decomposition(_name, when=lambda node, _: range_of(node.inputs[0]).is_finite)(
+        functools.partial(_arg, _arg_by_kernel, _largest)
+    )
 
 
 @decomposition("arg_extreme")

@@ -24,7 +24,10 @@ from jax2tf.decompose.common import (
 )
 from jax2tf.dims import Dim, Shape
 from jax2tf.frontend.kernel import kernel_with_results
+from jax2tf.ir.graph import Node
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
+from jax2tf.ir.target import Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -39,17 +42,11 @@ def _keys_from_bits(x: Array) -> list[Array]:
 
 
 def _keys_from_values(x: Array) -> list[Array]:
-    # Infinities and the sign go into a key of their own: TF.js compares by subtracting.
-    finite = lax.is_finite(x)
-    kind = where(finite, np.int32(1), where(jnp.isnan(x), np.int32(3), np.int32(2)))
-    return [where(is_negative(x), -kind, kind), where(finite, x, like(x, 0))]
-
-
-def _keys_of_finite_values(x: Array) -> list[Array]:
-    """One key, so one pass: infinities become the extreme floats, and -0 the one next below 0."""
+    """One finite key, since TF.js compares by subtracting. Every NaN counts as positive."""
     limits = np.finfo(x.dtype)
-    x = where(lax.abs(x) == np.inf, where(x > 0, limits.max, limits.min), x)
-    return [where((x == 0) & is_negative(x), -limits.tiny, x)]
+    beyond = where(jnp.isnan(x), 0.45 * limits.max, lax.sign(x) * (0.35 * limits.max))
+    key = where(lax.is_finite(x), 0.25 * x, beyond.astype(x.dtype))
+    return [where((x == 0) & is_negative(x), -limits.tiny / 8, key)]
 
 
 def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
@@ -118,11 +115,6 @@ def _select(float_keys: FloatKeys, x: Array, k: Dim, axis: int, largest: bool) -
 def top_k(
     float_keys: FloatKeys, x: Array, *, k: Dim, axis: int = -1, is_stable: bool = True
 ) -> list[Array]:
-    if float_keys is _keys_from_values and dtypes.is_float(x.dtype):
-        raise NotImplementedError(
-            "it orders NaN by a sign that this runtime cannot read; "
-            "leave assume_finite on, or take a slice of jnp.argsort"
-        )
     return _select(float_keys, x, k, axis, largest=True)
 
 
@@ -145,7 +137,19 @@ def approx_top_k(
 for _function in (sort, top_k, approx_top_k):
     for _float_keys, _when in (
         (_keys_from_values, None),
-        (_keys_of_finite_values, lambda _, target: target.assume_finite),
         (_keys_from_bits, has("bitcast_convert_type")),
     ):
         decomposition(_function.__name__, when=_when)(functools.partial(_function, _float_keys))
+
+
+def _needs_the_sign_of_nan(node: Node, target: Target) -> bool:
+    can_read_it = target.has("bitcast_convert_type")
+    return not can_read_it and not target.assume_finite and range_of(node.inputs[0]).nan
+
+
+@decomposition("top_k", when=_needs_the_sign_of_nan)
+def refused_top_k(x: Array, *, k: Dim, axis: int = -1, is_stable: bool = True) -> list[Array]:
+    raise NotImplementedError(
+        "it orders NaN by a sign that this runtime cannot read; "
+        "leave assume_finite on, or take a slice of jnp.argsort"
+    )

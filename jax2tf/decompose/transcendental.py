@@ -35,7 +35,7 @@ def log1p(x: Array) -> Array:
     shrink = 2 / (2 + x)
     ratio = 0.5 * x * shrink
     near_zero = x * (shrink * power_series(ratio * ratio, lambda n: 1 / (2 * n + 1), 1 / 25))
-    return choose(lax.abs(ratio) < 1 / 5, near_zero, lax.log(1 + x))
+    return choose((x > -1 / 3) & (x < 1 / 2), near_zero, lax.log(1 + x))
 
 
 @decomposition("expm1")

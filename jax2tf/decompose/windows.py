@@ -39,8 +39,9 @@ from jax2tf.frontend import compat
 from jax2tf.frontend.kernel import kernel
 from jax2tf.frontend.trees import Tree
 from jax2tf.ir.graph import Node
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Condition, Target
+from jax2tf.ir.target import Condition, Feature, Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -197,11 +198,11 @@ def _pool(name: str, x: Array, w: Window, value: float, skip_padding: bool) -> A
     return x
 
 
-def _has_fast_max_pool(node: Node, target: Target) -> bool:
-    return fits_pooling_kernel(node) and (target.assume_finite or not target.compiled)
+def _pools_finite_values(node: Node, target: Target) -> bool:
+    return fits_pooling_kernel(node) and range_of(node.output).is_finite
 
 
-@_windowed("reduce_window_max", _has_fast_max_pool)
+@_windowed("reduce_window_max", lambda n, target: fits_pooling_kernel(n) and not target.compiled)
 def exact_max_pool(x: Array, w: Window) -> Array:
     """The kernel loses NaN and minus infinity, so a second pooling finds where they belong."""
     kind = where(lax.ne(x, x), np.float32(2), (x > -np.inf).astype(np.float32))
@@ -210,7 +211,7 @@ def exact_max_pool(x: Array, w: Window) -> Array:
     return where(kind == 1, max_pool(x, w), special)
 
 
-@_windowed("reduce_window_max", lambda n, target: fits_pooling_kernel(n) and target.assume_finite)
+@_windowed("reduce_window_max", _pools_finite_values)
 def max_pool(x: Array, w: Window) -> Array:
     return _pool("max_pool", x, w, -np.inf, skip_padding=True)
 
@@ -223,6 +224,23 @@ def average_with_padding(x: Array, w: Window) -> Array:
 @_windowed("average_inside_window")
 def average_without_padding(x: Array, w: Window) -> Array:
     return _pool("avg_pool", x, w, 0, skip_padding=True)
+
+
+def _averages_drop_nan(node: Node, target: Target) -> bool:
+    return not target.has(Feature.AVERAGES_KEEP_NAN) and range_of(node.output).nan
+
+
+def _average_or_nan(average: Callable[[Array, Window], Array], x: Array, w: Window) -> Array:
+    """XNNPACK turns NaN into minus infinity, of `-x` too, and the difference is NaN again."""
+    return 0.5 * average(x, w) - 0.5 * average(-x, w)
+
+
+_windowed("average_window", _averages_drop_nan)(
+    functools.partial(_average_or_nan, average_with_padding)
+)
+_windowed("average_inside_window", _averages_drop_nan)(
+    functools.partial(_average_or_nan, average_without_padding)
+)
 
 
 @decomposition("reduce_window")

@@ -243,6 +243,9 @@ class Builder:
                 primitive=node.primitive,
             )
             bind(node.outputs, outputs)
+            for before, after in zip(node.outputs, outputs):
+                if before.range and after.node:
+                    after.range = before.range.within(after.range)
             if len(outputs) == 1 and any(values.get(v, v) is outputs[0] for v in node.inputs):
                 outputs[0].uses -= 1  # The node is gone, and its use with it.
         self.source = saved

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +19,33 @@ class Origin(NamedTuple):
     dtype: np.dtype
 
 
+class Range(NamedTuple):
+    """The bounds of an array's elements, and whether one may be NaN. A bound may be reached."""
+
+    low: float
+    high: float
+    nan: bool = False
+
+    @property
+    def magnitude(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether no element is infinite."""
+        return self.magnitude < math.inf
+
+    @property
+    def is_finite(self) -> bool:
+        return self.is_bounded and not self.nan
+
+    def within(self, other: Range | None) -> Range:
+        """What both say of one array."""
+        if other is None:
+            return self
+        return Range(max(self.low, other.low), min(self.high, other.high), self.nan and other.nan)
+
+
 @dataclass(eq=False, slots=True)
 class Value:
     """An array: a region's input, a node's result, or a constant."""
@@ -31,6 +59,8 @@ class Value:
     # An estimate that guides rewrites towards what pays; correctness never rests on it.
     uses: int = 0
     origin: Origin | None = None
+    # Set by `ranges.range_of`, and handed on to the value that replaces this one.
+    range: Range | None = field(default=None, repr=False)
 
     @property
     def ndim(self) -> int:

@@ -36,7 +36,12 @@ def _each(names: str, schema: Schema) -> dict[str, Schema]:
 _ELEMENTWISE = {
     **_each(
         """neg square floor ceil exp expm1 log log1p sqrt rsqrt tanh logistic sin cos tan asin acos
-        atan erf erfc not relu relu6 hard_swish finite_exp finite_log""",
+        atan erf erfc not relu relu6 hard_swish""",
+        Schema(_ONE, _ONE, fits=s.broadcasts),
+    ),
+    # Right only on the arguments that `decompose/domains.py` gives them.
+    **_each(
+        "finite_exp finite_log finite_sqrt finite_rsqrt small_sin small_cos",
         Schema(_ONE, _ONE, fits=s.broadcasts),
     ),
     **_each("abs real imag", Schema(_ONE, [_OTHER], fits=s.broadcasts)),
@@ -130,6 +135,8 @@ _LAYERS = {
     # The data, then scale, offset and mean.
     "batch_norm": Schema(_TWO * 2, _ONE, fits=s.per_channel),
     "softmax": Schema(_ONE, _ONE, fits=s.keeps_shape),
+    # Where JAX gives a row of NaN, it gives a row with some NaN.
+    "loose_softmax": Schema(_ONE, _ONE, fits=s.keeps_shape),
 }
 
 _OTHER_KERNELS = {

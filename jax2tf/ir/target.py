@@ -27,6 +27,7 @@ class Feature(enum.Enum):
     # Convolutions that are strided and dilated at once, and depthwise ones with unequal strides.
     ANY_STRIDES = enum.auto()
     EXTREMES_KEEP_NAN = enum.auto()
+    AVERAGES_KEEP_NAN = enum.auto()
 
 
 class Arithmetic(enum.Enum):

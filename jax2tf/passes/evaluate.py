@@ -107,7 +107,8 @@ _SAME_IN_NUMPY = """
     floor_mod:mod neg:negative abs square maximum minimum eq:equal ne:not_equal lt:less
     le:less_equal gt:greater ge:greater_equal and:bitwise_and or:bitwise_or xor:bitwise_xor
     not:invert right_shift floor ceil tanh sin cos tan asin acos atan atan2 sqrt exp expm1 log
-    finite_exp:exp finite_log:log pow select:where bias_add:add cast:asarray"""
+    finite_exp:exp finite_log:log finite_sqrt:sqrt small_sin:sin small_cos:cos
+    pow select:where bias_add:add cast:asarray"""
 _REDUCTIONS = (
     "reduce_sum:sum reduce_prod:prod reduce_and:all reduce_or:any largest:max smallest:min mean"
 )
@@ -123,7 +124,7 @@ _FUNCTIONS: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
     **{op: functools.partial(_running, f) for op, f in _in_numpy("cumsum cumprod").items()},
     "trunc_div": lambda x, y: (x - np.fmod(x, y)) // y,
     "round": lambda x, rounding_method: np.rint(x),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
+    **dict.fromkeys(("rsqrt", "finite_rsqrt"), lambda x: 1 / np.sqrt(x)),
     "logistic": special.expit,
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),

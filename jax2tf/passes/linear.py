@@ -11,6 +11,14 @@ from jax2tf.passes.fold import is_own_constant
 LINEAR = Rewrites()
 # Beyond these a folded scale could overflow or flush a weight that the original order did not.
 _MILDEST_SCALE, _STRONGEST_SCALE = 1e-12, 1e12
+# Moving a shift past another step can cost a unit in its last place: up to this size, 2^-13.
+# A larger one, such as a Unix time that the data is measured from, stays where it is.
+_LARGEST_MOVED_SHIFT = 2.0**10
+
+
+def _may_move(shift: np.ndarray, factor: np.ndarray | float = 1.0) -> bool:
+    """For a shift that is scaled by `factor` as it moves."""
+    return bool(np.all(np.abs(shift) * np.maximum(np.abs(factor), 1) <= _LARGEST_MOVED_SHIFT))
 
 
 def _per_channel(b: Builder, node: Node, *, commutes: bool) -> tuple[Value, Value] | None:
@@ -47,8 +55,11 @@ def shift(b: Builder, node: Node) -> Value | None:
         return None
     x, amount = found
     earlier = _sole(x, "bias_add")
-    if earlier and amount.const is not None and earlier.inputs[1].const is not None:
-        return _bias_add(b, earlier.inputs[0], b.op(node.op, earlier.inputs[1], amount))
+    # Only behind a product, whose own rounding is of the same order.
+    if earlier and amount.const is not None and earlier.inputs[0].made_by(*PRODUCTS):
+        product, bias = earlier.inputs
+        if bias.const is not None and x.dtype in dtypes.FLOATS and _may_move(bias.const):
+            return _bias_add(b, product, b.op(node.op, bias, amount))
     if any(not operand.shape for operand in node.inputs) and not _sole(x, *PRODUCTS):
         return None
     if node.op == "add" and (fused := _batch_norm(b, x, amount)):
@@ -73,6 +84,13 @@ def _batch_norm(b: Builder, scaled: Value, offset: Value) -> Value | None:
         x, mean = bias.inputs[0], b.op("neg", bias.inputs[1])
     elif (centring := _sole(x, "sub")) and (found := _per_channel(b, centring, commutes=False)):
         x, mean = found
+    # With constants, TensorFlow computes `x * scale + (offset - mean * scale)`.
+    if (
+        mean.const is not None
+        and scale.const is not None
+        and not _may_move(mean.const, scale.const)
+    ):
+        return None
     return b.op("batch_norm", x, scale, offset, mean, shape=x.shape)
 
 
@@ -91,6 +109,8 @@ def scale_into_weights(b: Builder, node: Node) -> Value | None:
     bias = _sole(x, "bias_add")
     product = _sole(bias.inputs[0] if bias else x, *PRODUCTS)
     if not product or (weights := product.inputs[1]).const is None or not is_own_constant(weights):
+        return None
+    if bias and (amount := bias.inputs[1].const) is not None and not _may_move(amount, factor):
         return None
     if product.op == "depthwise_conv2d":
         aligned = factor.reshape(weights.shape[2:])

@@ -13,10 +13,12 @@ from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.draws import join_draws
 from jax2tf.passes.effects import dropping_effects
 from jax2tf.passes.fold import FOLD
+from jax2tf.passes.guard import guard_inputs
 from jax2tf.passes.hoist import FENCE_LATER, LAST_STEP, hoisting
 from jax2tf.passes.layout import LAYOUT, WEIGHTS_LAST
 from jax2tf.passes.legalise import is_legal, legalise
 from jax2tf.passes.linear import LINEAR
+from jax2tf.passes.long_sums import split_long_sums
 from jax2tf.passes.loops import drop_dead_state
 from jax2tf.passes.merge import merge_products
 from jax2tf.passes.precompute import PRECOMPUTE
@@ -57,13 +59,18 @@ def _passes(target: Target, optimise: bool, frozen: bool) -> Iterator[Pass]:
         yield "legalising", lambda graph: legalise(graph, target, Rewrites(effects, CANONICAL))
         return
     recover = [CLEANUP, RECOVER, WEIGHTS_LAST, LAST_STEP, hoisting(target)]
-    recover += [ACTIVATIONS] * target.assume_finite + [PRECOMPUTE] * frozen
+    recover += [PRECOMPUTE] * frozen
     layout, last = Rewrites(CLEANUP, LAYOUT), Rewrites(effects, CLEANUP, target.rewrites)
     yield (
         "simplifying",
         lambda graph: _without_dead_state(rewrite(graph, Rewrites(effects, CLEANUP))),
     )
     yield "recovering layers", lambda graph: _without_dead_state(rewrite(graph, Rewrites(*recover)))
+    if not target.compiled:
+        yield "splitting long sums", lambda graph: split_long_sums(graph, CLEANUP, frozen)
+    if frozen:
+        yield "guarding inputs", lambda graph: guard_inputs(graph, target)
+    yield "recovering activations", lambda graph: rewrite(graph, Rewrites(CLEANUP, ACTIVATIONS))
     if not target.compiled:
         yield "vectorising", lambda graph: _on_scans(graph, Rewrites(CLEANUP, ALL_STEPS))
     yield "lowering layers", lambda graph: legalise(graph, target, layout, only=_LAYERS)

@@ -13,7 +13,7 @@ _AXIS_PARAM = {
     "concatenate": "dimension",
     **dict.fromkeys(("split", "cumsum", "cumprod", "arg_extreme", "take"), "axis"),
 }
-_LAST_AXIS = {"softmax", "top", "fft_last", "rfft", "irfft", "bias_add"}
+_LAST_AXIS = {"softmax", "loose_softmax", "top", "fft_last", "rfft", "irfft", "bias_add"}
 
 
 def reduce_rank(b: Builder, node: Node, limit: int) -> list[Value] | None:

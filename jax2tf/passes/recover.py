@@ -9,9 +9,10 @@ from jax2tf.decompose.windows import fits_pooling_kernel, is_same_padding
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import match, scalar
+from jax2tf.ir.ranges import range_of
 
 RECOVER = Rewrites()
-# For when NaN need not be kept: runtimes fuse these into the preceding kernel, and lose it there.
+# Only where there is no NaN: runtimes fuse these into the preceding kernel, and lose it there.
 ACTIVATIONS = Rewrites()
 
 _EXACT_GELU = ("mul", ("mul", 0.5, "x"), ("erfc", ("mul", ("neg", "x"), np.sqrt(0.5))))
@@ -159,10 +160,23 @@ def layer_norm(b: Builder, node: Node) -> Value | None:
 @ACTIVATIONS.on("max")
 def relu(b: Builder, node: Node) -> Value | None:
     found = match(("max", "x", 0.0), node.output) if _is_float(node) else None
-    return b.op("relu", found["x"]) if found and found["x"].shape == node.output.shape else None
+    if not found or found["x"].shape != node.output.shape or range_of(found["x"]).nan:
+        return None
+    return b.op("relu", found["x"])
 
 
 @ACTIVATIONS.on("min")
 def relu6(b: Builder, node: Node) -> Value | None:
     found = match(("min", ("relu", "x"), 6.0), node.output)
     return b.op("relu6", found["x"]) if found and found["x"].shape == node.output.shape else None
+
+
+@ACTIVATIONS.on("mul")
+def hard_swish(b: Builder, node: Node) -> Value | None:
+    """The factor `x` keeps the NaN that the ReLU6 may drop."""
+    gate = ("div", ("min", ("max", "shifted", 0.0), 6.0), 6.0)
+    found = match(("mul", "x", gate), node.output) if _is_float(node) else None
+    if not found or not match(("add", "x", 3.0), found["shifted"], found):
+        return None
+    six = b.constant(6, node.output.dtype)
+    return b.op("mul", found["x"], b.op("div", b.op("relu6", found["shifted"]), six))

@@ -49,7 +49,7 @@ def check(to, tmp_path, request):
         expected = dict(zip(entry.outputs, map(np.asarray, jax.tree.leaves(jax.jit(fn)(*args)))))
         for where, outputs in runs.items():
             for name, array in expected.items():
-                want = array.astype(backend.target.physical(array.dtype))
+                want = array.astype(backend.ports(entry).outputs[name][1])
                 limits = (rtol, atol) if want.dtype.kind == "f" else (0, 0)
                 label = f"{name} on {where}"
                 np.testing.assert_allclose(outputs[name], want, *limits, err_msg=label, strict=True)

@@ -26,7 +26,6 @@ X, Y = normal(3, 4), normal(3, 4, seed=1)
 Z, W = np.complex64(X + 1j * Y), np.complex64(np.where(X > 0, X, Y) - 1j * X)
 WORDS = np.random.default_rng(0).integers(2**32, size=(8, 5), dtype=np.uint32)
 INTEGERS = WORDS[:3, :4].astype(np.int32) // 2**24
-FINITE = dataclasses.replace(TFJS, assume_finite=True)
 COMPLEX = """
     acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log1p log2 logistic rsqrt sign sin
     sinh sqrt tan tanh"""
@@ -152,7 +151,6 @@ CASES = {
     "total order by values": (TFJS, total_order, (X, np.where(X > 0, X, Y))),
     "approximate top by bits": (TENSORFLOW, approximately_top, (X,)),
     "approximate top by values": (TFJS, approximately_top, (X,)),
-    "approximate top of finite values": (FINITE, approximately_top, (X,)),
     "threefry4x32": (TENSORFLOW, *bound("threefry4x32", *WORDS)),
     "philox2x32": (TENSORFLOW, *bound("philox2x32", *WORDS[:3])),
     "philox4x32": (TENSORFLOW, *bound("philox4x32", *WORDS[:6])),

@@ -77,7 +77,7 @@ def test_an_activation_gets_a_bias_to_fuse_behind_and_zeros_stay():
                 x, W[None, None], (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
             )
         )
-        return y, y > 0
+        return y, (y > 0).astype(y.dtype)
 
     target = dataclasses.replace(plain_tensorflow(), assume_finite=True)
     graph = lowered(fn, X[None] * (X[None, ..., :1] > 0), target=target)

@@ -102,14 +102,16 @@ def test_activations_follow_their_kernel_only_for_finite_values():
         return nn.relu6(nn.relu(x @ KERNEL[0, 0] + SHIFT) @ KERNEL[0, 1] + SHIFT)
 
     order = [node.op for node in lowered(dense, IMAGE, target=FINITE).nodes]
-    assert order[1:-1] == ["matmul", "bias_add", "relu", "matmul", "bias_add", "relu6"]
+    assert order[1:7] == ["matmul", "bias_add", "relu", "matmul", "bias_add", "relu6"]
     assert "relu" not in ops(dense, IMAGE)
     assert ops(lambda x: jnp.maximum(x, 0.1), ROWS, target=FINITE) == {"maximum": 1}
 
 
 def test_a_residual_block_is_a_convolution_a_bias_an_add_and_an_activation():
     def order(block):
-        return [node.op for node in lowered(block, IMAGE, target=FINITE).nodes]
+        found = [node.op for node in lowered(block, IMAGE, target=FINITE).nodes]
+        assert found[-6:] == ["mul", "square", "reduce_sum", "sub", "reshape", "sub"]  # The guard.
+        return found[:-6]
 
     assert order(lambda x: nn.relu(x + norm(conv(x)))) == ["conv2d", "bias_add", "add", "relu"]
     assert order(lambda x: nn.relu(x + conv(x))) == ["conv2d", "add", "relu"]

@@ -70,3 +70,9 @@ def called_graph(op: tf.Operation, attribute: str) -> tf.Graph:
     """The body of the function that an attribute of a call, a branch or a loop names."""
     function = op.graph._get_function(op.get_attr(attribute).name)
     return function_def_to_graph(function.cached_definition)
+
+
+def keep_from_grappler(tensor: tf.Tensor) -> None:
+    """TensorFlow's graph optimiser then merges the op that gives it into no other."""
+    if tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph():
+        tensor.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))

@@ -40,7 +40,7 @@ _OTHERS = """
     avg_pool:AvgPool cholesky:Cholesky triangular_solve:MatrixTriangularSolve
     rng_uniform:RandomUniform dot_general:XlaDotV2 conv_general_dilated:XlaConvV2
     update_slice:XlaDynamicUpdateSlice sharding_constraint:XlaSharding call_module:XlaCallModule
-    fence:XlaOptimizationBarrier"""
+    fence:XlaOptimizationBarrier loose_softmax:Softmax"""
 _PAIRS = [*(UNARY | BINARY | REDUCTIONS).items(), *(entry.split(":") for entry in _OTHERS.split())]
 
 OP_NAMES = {op: {name for other, name in _PAIRS if other == op} for op, _ in _PAIRS}

@@ -10,7 +10,7 @@ from jax2tf.backends.tensorflow import compat
 from jax2tf.backends.tensorflow.context import TensorFlowTarget
 from jax2tf.backends.tensorflow.passes.fusion import FOR_FUSION
 from jax2tf.backends.tensorflow.passes.onednn import FOR_ONEDNN
-from jax2tf.backends.tensorflow.rules import COMMON, onednn, xla
+from jax2tf.backends.tensorflow.rules import COMMON, association, onednn, xla
 from jax2tf.backends.tensorflow.stablehlo import call_module
 from jax2tf.dtypes import BOOLS, COMPLEX, FLOATS, HALVES, INTEGERS, SIGNED, STANDARD
 from jax2tf.ir import ops
@@ -46,7 +46,9 @@ _ROWS = (
     ("div real imag conj fft_last irfft", COMPLEX),
 )
 _COMPILED_ROWS = (*_ROWS, ("compiled", STANDARD), ("matmul conv2d depthwise_conv2d conv3d", HALVES))
-_CONVOLUTIONS = frozenset({Feature.GROUPED_CONVOLUTION, Feature.EXPLICIT_PADDING})
+_FEATURES = frozenset(
+    {Feature.GROUPED_CONVOLUTION, Feature.EXPLICIT_PADDING, Feature.AVERAGES_KEEP_NAN}
+)
 
 
 def _fuses_safely(node: Node, target: Target) -> bool:
@@ -77,15 +79,18 @@ TENSORFLOW = TensorFlowTarget(
     name="plain TensorFlow",
     # XLA's solve multiplies by the inverses of blocks, which loses digits and spreads NaN.
     kernels=kernels(
-        *_ROWS, ("batch_norm", {dtypes.FLOAT32}), ("triangular_solve", FLOATS | COMPLEX)
+        *_ROWS,
+        ("batch_norm", {dtypes.FLOAT32}),
+        ("loose_softmax", FLOATS),
+        ("triangular_solve", FLOATS | COMPLEX),
     ),
     limits={"bias_add": _fuses_safely, "batch_norm": _fuses_safely},
-    features=_CONVOLUTIONS | {Feature.EXTREMES_KEEP_NAN},
+    features=_FEATURES | {Feature.EXTREMES_KEEP_NAN},
     dtypes=STANDARD | dtypes.FLOAT8,
     carriers=dict.fromkeys(dtypes.TINY_INTEGERS, np.dtype("int8")),
     max_rank=5,
     merging_pays=_merging_pays,
-    rules=Table(COMMON, onednn.RULES),
+    rules=Table(COMMON, association.RULES, onednn.RULES),
 )
 
 # On the CPU, the XLA inside TensorFlow drops NaN in minimum and maximum.
@@ -93,7 +98,7 @@ COMPILED = dataclasses.replace(
     TENSORFLOW,
     name="plain TensorFlow under jit_compile",
     kernels=kernels(*_COMPILED_ROWS),
-    features=_CONVOLUTIONS,
+    features=_FEATURES,
     compiled=True,
     merging_pays=lambda weights, in_region: True,
 )

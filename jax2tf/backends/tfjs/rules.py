@@ -12,7 +12,7 @@ from jax2tf.backends.tensorflow.rules import COMMON, indexing, layers, shapes
 from jax2tf.dims import Dim
 from jax2tf.ir import ops
 from jax2tf.ir.graph import Node, Value
-from jax2tf.ir.pattern import scalar
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Target
 
@@ -66,8 +66,7 @@ for _op in (
 @rule("pow")
 def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
     """In JavaScript, 1 ** NaN and (-1) ** Infinity are NaN. In JAX they are 1."""
-    exponent = scalar(ctx.node.inputs[1])
-    if ctx.target.assume_finite or (exponent is not None and np.isfinite(exponent)):
+    if range_of(ctx.node.inputs[1]).is_finite:
         return tf.pow(x, y)
     is_one = tf.equal(x, 1.0) | (tf.equal(x, -1.0) & tf.equal(tf.abs(y), np.inf))
     return tf.where(is_one, 1.0, tf.pow(x, y))

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from jax2tf import dims, dtypes
 from jax2tf.backends.tflite.passes import FOR_LITERT
 from jax2tf.frontend.trees import Tree
@@ -16,16 +14,6 @@ _FLOATS, _INT32 = {dtypes.FLOAT32}, {dtypes.INT32}
 _NUMBERS = {*_FLOATS, *dtypes.SIGNED}
 _MOST_AXES_UPDATED = 8
 _ALL = frozenset({*_NUMBERS, dtypes.BOOL})
-
-
-def _is_kept_from_zero(node: Node, target: Target) -> bool:
-    """As by a norm's epsilon. At zero, XNNPACK's reciprocal root is NaN and not infinity."""
-    x = node.inputs[0]
-    while view := x.made_by("reshape", "transpose", "broadcast", "cast"):
-        x = view.inputs[0]
-    guard = x.made_by("add", "bias_add", "maximum")
-    bounds = [y.const for y in guard.inputs if y.const is not None] if guard else []
-    return target.assume_finite and any((y >= np.finfo(np.float32).tiny).all() for y in bounds)
 
 
 def _update_fits(node: Node, target: Target) -> bool:
@@ -57,17 +45,12 @@ TARGET = Target(
         ("arg_extreme bitcast_convert_type", _FLOATS | _INT32),
         ("and or xor not reduce_and reduce_or", dtypes.BOOLS),
         ("floor_div trunc_div xor right_shift", _INT32),
-        ("abs square div floor_mod floor ceil round tanh logistic pow sin cos sqrt rsqrt", _FLOATS),
-        ("exp finite_exp finite_log", _FLOATS),
+        ("abs square div floor_mod floor ceil round tanh logistic pow", _FLOATS),
+        ("finite_exp finite_log finite_sqrt finite_rsqrt small_sin small_cos", _FLOATS),
         ("reduce_prod mean matmul bias_add relu relu6 hard_swish gelu softmax", _FLOATS),
         ("max_pool avg_pool conv2d conv2d_transpose depthwise_conv2d conv3d", _FLOATS),
     ),
-    # XNNPACK's exp turns NaN into 0.
-    limits={
-        "exp": lambda node, target: target.assume_finite,
-        "rsqrt": _is_kept_from_zero,
-        "update_slice": _update_fits,
-    },
+    limits={"update_slice": _update_fits},
     features=frozenset({Feature.GROUPED_CONVOLUTION, Feature.ANY_STRIDES}),
     dtypes=_ALL,
     carriers=CARRIED_IN_32_BITS,

@@ -36,7 +36,7 @@ def test_a_file_that_was_not_made_for_the_delegate_says_so(tmp_path):
 
 def test_what_falls_back_is_listed_with_its_line(tmp_path):
     def fn(_, total, x):
-        order = jnp.argmax(x, 1)
+        order = jnp.argmax(x > 0, 1)
         return order, total + x
 
     report = export(fn, None, tmp_path, {"x": "f32[2,3]"}, delegate="gpu", state=normal(2, 3))

@@ -29,20 +29,23 @@ def test_a_cache_is_updated_by_one_operator(tmp_path):
         assert counts["DYNAMIC_UPDATE_SLICE"] == 1 and "GATHER" not in counts
 
 
-def test_a_reciprocal_root_is_one_operator_unless_it_can_meet_zero(tmp_path):
-    x = np.float32([0, 4, np.inf])
-    assert ops_of(lambda x: lax.rsqrt(x + 1e-6), tmp_path, x) == {"ADD": 1, "RSQRT": 1}
-    assert ops_of(lambda x: lax.rsqrt(jnp.maximum(x, 1)), tmp_path, x) == {"MAXIMUM": 1, "RSQRT": 1}
-    assert ops_of(lax.rsqrt, tmp_path, x) == {"SQRT": 1, "DIV": 1}
-    assert "RSQRT" not in ops_of(lambda x: lax.rsqrt(x + 1), tmp_path, x - 1, assume_finite=False)
+def test_a_reciprocal_root_is_one_operator_unless_it_can_meet_zero_or_infinity(tmp_path):
+    x = np.uint8([0, 4, 255])
+    assert ops_of(lambda x: lax.rsqrt(x + 1e-6), tmp_path, x) == {"CAST": 1, "ADD": 1, "RSQRT": 1}
+    counts = ops_of(lambda x: lax.rsqrt(jnp.maximum(x * 1.0, 1)), tmp_path, x)
+    assert counts == {"CAST": 1, "MAXIMUM": 1, "RSQRT": 1}
+    assert ops_of(lambda x: lax.rsqrt(x * 1.0), tmp_path, x) == {"CAST": 1, "SQRT": 1, "DIV": 1}
+    x = np.float32([-1, 3, np.inf])
+    assert "RSQRT" not in ops_of(lambda x: lax.rsqrt(x + 1), tmp_path, x)
 
 
 def test_a_layer_takes_in_its_bias_and_activation_unless_they_have_another_use(tmp_path):
-    w, bias, x = normal(4, 4), normal(4, seed=1), normal(3, 4, seed=2)
-    assert ops_of(lambda x: nn.relu6(x @ w + bias), tmp_path, x) == {"FULLY_CONNECTED": 1}
-    assert ops_of(lambda x: nn.relu(x @ w) + bias, tmp_path, x) == {"FULLY_CONNECTED": 1, "ADD": 1}
-    counts = ops_of(lambda x: (y := x @ w, z := y + bias, nn.relu(z)), tmp_path, x)
-    assert counts == {"FULLY_CONNECTED": 1, "ADD": 1, "RELU": 1}
+    w, bias, x = normal(4, 4), normal(4, seed=1), np.int32(9 * normal(3, 4, seed=2))
+    layer = {"CAST": 1, "FULLY_CONNECTED": 1}  # Integers need no guard.
+    assert ops_of(lambda x: nn.relu6(x * 1.0 @ w + bias), tmp_path, x) == layer
+    assert ops_of(lambda x: nn.relu(x * 1.0 @ w) + bias, tmp_path, x) == layer | {"ADD": 1}
+    counts = ops_of(lambda x: (y := x * 1.0 @ w, z := y + bias, nn.relu(z)), tmp_path, x)
+    assert counts == layer | {"ADD": 1, "RELU": 1}
 
 
 def test_hard_swish(tmp_path):
@@ -52,9 +55,9 @@ def test_hard_swish(tmp_path):
 
 def test_a_scale_of_ones_and_an_offset_of_zeros_are_dropped(tmp_path):
     ones, x = np.ones(300, np.float32), normal(2, 300)
-    assert ops_of(lambda x: jnp.sin(x) * ones + 0 * ones, tmp_path, x) == {"SIN": 1}
+    assert ops_of(lambda x: jnp.tanh(x) * ones + 0 * ones, tmp_path, x) == {"TANH": 1}
     ones[-1] = 2
-    assert "MUL" in ops_of(lambda x: jnp.sin(x) * ones, tmp_path, x)
+    assert "MUL" in ops_of(lambda x: jnp.tanh(x) * ones, tmp_path, x)
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID"])

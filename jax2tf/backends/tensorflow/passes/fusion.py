@@ -21,3 +21,17 @@ def bias_before_activation(b: Builder, node: Node) -> list[Value] | None:
         return None
     bias = b.constant(np.full(x.shape[-1], _NEXT_TO_NOTHING))
     return b.copy(node, [b.op("bias_add", x, bias, shape=x.shape)])
+
+
+@FOR_FUSION.on("matmul")
+def softmax_before_a_sum(b: Builder, node: Node) -> list[Value] | None:
+    """As in attention. One NaN in a row of the weights spoils their sum, as a row of NaN does."""
+    sums_last_axis = not node.params["transpose_a"], node.params["transpose_b"]
+    for x in (x for x, applies in zip(node.inputs, sums_last_axis) if applies):
+        view = x.made_by("reshape")
+        shares = view.inputs[0] if view else x
+        softmax = shares.made_by("softmax")
+        if softmax and shares.shape[-1] == x.shape[-1] and x.uses <= 1 and x.dtype in dtypes.FLOATS:
+            loose = b.reshape(b.op("loose_softmax", *softmax.inputs), x.shape)
+            return b.copy(node, [loose if y is x else y for y in node.inputs])
+    return None

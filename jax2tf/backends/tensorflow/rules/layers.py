@@ -38,6 +38,7 @@ def batch_norm(ctx: Context, x: Tensor, scale: Tensor, offset: Tensor, mean: Ten
 
 
 @rule("softmax")
+@rule("loose_softmax")
 def softmax(ctx: Context, x: Tensor) -> Tensor:
     return tf.raw_ops.Softmax(logits=x)
 

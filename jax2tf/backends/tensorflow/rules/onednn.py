@@ -9,6 +9,7 @@ from jax2tf.backends.tensorflow.context import Context, Tensor
 from jax2tf.backends.tensorflow.rules.elementwise import erf
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import scalar
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Target
 
@@ -48,21 +49,19 @@ def mirrored_maximum(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
     return tf.negative(tf.minimum(tf.negative(x), tf.negative(y)))
 
 
-def _may_not_be_finite(node: Node, target: Target) -> bool:
-    return not target.assume_finite and not being_compiled()
-
-
-@rule("softmax", when=_may_not_be_finite)
+@rule("softmax", when=lambda node, _: range_of(node.output).nan and not being_compiled())
 def renormalised_softmax(ctx: Context, x: Tensor) -> Tensor:
     """The kernel leaves zeros beside a NaN. The division spreads it over its row."""
     shares = tf.raw_ops.Softmax(logits=x)
     return shares / tf.reduce_sum(shares, -1, keepdims=True)
 
 
-@rule(
-    "gelu",
-    when=lambda node, target: not node.params["approximate"] and _may_not_be_finite(node, target),
-)
+def _may_be_fused_with_infinity(node: Node, target: Target) -> bool:
+    is_bounded = range_of(node.inputs[0]).is_bounded
+    return not (node.params["approximate"] or is_bounded or being_compiled())
+
+
+@rule("gelu", when=_may_be_fused_with_infinity)
 def unfused_gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
     """Fused into a product, it gives NaN for infinity."""
     return x * (0.5 + 0.5 * erf(ctx, x * np.sqrt(0.5)))

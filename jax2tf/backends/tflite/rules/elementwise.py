@@ -1,22 +1,27 @@
 """Elementwise ops, and those along an axis."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from jax import lax
 
-from jax2tf import dtypes
+from jax2tf import dims, dtypes
 from jax2tf.backends.tflite.context import Context
-from jax2tf.backends.tflite.model import Tensor
+from jax2tf.backends.tflite.model import Tensor, constant
+from jax2tf.ir.graph import Node
+from jax2tf.ir.pattern import scalar
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
+from jax2tf.ir.target import Target
 
 RULES = Table()
 rule = RULES.add
 
 _DIRECT = """
-    neg:NEG abs:ABS square:SQUARE floor:FLOOR ceil:CEIL exp:EXP finite_exp:EXP
-    finite_log:LOG sqrt:SQRT rsqrt:RSQRT tanh:TANH logistic:LOGISTIC sin:SIN cos:COS
+    neg:NEG abs:ABS square:SQUARE floor:FLOOR ceil:CEIL finite_exp:EXP finite_log:LOG
+    finite_sqrt:SQRT finite_rsqrt:RSQRT tanh:TANH logistic:LOGISTIC small_sin:SIN small_cos:COS
     hard_swish:HARD_SWISH not:LOGICAL_NOT and:LOGICAL_AND or:LOGICAL_OR xor:BITWISE_XOR
     right_shift:RIGHT_SHIFT add:ADD sub:SUB mul:MUL small_mul:MUL div:DIV trunc_div:DIV
     floor_div:FLOOR_DIV
@@ -42,6 +47,29 @@ for _table, _function in ((_DIRECT, direct), (_REDUCTIONS, reduction)):
 rule("xor", when=lambda node, _: node.output.dtype == dtypes.BOOL)(
     functools.partial(direct, "NOT_EQUAL")
 )
+
+
+@rule("neg", when=lambda node, _: dtypes.is_float(node.output.dtype))
+def negate(ctx: Context, x: Tensor) -> Tensor:
+    """XNNPACK's NEG leaves zero positive, which turns a quotient's infinity or atan2's angle."""
+    return ctx.op("MUL", x, constant(-1, x.dtype))
+
+
+def _power_may_overflow(node: Node, target: Target) -> bool:
+    is_single = dims.for_one_example(math.prod(node.inputs[1].shape)) == 1
+    exponent = scalar(node.inputs[1])
+    may_be_whole = exponent is None or (exponent >= 1 and exponent % 1 == 0)
+    return is_single and may_be_whole and not range_of(node.output).is_bounded
+
+
+@rule("pow", when=_power_may_overflow)
+def power_or_infinity(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    """With one whole exponent the kernel multiplies, and stops at the largest float."""
+    shape, largest = ctx.result.shape, constant(np.finfo(np.float32).max, np.float32)
+    power = ctx.step("POW", x, y, shape=shape)
+    size = ctx.step("ABS", power, shape=shape)
+    stopped = ctx.step("EQUAL", size, largest, shape=shape, dtype=dtypes.BOOL)
+    return ctx.op("SELECT_V2", stopped, ctx.step("ADD", power, power, shape=shape), power)
 
 
 @rule("round")

@@ -1,0 +1,54 @@
+"""Keeping the order of float sums and products, which TensorFlow's optimisers would change.
+
+Grappler turns `(x - y) + 0.5` into `x + (0.5 - y)`, and XLA merges the constants of
+`(x - 1.7e9) + 0.5`. Either loses the half where `x` is a Unix time.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from jax2tf import dtypes
+from jax2tf.backends.tensorflow import compat
+from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.rules import COMMON
+from jax2tf.ir import ops
+from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.table import Table
+from jax2tf.ir.target import Target
+
+RULES = Table()
+_SUMS, _PRODUCTS = ("add", "sub", "bias_add"), ("mul", "div")
+
+
+def _has_constant(node: Node) -> bool:
+    return any(x.const is not None for x in node.inputs)
+
+
+def _may_be_regrouped(x: Value, node: Node) -> bool:
+    inner = x.made_by(*(_SUMS if node.op in _SUMS else _PRODUCTS))
+    if not inner or not dtypes.is_inexact(x.dtype):
+        return False
+    # A residual connection is fused with the layer before it, and keeps its order there.
+    is_layer = inner.op == "bias_add" and inner.inputs[0].made_by(*ops.PRODUCTS)
+    return not is_layer or _has_constant(node)
+
+
+def _follows_its_kind(node: Node, target: Target) -> bool:
+    return any(_may_be_regrouped(x, node) for x in node.inputs)
+
+
+def in_order(ctx: Context, *operands: Tensor) -> Tensor:
+    node, kept = ctx.node, list(operands)
+    for place, (x, tensor) in enumerate(zip(node.inputs, operands)):
+        if not x.node or not _may_be_regrouped(x, node):
+            continue
+        if not (ctx.target.compiled or compat.being_compiled()):
+            compat.keep_from_grappler(tensor)
+        elif _has_constant(node) and _has_constant(x.node):
+            # An identity that XLA cannot see through, and still fuses.
+            kept[place] = tf.where(tf.equal(tensor, tensor), tensor, np.array(np.nan, x.dtype))
+    return next(COMMON.matching(node, ctx.target))(ctx, *kept)
+
+
+for _op in (*_SUMS, *_PRODUCTS):
+    RULES.add(_op, when=_follows_its_kind)(in_order)

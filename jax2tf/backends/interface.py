@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Literal, NamedTuple
@@ -55,6 +55,9 @@ class Sample(NamedTuple):
     given_by_user: bool = False
     # Whether the state is the initial one again.
     fresh: bool = False
+    # In JAX: the turns of all while loops, and the branches that were taken.
+    turns: int = 0
+    reached: frozenset[Hashable] = frozenset()
 
 
 # In the order in which they have to run.

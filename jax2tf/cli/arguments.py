@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -192,10 +193,23 @@ def _add_export_arguments(command: argparse.ArgumentParser) -> None:
     )
     add("--tolerance", type=_tolerance, metavar="X", help="the largest error allowed against JAX")
     add(
+        "--range",
+        metavar="NAME=LOW,HIGH",
+        action="append",
+        default=[],
+        help="the values that an input takes, such as ids=1,999; verification makes up no others",
+    )
+    add(
+        "--time-limit",
+        type=_seconds,
+        metavar="SECONDS",
+        help="for each call of the export in verification (default: a minute or more)",
+    )
+    add(
         "--no-assume-finite",
         dest="assume_finite",
         action="store_false",
-        help="match JAX on NaN and infinity too, at some cost in speed",
+        help="match JAX element for element on inputs with NaN or infinity, at some cost in speed",
     )
 
 
@@ -207,6 +221,26 @@ def _tolerance(text: str) -> float:
     if not value >= 0:
         raise argparse.ArgumentTypeError(f"give a number of at least 0, such as 1e-3, not {text!r}")
     return value
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number of seconds above 0, not {text!r}")
+
+
+def named_ranges(items: Iterable[str]) -> dict[str, tuple[float, float]]:
+    ranges = {}
+    for name, text in named_texts("--range", items, "ids=1,999").items():
+        try:
+            low, high = map(float, text.strip("()[]").split(","))
+        except ValueError:
+            raise UsageError(
+                f"--range {name} needs the lowest and the highest value, as in --range {name}=0,255"
+            ) from None
+        ranges[name] = low, high
+    return ranges
 
 
 def named_texts(flag: str, items: Iterable[str], example: str) -> dict[str, str]:

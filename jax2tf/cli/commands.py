@@ -10,7 +10,7 @@ from jax2tf.backends import DEFAULT_FORMAT, FORMATS, check_choices, remote
 from jax2tf.backends.destination import check_destination
 from jax2tf.backends.format import Option
 from jax2tf.cli import locate, wording
-from jax2tf.cli.arguments import UsageError, named_literals, named_texts
+from jax2tf.cli.arguments import UsageError, named_literals, named_ranges, named_texts
 from jax2tf.cli.console import Console
 from jax2tf.cli.examples import read_example
 from jax2tf.cli.failures import obstacle_fields, reworded
@@ -47,6 +47,7 @@ def export(options: argparse.Namespace, console: Console) -> int:
         for name, sizes in named_literals("--bucket", options.bucket).items()
     }
     pad_values = named_literals("--pad-value", options.pad_value)
+    ranges = named_ranges(options.range)
     inputs, examples = _read_inputs(options, console)
     model = _load(options, inputs, console)
     from jax2tf import exporting
@@ -61,7 +62,9 @@ def export(options: argparse.Namespace, console: Console) -> int:
         trainable=options.trainable,
         overwrite=options.overwrite,
         examples=examples,
+        ranges=ranges,
         tolerance=options.tolerance,
+        time_limit=options.time_limit,
         quantize=recipe,
         assume_finite=options.assume_finite,
         exact_dtypes=options.exact_dtypes,

@@ -22,6 +22,7 @@ from jax2tf.exporting.options import (
     all_signatures,
     check_found_state,
     check_options,
+    check_time_limit,
     chosen_format,
     misleading_suffix,
 )
@@ -49,7 +50,9 @@ def export(
     overwrite: bool = False,
     constraints: Sequence[str] = (),
     examples: Sequence[Mapping[str, Tree]] = (),
+    ranges: Mapping[str, tuple[float, float]] | None = None,
     tolerance: float | None = None,
+    time_limit: float | None = None,
     quantize: str | Recipe | None = None,
     assume_finite: bool = True,
     exact_dtypes: bool = True,
@@ -83,10 +86,16 @@ def export(
       overwrite: Replace an earlier export at `path`.
       constraints: Facts about the free dimensions, such as "t <= 512".
       examples: Dicts of real inputs, on which the export is verified, timed and calibrated.
-      tolerance: The largest relative difference from JAX to accept; by default 1e-3 for float32.
+      ranges: By input, the lowest and the highest value that it takes, as in {"ids": (1, 999)}.
+        Verification makes up no input outside them.
+      tolerance: The largest relative difference from JAX to accept; by default 1e-3 for an output
+        that is computed in float32.
+      time_limit: The seconds that each call of the export may take in verification; by default a
+        minute, and more for a model on which JAX is slow.
       quantize: A narrower precision, or a `Recipe`: $QUANTIZATIONS. Layers that would break the
         error budget are kept wider.
-      assume_finite: Allow faster kernels that differ from JAX on NaN and minus infinity.
+      assume_finite: Use faster kernels, with which a row of an input that holds NaN or an
+        infinity may give NaN where JAX gives a number. False matches JAX element for element.
       exact_dtypes: Keep inputs and outputs in the dtypes given, such as uint8 or int64, where the
         format has them. With False they travel in the types that the runtime computes in.
       signatures: Further functions of the same weights, by name.
@@ -118,11 +127,12 @@ def export(
         delegate=delegate,
         progress=progress or _silent,
     )
-    options = {"preprocess": preprocess, "postprocess": postprocess}
+    options = {"preprocess": preprocess, "postprocess": postprocess, "ranges": ranges}
     default = Signature(fn, inputs, constraints=constraints, examples=examples, **options)
     wanted = all_signatures(default, signatures or {})
     initial = State(state, explicit=explicit_state)
     check_options(form, settings, wanted, initial, tolerance)
+    check_time_limit(time_limit)
 
     with interrupts.guarded() as guard, notices.collecting() as warnings:
         backend = form.load(dataclasses.replace(settings, progress=guard.before(settings.progress)))
@@ -131,7 +141,8 @@ def export(
         settings.buckets.check(entries)
         if settings.quantize:
             check_names(settings.quantize, entries[0].parameters.names)
-        script, suspects = samples.Script(entries, backend), weights.check_weights(entries)
+        script = samples.Script(entries, backend, time_limit)
+        suspects = weights.check_weights(entries)
         # Every obstacle is listed before JAX spends time on answers, or runs a callback.
         if found := [obstacle for entry in entries for obstacle in backend.obstacles(entry)]:
             raise UnsupportedError(backend.target.name, found)
@@ -141,7 +152,7 @@ def export(
         warnings += weights.check_effect(suspects, cases, assume_finite)
         warnings += misleading_suffix(goal, form)
         with destination.workspace(goal, form) as folder:
-            report = Job(form, backend, entries, cases, folder).run(tolerance)
+            report = Job(form, backend, entries, script, folder).run(tolerance)
             report.warnings = list(dict.fromkeys(warnings + report.warnings))
             guard.commit()
             report.path = destination.put_in_place(report.path, goal, form, overwrite)

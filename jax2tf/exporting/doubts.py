@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Backend, Samples
+from jax2tf.backends.interface import Backend, Sample, Samples
 from jax2tf.frontend.entry import Entry
 
 
@@ -13,10 +13,14 @@ def about(backend: Backend, entry: Entry, samples: Samples) -> Iterator[str]:
     yield from _changed_dtypes(backend, entry)
     for key, name in entry.renamed_outputs.items():
         yield f"the output {key!r} of {entry.name} is named {name}, as a signature needs"
-    if all(any(np.isnan(x).any() for x in sample.expected.values()) for sample in samples):
+    if all(map(holds_nan, samples)):
         yield f"JAX's answers for {entry.name} hold NaN, which verifies little; give examples"
     if entry.signature.preprocess is not None and all(sample.raw is None for sample in samples):
         yield f"the preprocessing of {entry.name} was not run; give examples of its inputs"
+
+
+def holds_nan(sample: Sample) -> bool:
+    return any(np.isnan(x).any() for x in sample.expected.values())
 
 
 def saw_no_number(samples: Samples) -> bool:

@@ -6,6 +6,7 @@ from jax2tf import dtypes
 from jax2tf.backends.interface import Backend, Runtime, Sample
 from jax2tf.errors import ExportError, VerificationError, summary
 from jax2tf.exporting.oracle import Oracle
+from jax2tf.exporting.time_limits import TimedOut
 
 # A rounding error can switch a ReLU or a maximum, which moves a few elements of a gradient by
 # their whole size. So gradients are compared by their norms, and less strictly than outputs.
@@ -35,6 +36,8 @@ def verify(backend: Backend, runtime: Runtime, sample: Sample, tolerance: float)
     try:
         given = backend.as_stored(entry, sample.feeds if entry.state.held else feeds)
         got = runtime.gradient(entry, given, cotangents)
+    except TimedOut:
+        raise
     except ExportError as error:
         return f"{entry.name} cannot be trained: {error}"
     if not all(np.isfinite(x).all() for x in wanted):

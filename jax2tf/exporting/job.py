@@ -4,68 +4,61 @@ import dataclasses
 import gc
 import itertools
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from jax2tf import dims
 from jax2tf.backends import Format, destination
-from jax2tf.backends.interface import (
-    Backend,
-    QuantisingBackend,
-    Runtime,
-    Sample,
-    Samples,
-    Written,
-    in_sequence,
-    samples_of,
-)
-from jax2tf.errors import VerificationError
-from jax2tf.exporting import doubts, gradients, memory, verification
+from jax2tf.backends.interface import Backend, QuantisingBackend, Samples, Written, samples_of
+from jax2tf.exporting import doubts, memory, time_limits, verification
 from jax2tf.exporting.quantised import Quantising
 from jax2tf.exporting.report import Report
-from jax2tf.exporting.samples import with_state
-from jax2tf.exporting.verification import Error
+from jax2tf.exporting.samples import Script, with_state
+from jax2tf.exporting.tolerances import Tolerances, default_tolerances
+from jax2tf.exporting.verifier import Verifier, labels
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import output_name
 from jax2tf.passes.quantise.recipe import Recipe
 
 _WORTH_A_COLLECTION = 2**24
-_MOST_EXAMPLES_NAMED = 3
 
 
 class Job:
     def __init__(
-        self, form: Format, backend: Backend, entries: Sequence[Entry], cases: Samples, folder: Path
+        self, form: Format, backend: Backend, entries: Sequence[Entry], script: Script, folder: Path
     ) -> None:
-        self.form, self.backend, self.entries, self.cases = form, backend, entries, cases
+        self.form, self.backend, self.entries = form, backend, entries
+        self.script, self.cases = script, script.samples
+        self._defaults = default_tolerances(entries)
         self._folders = (folder / str(number) for number in itertools.count())
-        self._warnings = [
-            text for e in entries for text in doubts.about(backend, e, samples_of(e, cases))
-        ]
 
     def run(self, tolerance: float | None) -> Report:
         """The report's path lies in the workspace."""
         backend, recipe = self.backend, self.backend.settings.quantize
         limit = None if tolerance is None else float(tolerance)
-        default = verification.default_tolerance(self.entries)
+        limits = self._defaults
+        if limit is not None and not recipe:
+            limits = {entry: dict.fromkeys(entry.outputs, limit) for entry in self.entries}
         if recipe:
             assert isinstance(backend, QuantisingBackend)
-            report = self._quantised(backend, recipe, limit, default)
+            report, verifier = self._quantised(backend, recipe, limit, limits)
         else:
             report = self._report(*self._write(backend, self.entries, self.cases))
-            if report.verified:
-                report.tolerance = default if limit is None else limit
-                error, report.verification = self._verify(backend, report.path, report.tolerance)
-                report.max_error, report.max_abs_error = error
-        for entry in self.entries:
-            if report.verified and doubts.saw_no_number(samples_of(entry, self.cases)):
+            verifier = self._verified(backend, report.path, limits)
+            if verifier:
+                report.tolerance, report.verification = _loosest(limits), verifier.summary()
+                report.max_error, report.max_abs_error = verifier.worst()
+        found = [
+            x for e in self.entries for x in doubts.about(backend, e, samples_of(e, self.cases))
+        ]
+        if verifier:
+            found += self.script.warnings + verifier.warnings
+            report.gaps = verifier.gaps()
+            if reason := verifier.unverified():
                 report.verified, report.max_error, report.max_abs_error = False, None, None
-                report.verification = (
-                    f"JAX's answers for {entry.name} hold no finite number; give examples of real "
-                    "inputs"
-                )
-        report.warnings = list(dict.fromkeys(self._warnings + report.warnings))
+                report.verification = reason
+        report.warnings = list(dict.fromkeys(found + report.warnings))
         return report
 
     def _report(self, path: Path, written: Written) -> Report:
@@ -86,30 +79,32 @@ class Job:
         )
 
     def _quantised(
-        self, backend: QuantisingBackend, recipe: Recipe, limit: float | None, default: float
-    ) -> Report:
+        self, backend: QuantisingBackend, recipe: Recipe, limit: float | None, limits: Tolerances
+    ) -> tuple[Report, Verifier | None]:
         # First as it is, since the budget would hide a real fault.
         exact = self._variant(quantize=None)
         path, _ = self._write(exact, self.entries, self.cases)
         float_size = destination.size_on_disk(path)
-        if not backend.missing_runtime():
-            self._verify(exact, path, max(default, limit or 0))
+        verifier = self._verified(exact, path, limits)
         shutil.rmtree(path.parent)
         path.parent.mkdir()
-        work = Quantising(backend, recipe, self.entries, self.cases, limit, default / 2)
-        written, runtimes = work.write(path)
+        stable = verifier.counted(self.cases) if verifier else self.cases
+        work = Quantising(
+            backend, recipe, self.entries, self.cases, stable, limit, _loosest(limits) / 2
+        )
+        written, runtimes = work.write(path, self.script.time_limit)
         report = self._report(path, written)
         report.quantization = work.summary(float_size)
         for entry in self.entries:
             work.retyped(entry, report.signatures[entry.name])
         if report.verified:
             report.verification = (
-                f"on {' and '.join(runtimes)} against JAX, with {_labels(work.judged)}"
+                f"on {' and '.join(runtimes)} against JAX, with {labels(work.judged)}"
             )
             report.max_error, report.max_abs_error = work.tally.worst
             report.tolerance = work.budget if limit is None else limit
             report.max_error = work.tally.error() if limit is None else report.max_error
-        return report
+        return report, verifier
 
     def _variant(self, **changes: object) -> Backend:
         return self.form.load(dataclasses.replace(self.backend.settings, **changes))  # type: ignore[arg-type]
@@ -139,60 +134,18 @@ class Job:
             memory.release()
         return folder / "export", written
 
-    def _verify(self, backend: Backend, path: Path, limit: float) -> tuple[Error, str]:
-        worst = Error()
-        with backend.runtimes(path) as runtimes:
-            for where, runtime in runtimes.items():
-                for sample, got in self._results(runtime, where):
-                    for output, error in self._errors(runtime, sample, got, limit):
-                        worst = worst.merged(error)
-                        if error.relative > limit:
-                            text = verification.mismatch(sample, output, error, limit, where)
-                            cause = self._cause(backend, sample, limit, where)
-                            raise VerificationError(f"On {text} {cause} Nothing was exported.")
-                if backend.settings.trainable:
-                    self._verify_gradients(runtime, limit)
-        return worst, f"on {' and '.join(runtimes)} against JAX, with {_labels(self.cases)}"
+    def _verified(self, backend: Backend, path: Path, limits: Tolerances) -> Verifier | None:
+        """None if there is no runtime to verify on."""
+        if backend.missing_runtime():
+            return None
+        verifier = Verifier(backend, self.script, limits, self._defaults, self._cause)
+        verifier.run(path)
+        return verifier
 
-    def _results(self, runtime: Runtime, where: str) -> Iterator[tuple[Sample, Feeds]]:
-        backend, begun = self.backend, set()
-
-        def run(entry: Entry, feeds: Feeds) -> Feeds:
-            if entry not in begun:
-                begun.add(entry)
-                backend.settings.progress(f"Verifying {entry.name} on {where}")
-            return runtime.run(entry, backend.as_stored(entry, feeds))
-
-        return in_sequence(self.cases, run, holds_state=self.entries[0].state.held)
-
-    def _verify_gradients(self, runtime: Runtime, limit: float) -> None:
-        resets = [entry for entry in self.entries if isinstance(entry, Reset)]
-        for entry in (entry for entry in self.entries if entry not in resets):
-            self.backend.settings.progress(f"Verifying the gradient of {entry.name}")
-            for reset in resets:
-                runtime.run(reset, {})
-            sample = samples_of(entry, self.cases)[0]
-            self._warnings += filter(None, [gradients.verify(self.backend, runtime, sample, limit)])
-
-    def _errors(
-        self, runtime: Runtime, sample: Sample, got: Feeds, limit: float
-    ) -> list[tuple[str, Error]]:
-        entry, errors = sample.entry, verification.compare(got, sample.expected)
-        if limit and any(error.relative > limit for error in errors.values()):
-            whole = with_state(sample, self.cases)
-            expected, ties = verification.with_ties_resolved(whole, got, limit)
-            errors = verification.compare(got, expected)
-            self._warnings += [
-                f"{count} of {got[name].size} values of '{name}' in {entry.name} differ from JAX's "
-                f"on {sample.label}; JAX gives the export's values too when its inputs and weights "
-                "move by a rounding error, as at a tie in argmax"
-                for name, count in ties.items()
-            ]
-        return [*errors.items(), *verification.compare(*runtime.extras(entry, sample, got)).items()]
-
-    def _cause(self, backend: Backend, sample: Sample, limit: float, where: str) -> str:
-        settings = backend.settings
-        if padded := settings.buckets.of(sample.entry):
+    def _cause(self, calls: Samples, output: str, limit: float, where: str) -> str:
+        settings, sample = self.backend.settings, calls[-1]
+        sizes, buckets = sample.entry.sizes_of(sample.feeds), settings.buckets.of(sample.entry)
+        if padded := [name for name, listed in buckets.items() if sizes[name] not in listed]:
             return (
                 f"The likely cause is that padding {' and '.join(padded)} changes the answer: mask "
                 "the padding in the model, or take that dimension out of buckets."
@@ -202,20 +155,20 @@ class Job:
             quantize=None, jit_compile=settings.jit_compile is True, progress=lambda step: None
         )
 
-        def run(probe: Entry, feeds: Feeds) -> Feeds:
-            with plain.runtimes(self._write(plain, [probe], ())[0]) as runtimes:
-                return runtimes[where].run(probe, plain.as_stored(probe, feeds))
+        def run(part: Entry, feeds: Feeds) -> Feeds:
+            path = self._write(plain, [part], ())[0]
+            with time_limits.runtimes(plain, path, self.script.time_limit) as runtimes:
+                return runtimes[where].run(part, plain.as_stored(part, feeds))
 
-        advice = "If that is only rounding, raise the tolerance"
-        if settings.assume_finite:
-            advice += "; if NaN or infinity is involved, set assume_finite=False"
-        whole = with_state(sample, self.cases)
-        return f"{verification.first_divergence(whole, limit, run)} {advice}."
+        advice = (
+            "This is the model before it is quantised, for which the tolerance is fixed."
+            if settings.quantize
+            else "If that is only rounding, raise the tolerance."
+        )
+        whole = with_state(calls, self.script.oracles)
+        return f"{verification.first_divergence(whole, output, limit, run)} {advice}"
 
 
-def _labels(samples: Samples) -> str:
-    labels = list(dict.fromkeys(sample.label for sample in samples if sample.label))
-    examples = [label for label in labels if label.startswith("example")]
-    if len(examples) > _MOST_EXAMPLES_NAMED:
-        labels = [f"{len(examples)} examples", *(x for x in labels if x not in examples)]
-    return "; ".join(labels)
+def _loosest(limits: Tolerances) -> float:
+    own = (each for entry, each in limits.items() if not isinstance(entry, Reset))
+    return max(limit for each in own for limit in each.values())

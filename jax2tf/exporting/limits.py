@@ -20,6 +20,13 @@ def _at(shape: Shape, sizes: Mapping[str, int]) -> list[int]:
     return [dims.evaluate(dim, sizes) for dim in shape]
 
 
+def largest_array(entry: Entry, sizes: Mapping[str, int]) -> int:
+    """In elements, among those whose size depends on a free dimension."""
+    inner = (var.aval for equation in compat.equations(entry.jaxpr) for var in equation.outvars)
+    shapes = [*entry.input_shapes, *(getattr(aval, "shape", ()) for aval in inner)]
+    return max(math.prod(_at(shape, sizes)) for shape in shapes if not dims.is_static(*shape))
+
+
 def check_sizes(entry: Entry, sizes: Mapping[str, int], *, compiled: bool) -> None:
     for side, ports in (("input", entry.inputs), ("output", entry.outputs)):
         for name, (shape, dtype) in ports.items():

@@ -40,8 +40,11 @@ def all_signatures(default: Signature, others: Mapping[str, Signature]) -> dict[
             raise InputError(f"signatures[{name!r}] must be a jax2tf.Signature(fn, inputs)")
     every = {DEFAULT_SIGNATURE: default, **others}
     if default.fn is None and others:
-        if default.inputs or default.examples or default.preprocess or default.postprocess:
-            raise InputError("with no fn, inputs and examples belong in each jax2tf.Signature")
+        processing = default.preprocess or default.postprocess
+        if default.inputs or default.examples or default.ranges or processing:
+            raise InputError(
+                "with no fn, inputs, examples and ranges belong in each jax2tf.Signature"
+            )
         del every[DEFAULT_SIGNATURE]
     for signature in every.values():
         check_depth(signature.inputs, "inputs")
@@ -91,6 +94,12 @@ def check_options(
             "preprocess and postprocess need the state in the export; drop explicit_state"
         )
     check_choices(form, used, settings.quantize, all(map(_has_real_inputs, signatures.values())))
+
+
+def check_time_limit(seconds: object) -> None:
+    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+    if seconds is not None and not (is_number and float(seconds) > 0):  # type: ignore[arg-type]
+        raise InputError(f"time_limit is a number of seconds above 0, not {seconds!r}")
 
 
 def _has_real_inputs(signature: Signature) -> bool:

@@ -15,9 +15,11 @@ from jax2tf.backends.interface import (
     Written,
     in_sequence,
 )
+from jax2tf.backends.tether import TimeLimit
 from jax2tf.errors import InputError, VerificationError
-from jax2tf.exporting import memory
+from jax2tf.exporting import memory, time_limits, verification
 from jax2tf.exporting.budget import Tally
+from jax2tf.exporting.samples import leading_to
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.ir.graph import Value
@@ -39,10 +41,14 @@ class Quantising:
         recipe: Recipe,
         entries: Sequence[Entry],
         cases: Samples,
+        stable: Samples,
         tolerance: float | None,
         least_budget: float,
     ) -> None:
-        """`tolerance` limits each element, and then takes the place of the default budget."""
+        """`tolerance` limits each element, and then takes the place of the default budget.
+
+        `stable` are the cases on which JAX's own answer is certain enough to measure an error.
+        """
         self._backend, self._recipe, self._entries, self._cases = backend, recipe, entries, cases
         self._tolerance, self._progress = tolerance, backend.settings.progress
         self.budget = recipe.budget or (
@@ -50,7 +56,13 @@ class Quantising:
         )
         # Made-up inputs say little of a model for which there are real ones.
         real = {sample.entry for sample in cases if sample.given_by_user}
-        own = [x for x in cases if not isinstance(x.entry, Reset)]
+        own = [x for x in stable if not isinstance(x.entry, Reset)]
+        for entry in entries:
+            if not isinstance(entry, Reset) and not any(x.entry is entry for x in own):
+                raise InputError(
+                    f"JAX's own answers for {entry.name} change with a rounding error on random "
+                    "inputs, so the cost of quantising cannot be measured; give examples"
+                )
         self.judged = [x for x in own if x.given_by_user or x.entry not in real]
         graphs = {entry.name: backend.lowered(entry) for entry in entries}
         self._plan = Plan(graphs, recipe, backend.integer_ops)
@@ -123,7 +135,7 @@ class Quantising:
         counted = set(map(id, judged))
         for sample, got in in_sequence(script, call, holds_state=self._entries[0].state.held):
             if id(sample) in counted:
-                tally.add(sample, got)
+                tally.add(sample, verification.with_nan_accepted(leading_to(sample, script), got))
         return tally
 
     def _result(self, tally: Tally) -> Result:
@@ -142,14 +154,14 @@ class Quantising:
             self.judged if self._entries[0].state.initial else list(filter(is_early, self.judged))
         )
 
-    def write(self, path: Path) -> tuple[Written, list[str]]:
+    def write(self, path: Path, limit: TimeLimit) -> tuple[Written, list[str]]:
         """Also returns the runtimes on which it was measured."""
         plan, backend = self._plan, self._backend
         self._progress("Rounding the weights")
         if backend.missing_runtime():
             self.outcome = Outcome({p: p.ladder[0] for p in plan.parts}, {})
             return self._write(plan.precision(self.outcome.levels), path), []
-        with backend.runtimes(path) as runtimes:
+        with time_limits.runtimes(backend, path, limit) as runtimes:
 
             def trial(levels: Levels, alone: Sequence[Part] | None) -> Result:
                 self._write(plan.precision(levels, alone or ()), path)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax2tf.errors import listing
 
-_MOST_OPS_SHOWN, _MOST_LAYERS_SHOWN = 12, 8
+_MOST_OPS_SHOWN, _MOST_LAYERS_SHOWN, _MOST_GAPS_SHOWN = 12, 8, 8
 
 
 @dataclasses.dataclass
@@ -24,13 +24,15 @@ class Report:
       op_counts: The ops in the file, by type.
       verified: Whether it was run and compared with JAX.
       verification: What was run and where; or, if nothing was, how to get the runtime.
-      max_error: The largest difference from JAX, in the sense of `tolerance`.
+      max_error: The largest difference from JAX on the examples and the random inputs, in the
+        sense of `tolerance`.
       max_abs_error: The largest difference as it stands.
-      tolerance: The limit that applied. For a model quantised with no `tolerance`, this is the
-        budget, and `max_error` the root mean square error over the output's standard deviation.
+      tolerance: The limit that applied, or the loosest if outputs have their own. For a model
+        quantised with no `tolerance`, this is the budget, and `max_error` the root mean square
+        error over the output's standard deviation.
       jit_compile: The graph that was kept: False, True or "mixed".
       timings: Milliseconds for each candidate that jit_compile="auto" timed.
-      warnings: Changed dtypes, ties, gaps in verification, and what a runtime will not manage.
+      warnings: Changed dtypes, ties, code that was not run, and what a runtime will not manage.
       state: By name, each part of the state with its "spec"; if it is explicit, also the "input"
         that takes it and the "output" to pass there in the next call.
       limits: By the name of a further runtime, such as a browser's or a GPU's, what keeps the file
@@ -39,6 +41,8 @@ class Report:
         "outputs", each with its "error" and "top_class_agreement"; the "layers", each with its
         "name", "source", "precision", own "error", and the "reason" if it was kept wider; and the
         "codes", which give the "scale" and "zero_point" of integer inputs and outputs.
+      gaps: What verification did not cover: each branch that no input reached, and the made-up
+        inputs on which JAX's own answer is unstable.
     """
 
     path: Path
@@ -57,6 +61,7 @@ class Report:
     state: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     limits: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     quantization: dict[str, Any] | None = None
+    gaps: list[str] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(dataclasses.replace(self, path=Path())) | {
@@ -92,6 +97,9 @@ class Report:
                 )
         else:
             lines.append(f"  not verified: {self.verification}")
+        lines += [f"  not covered: {gap}" for gap in self.gaps[:_MOST_GAPS_SHOWN]]
+        if (hidden := len(self.gaps) - _MOST_GAPS_SHOWN) > 0:
+            lines.append(f"  not covered: {hidden} more, which the JSON report lists")
         lines += _cost(self.quantization, self.size_bytes) if self.quantization else []
         for runtime, reasons in self.limits.items():
             lines.append(f"  {runtime}:{'' if reasons else ' no obstacle'}")

@@ -2,28 +2,30 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Backend, Sample, Samples, Settings, in_sequence
+from jax2tf.backends.interface import Backend, Sample, Samples, Settings, in_sequence, samples_of
+from jax2tf.backends.tether import TimeLimit
 from jax2tf.errors import InputError
-from jax2tf.exporting import limits
-from jax2tf.exporting.oracle import FailedCheck, Oracle
+from jax2tf.exporting import limits, memory, time_limits
+from jax2tf.exporting.answers import Answers, Endless
+from jax2tf.exporting.oracle import Answer, FailedCheck, Oracle
+from jax2tf.exporting.probes import Probes
+from jax2tf.exporting.probing import Probe, Probing, as_sample
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.made_up import Assignment, random_feeds, two_sizes
+from jax2tf.frontend.made_up import Assignment, random_feeds, sizes_text, two_sizes
 from jax2tf.frontend.sizes import constraints_hold
 from jax2tf.frontend.state import output_name
 from jax2tf.frontend.values import check_range
 
 # What a signature with preprocessing was given, and the model's inputs.
 Example = tuple[Feeds | None, Feeds]
-# In bytes. A larger state is compared only where a sequence ends, since each sample would hold it.
-_LARGEST_STATE_KEPT = 2**20
 
 
 def _checked_example(entry: Entry, given: object) -> Feeds:
@@ -53,13 +55,22 @@ def _check_for_calibration(entry: Entry, examples: Sequence[Feeds]) -> None:
 
 
 class Script:
-    """The calls that verify an export. All is checked when it is made, and JAX runs later."""
+    """The calls that verify an export. All is checked when it is made, and JAX runs later.
 
-    def __init__(self, entries: Sequence[Entry], backend: Backend) -> None:
+    Its samples are typical inputs, for all that is known, and also serve to calibrate, to time and
+    to warm up. Its probes only verify.
+    """
+
+    def __init__(
+        self, entries: Sequence[Entry], backend: Backend, time_limit: float | None = None
+    ) -> None:
         self._entries = [entry for entry in entries if not isinstance(entry, Reset)]
-        self._reset = next((entry for entry in entries if isinstance(entry, Reset)), None)
+        self.reset = next((entry for entry in entries if isinstance(entry, Reset)), None)
         self._settings, self._state = backend.settings, entries[0].state
-        self._oracles = {entry: Oracle(entry) for entry in entries}
+        self._is_run, self._seconds = not backend.missing_runtime(), time_limit
+        self._answers = {entry: Answers(entry) for entry in entries}
+        self.oracles = {entry: answers.oracle for entry, answers in self._answers.items()}
+        self._draws = {entry: Probes(entry) for entry in self._entries}
         self._weights: list[jax.Array] = []
         self._examples: dict[Entry, list[Example]] = {}
         self._sizes: dict[Entry, list[Assignment]] = {}
@@ -79,10 +90,20 @@ class Script:
                 limits.check_sizes(entry, sizes, compiled=backend.settings.jit_compile is True)
             for name, array in entry.given_arrays.items():
                 check_range(f"the input {name}", array)
-        self._samples: list[Sample] = []
+        self.samples: list[Sample] = []
+        self.probes: dict[Entry, list[Probe]] = {}
+        self.warnings: list[str] = []
         self._values: Feeds = {}
         self._is_fresh = True
-        self._refusals: dict[Entry, FailedCheck] = {}
+        self._refusals: dict[Entry, FailedCheck | Endless] = {}
+
+    @property
+    def time_limit(self) -> TimeLimit:
+        if self._seconds is not None:
+            return TimeLimit(float(self._seconds))
+        arrays = [*self._entries[0].parameters.arrays, *self._entries[0].jaxpr.consts]
+        size = sum(x.nbytes for x in arrays if isinstance(x, np.ndarray | jax.Array) and x.ndim)
+        return time_limits.default_limit(self._answers.values(), size)
 
     def run(self) -> list[Sample]:
         """With state, examples are one sequence; then signatures take turns on made-up ones."""
@@ -98,28 +119,38 @@ class Script:
         else:
             for entry in self._entries:
                 self._add_examples(entry)
-            for turns in (range(1), range(3))[bool(self._samples) :]:
+            for turns in (range(1), range(3))[bool(self.samples) :]:
                 self._restart()
                 for turn, entry in itertools.product(turns, self._entries):
                     self._add_made_up(entry, turn)
             self._restart()
+        for entry in self._entries:
+            if not (own := samples_of(entry, self.samples)):
+                refusal = self._refusals[entry]
+                what = "fail a check of" if isinstance(refusal, FailedCheck) else "do not suit"
+                raise InputError(
+                    f"made-up inputs {what} {entry.name} ({refusal}), so nothing could be "
+                    "verified; give examples of real inputs, or their `ranges`"
+                )
+            if self._is_run:
+                self._add_probes(entry, own)
         self._weights = []
-        verified = {sample.entry for sample in self._samples}
-        for entry in (entry for entry in self._entries if entry not in verified):
-            raise InputError(
-                f"made-up inputs fail a check of {entry.name} ({self._refusals[entry]}), so "
-                "nothing could be verified; give examples that pass it"
-            )
-        return self._samples
+        return self.samples
+
+    def _add_probes(self, entry: Entry, samples: Samples) -> None:
+        buckets = self._settings.buckets
+        probing = Probing(self._draws[entry], self._answers[entry], buckets, self._weights)
+        self.probes[entry] = [*probing.of_values(samples), *probing.of_sizes(samples)]
+        self.warnings += probing.warnings
 
     def _restart(self) -> None:
-        if self._samples and not self._is_fresh:
-            if self._reset:
+        if self.samples and not self._is_fresh:
+            if self.reset:
                 self._add(
-                    self._reset, "", {}, self._oracles[self._reset](self._values, self._weights)
+                    self.reset, "", {}, self.oracles[self.reset].run(self._values, self._weights)
                 )
             else:
-                self._samples[-1].expected.update(
+                self.samples[-1].expected.update(
                     {output_name(name): x for name, x in self._values.items()}
                 )
         self._values, self._is_fresh = self._state.initial, True
@@ -129,49 +160,53 @@ class Script:
         entry: Entry,
         label: str,
         feeds: Feeds,
-        answers: Feeds,
+        answer: Answer,
         raw: Feeds | None = None,
         given_by_user: bool = False,
     ) -> None:
-        self._values = {name: answers[output_name(name)] for name in self._values}
-        size = sum(x.nbytes for x in self._values.values())
-        if self._state.held or size > _LARGEST_STATE_KEPT:
-            answers = {name: answers[name] for name in entry.own_outputs}
-        self._samples.append(
-            Sample(entry, label, feeds, answers, raw, given_by_user, self._is_fresh)
+        self._values = {name: answer.outputs[output_name(name)] for name in self._values}
+        sample = as_sample(entry, label, feeds, answer)
+        self.samples.append(
+            sample._replace(raw=raw, given_by_user=given_by_user, fresh=self._is_fresh)
         )
         self._is_fresh = False
+        memory.release()
 
     def _add_examples(self, entry: Entry) -> None:
         for number, (raw, feeds) in enumerate(self._examples[entry], 1):
             try:
-                answers = self._oracles[entry](feeds | self._values, self._weights)
+                answer = self._answers[entry].to_real(feeds | self._values, self._weights)
             except FailedCheck as error:
                 raise InputError(
                     f"example {number} fails a check of {entry.name}: {error}"
                 ) from None
-            self._add(entry, f"example {number}", feeds, answers, raw=raw, given_by_user=True)
+            self._add(entry, f"example {number}", feeds, answer, raw=raw, given_by_user=True)
 
     def _add_made_up(self, entry: Entry, turn: int) -> None:
         if not (choices := self._sizes[entry]):
             return
         sizes, arrays = choices[turn % len(choices)], {} if turn else entry.given_arrays
         given = {name: x.astype(entry.inputs[name][1]) for name, x in arrays.items()}
+        is_given = bool(given) and len(given) == len(entry.own_inputs.types)
         best = None
-        for gentle in (False, True):
-            feeds = random_feeds(entry, sizes, turn, gentle)
+        for number, feeds in enumerate(self._candidates(entry, sizes, turn)):
             feeds = self._settings.buckets.without_padding(feeds) | given
             try:
-                best = feeds, self._oracles[entry](feeds | self._values, self._weights)
-            except FailedCheck as error:
+                best = feeds, self._answers[entry].to_made_up(feeds | self._values, self._weights)
+            except (FailedCheck, Endless) as error:
                 self._refusals[entry] = error
-                continue
-            if not any(np.isnan(x).any() for x in best[1].values()):
+            # Probes stand in only for inputs that JAX does not answer at all.
+            has_nan = best and any(np.isnan(x).any() for x in best[1].outputs.values())
+            if is_given or (best and (number or not has_nan)):
                 break
-        where = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        where = sizes_text(sizes)
         label = ("the given arrays" if given else "random inputs") + f" with {where}" * bool(where)
         if best:
-            self._add(entry, label, *best, given_by_user=bool(given) and len(given) == len(feeds))
+            self._add(entry, label, *best, given_by_user=is_given)
+
+    def _candidates(self, entry: Entry, sizes: Assignment, turn: int) -> Iterator[Feeds]:
+        yield from (random_feeds(entry, sizes, turn, gentle) for gentle in (False, True))
+        yield from (draw.feeds for draw in self._draws[entry].at(sizes) if draw.is_mild)
 
 
 def _sizes_to_try(entry: Entry, settings: Settings) -> list[Assignment]:
@@ -182,13 +217,16 @@ def _sizes_to_try(entry: Entry, settings: Settings) -> list[Assignment]:
     return choices + [sizes for sizes in padded if constraints_hold(constraints, sizes)]
 
 
-def with_state(sample: Sample, samples: Samples) -> Sample:
-    """With JAX's state among its feeds, which is found by running the samples before it again."""
+def leading_to(sample: Sample, samples: Samples) -> Samples:
+    """The sample, after those that made the state which it starts from."""
     if not sample.entry.state.initial:
-        return sample
+        return [sample]
     end = next(i for i, other in enumerate(samples) if other is sample)
-    start = max(i for i in range(end + 1) if samples[i].fresh)
-    oracles = {other.entry: Oracle(other.entry) for other in samples}
+    return samples[max(i for i in range(end + 1) if samples[i].fresh) : end + 1]
+
+
+def with_state(calls: Samples, oracles: Mapping[Entry, Oracle]) -> Sample:
+    """The last, with JAX's state among its feeds, which is found by running the others again."""
     last: Feeds = {}
 
     def run(entry: Entry, feeds: Feeds) -> Feeds:
@@ -196,5 +234,5 @@ def with_state(sample: Sample, samples: Samples) -> Sample:
         last.update(feeds)
         return oracles[entry](feeds)
 
-    collections.deque(in_sequence(samples[start : end + 1], run), maxlen=0)
-    return sample._replace(feeds=last)
+    collections.deque(in_sequence(calls, run), maxlen=0)
+    return calls[-1]._replace(feeds=last)

@@ -24,6 +24,7 @@ from jax2tf.frontend.trees import Tree
 Jaxpr = Any  # Open or closed: JAX 0.12 no longer tells them apart.
 HloSharding: TypeAlias = Any  # Its module differs between versions.
 _Shardings: TypeAlias = list[HloSharding | None]
+CALLBACK_LOGGER = "jax._src.callback"
 
 
 def trace_settings() -> Hashable:
@@ -238,10 +239,10 @@ def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
     return {name: values for name, values in found.items() if any(s is not None for s in values)}
 
 
-def compiled(jaxpr: Jaxpr) -> Callable[..., list[jax.Array]]:
-    """Under `jit`, with the jaxpr's constants passed in, so that no weight is copied into code."""
-    run = jax.jit(lambda consts, args: core.eval_jaxpr(jaxpr.jaxpr, consts, *args))
-    return lambda *args: run(list(jaxpr.consts), list(args))
+def evaluate_with(
+    jaxpr: Jaxpr, consts: Sequence[ArrayLike], args: Sequence[ArrayLike]
+) -> list[jax.Array]:
+    return core.eval_jaxpr(jaxpr.jaxpr, consts, *args)
 
 
 def needed_inputs(jaxpr: Jaxpr, wanted_outputs: Sequence[bool]) -> list[bool]:

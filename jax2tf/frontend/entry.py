@@ -14,9 +14,11 @@ from jax2tf import dims
 from jax2tf.errors import InputError, InputTypeError, Jax2TfError, summary
 from jax2tf.frontend import misfit, mutation
 from jax2tf.frontend.binding import takes_keywords
+from jax2tf.frontend.compat_dims import recording_comparisons
 from jax2tf.frontend.importer import import_jaxpr, physical, trace_flat
 from jax2tf.frontend.inputs import Feeds, Inputs
 from jax2tf.frontend.parameters import Parameters
+from jax2tf.frontend.ranges import parse_ranges
 from jax2tf.frontend.sizes import Sizes, axes_of
 from jax2tf.frontend.state import RESET_SIGNATURE, State, output_name
 from jax2tf.frontend.trees import (
@@ -45,6 +47,7 @@ class Signature:
     examples: Sequence[Mapping[str, Tree]] = ()
     preprocess: Any = None
     postprocess: Callable[[Tree], Tree] | None = None
+    ranges: Mapping[str, tuple[float, float]] | None = None
 
 
 class Entry:
@@ -65,6 +68,7 @@ class Entry:
         self.name, self.signature, self.parameters = name, signature, parameters
         self.state = state = state or State()
         self.own_inputs = own = Inputs(signature.inputs, signature.constraints)
+        self.ranges = parse_ranges({} if signature.ranges is None else signature.ranges, own.types)
         self._by_name = takes_keywords(signature.fn, own.trees.arguments, state.given is not None)
         check_distinct([*own.types, *state.initial], "inputs and parts of the state")
         kept = {name: (x.shape, x.dtype) for name, x in state.initial.items()}
@@ -86,11 +90,13 @@ class Entry:
 
         abstract = [jax.ShapeDtypeStruct(*result) for result in self.inputs.values()]
         try:
-            self.jaxpr, (results, *_) = trace_flat(traced, [abstract, parameters.arrays])
+            with recording_comparisons() as comparisons:
+                self.jaxpr, (results, *_) = trace_flat(traced, [abstract, parameters.arrays])
         except Exception as error:
             if explained := self._explained(error):
                 raise explained from error
             raise
+        self.comparisons = list(dict.fromkeys(comparisons))
         # In the jaxpr's order, which has a dict's keys sorted.
         self.own_outputs = output_names(results)
         self.state_outputs = list(map(output_name, kept))
@@ -109,10 +115,12 @@ class Entry:
         """The outputs, the new state, and by place the weights that the call has replaced."""
         state, parameters = self.state, self.parameters
         impls = self.own_inputs.key_impls | state.key_impls
+        shardings = self.own_inputs.shardings | state.shardings
         values = {
             name: jax.random.wrap_key_data(x, impl=impls[name]) if name in impls else x
             for name, x in zip(self.inputs, inputs)
         }
+        values |= {name: jax.sharding.reshard(values[name], x) for name, x in shardings.items()}
         arrays = [values[state.found[i]] if i in state.found else x for i, x in enumerate(arrays)]
         params = parameters.with_arrays(arrays)
         before = mutation.snapshot(params)

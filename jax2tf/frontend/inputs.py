@@ -60,6 +60,7 @@ class Inputs:
         self.trees = NamedTrees(given, "inputs")
         leaves = self.trees.leaves
         self.key_impls = {name: impl for name, x in leaves.items() if (impl := compat.key_impl(x))}
+        self.shardings = explicit_shardings(leaves)
         keys = {name: jax.ShapeDtypeStruct(*physical(leaves[name])) for name in self.key_impls}
         self.specs = parse_inputs(leaves | keys, constraints)
         # Without x64, JAX computes in 32 bits whatever it is given.
@@ -92,6 +93,17 @@ class Inputs:
             raise InputError(
                 f"an example is nested otherwise than the inputs: {summary(error):.300}"
             ) from None
+
+
+def explicit_shardings(values: Mapping[str, Tree]) -> dict[str, jax.NamedSharding]:
+    """Those that are part of an array's type, which the function may need in order to trace."""
+    found = {}
+    for name, x in values.items():
+        if isinstance(getattr(x, "sharding", None), jax.NamedSharding):
+            spec = jax.typeof(x).sharding.spec
+            if any(axis is not None for axis in spec):
+                found[name] = jax.NamedSharding(x.sharding.mesh, spec)
+    return found
 
 
 def _check_is_no_shape(name: str, tree: Tree) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax2tf import dims, dtypes
+from jax2tf.dims import Dim
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
@@ -16,26 +17,37 @@ Assignment = dict[str, int]
 _ATTEMPTS_PER_RANGE = 200
 
 
+def sizes_text(sizes: Assignment) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def inner_dims(entry: Entry, primitives: tuple[str, ...] = ("",)) -> list[Dim]:
+    """The free dimensions of the results of the primitives whose names start so."""
+    found = {
+        str(dim): dim
+        for equation in compat.equations(entry.jaxpr)
+        if equation.primitive.name.startswith(primitives)
+        for var in equation.outvars
+        for dim in getattr(var.aval, "shape", ())
+        if not dims.is_static(dim)
+    }
+    return list(found.values())
+
+
 def _assignments(
     entry: Entry, rng: random.Random, *, ones_first: bool = False
 ) -> Iterator[Assignment]:
     """Sizes that meet the constraints and leave no array empty, small ones first."""
     free = entry.free_dims
     names, constraints = dims.variables(free), compat.constraints_of(free[0])
-    inner = {
-        str(dim): dim
-        for equation in compat.equations(entry.jaxpr)
-        for var in equation.outvars
-        for dim in getattr(var.aval, "shape", ())
-        if not dims.is_static(dim)
-    }
+    inner = inner_dims(entry)
     numbers = [int(n) for text in constraints for n in re.findall(r"\d+", text)]
     hints = {size for n in numbers for size in (n, n + 1, n - 1, 2 * n, 3 * n) if size > 0}
     leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
 
     def allowed(sizes: Assignment, smallest_array: int) -> bool:
         return constraints_hold(constraints, sizes) and all(
-            dims.evaluate(dim, sizes) >= smallest_array for dim in (*free, *inner.values())
+            dims.evaluate(dim, sizes) >= smallest_array for dim in (*free, *inner)
         )
 
     for smallest_array in (1, 0):
@@ -95,5 +107,11 @@ def random_feeds(entry: Entry, sizes: Assignment, seed: int, gentle: bool = Fals
                 else 8
             )
             values = rng.integers(0, limit, size)
+        if wanted := entry.ranges.get(name):
+            whole = not dtypes.is_inexact(dtype)
+            if wanted.is_finite:
+                values = wanted.uniform(rng, tuple(size), whole)
+            else:
+                values = wanted.around(np.asarray(values).real, rng, whole)
         feeds[name] = np.asarray(values).astype(dtype)
     return feeds

@@ -10,7 +10,7 @@ from jax2tf import dims
 from jax2tf.errors import InputError, summary
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import physical, physical_array
-from jax2tf.frontend.inputs import Feeds, NamedTrees
+from jax2tf.frontend.inputs import Feeds, NamedTrees, explicit_shardings
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.trees import Tree, check_distinct, legal_names
 from jax2tf.frontend.values import check_range
@@ -43,6 +43,7 @@ class State:
             self.found = dict(zip(found, names))
             values |= {name: parameters.arrays[place] for place, name in self.found.items()}
         self.key_impls = {name: impl for name, x in values.items() if (impl := compat.key_impl(x))}
+        self.shardings = explicit_shardings(values)
         self.initial: Feeds = {name: _array(name, value) for name, value in values.items()}
         # Whether the file keeps it, as opposed to taking and returning it.
         self.held = bool(self.initial) and not explicit

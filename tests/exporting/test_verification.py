@@ -86,6 +86,8 @@ def test_inputs_are_drawn_from_the_models_domain_or_nan_is_reported(tmp_path):
     report = jax2tf.export(lambda _, x: jnp.log(x), None, tmp_path / "a", inputs=INPUTS)
     assert not report.warnings
     report = jax2tf.export(lambda _, x: jnp.log(x - 5), None, tmp_path / "b", inputs=INPUTS)
+    assert report.verified and "NaN" in report.warnings[0]
+    report = jax2tf.export(lambda _, x: jnp.log(-1 - x * x), None, tmp_path / "c", inputs=INPUTS)
     assert not report.verified and "NaN" in report.warnings[0]
 
 
@@ -123,6 +125,7 @@ def test_assume_finite_can_be_turned_off(tmp_path):
         ([2**62], [2**62 + 1], np.inf),
         ([1.0, 1.0], [1.0], np.inf),
         ([], [], 0),
+        ([1e-8, 3.3e-8], [1e-8, 3e-8], 0.06),
     ],
 )
 def test_the_measure_of_error(got, want, error):

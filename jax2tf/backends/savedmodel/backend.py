@@ -1,7 +1,7 @@
 """Writing a SavedModel, and running it again."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -98,12 +98,21 @@ class SavedModel(Backend):
     def runtimes(self, path: Path) -> Iterator[Mapping[str, Runtime]]:
         loaded = files.load(path)
         state_before: list[tf.Tensor] = []
+        is_abandoned = False
+
+        def call(function: Callable[..., Mapping[str, tf.Tensor]], feeds: Feeds) -> Feeds:
+            nonlocal is_abandoned
+            try:
+                return files.run(function, feeds)
+            except BaseException as error:
+                is_abandoned |= not isinstance(error, ExportError)
+                raise
 
         def run(entry: Entry, feeds: Feeds) -> Feeds:
             if not processing.is_processed(entry):
-                return files.run(loaded.signatures[entry.name], feeds)
+                return call(loaded.signatures[entry.name], feeds)
             state_before[:] = map(tf.convert_to_tensor, loaded.state)
-            return files.run(lambda **xs: loaded.models[entry.name](*xs.values()), feeds)
+            return call(lambda **xs: loaded.models[entry.name](*xs.values()), feeds)
 
         def whole_signature(entry: Entry, sample: Sample, got: Feeds) -> tuple[Feeds, Feeds]:
             """Against the user's own functions around the verified model."""
@@ -113,7 +122,7 @@ class SavedModel(Backend):
             expected = {name: x.numpy() for name, x in wanted.items()}
             for variable, value in zip(loaded.state, state_before):
                 variable.assign(value)
-            return files.run(loaded.signatures[entry.name], given), expected
+            return call(loaded.signatures[entry.name], given), expected
 
         def gradient(entry: Entry, feeds: Feeds, cotangents: Feeds) -> dict[int, np.ndarray]:
             trained = {str(i): loaded.variables[i] for i in entry.parameters.trained_places()}
@@ -126,13 +135,14 @@ class SavedModel(Backend):
                 found = tape.gradient(wanted, trained, upstream, tf.UnconnectedGradients.ZERO)
                 return {place: tf.convert_to_tensor(x) for place, x in found.items()}
 
-            return {int(place): x for place, x in files.run(pulled_back, feeds).items()}
+            return {int(place): x for place, x in call(pulled_back, feeds).items()}
 
         try:
             with files.quietly():
                 yield {"TensorFlow": Runtime(run, whole_signature, gradient)}
         finally:
-            files.release([*loaded.variables, *loaded.constants, *loaded.state])
+            if not is_abandoned:  # A call that still runs may hold their locks.
+                files.release([*loaded.variables, *loaded.constants, *loaded.state])
 
     def request(self, entry: Entry, sample: Sample) -> Feeds | None:
         """A sample as the whole signature takes it, if that is known."""

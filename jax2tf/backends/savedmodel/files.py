@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from jax2tf.backends import tether
+from jax2tf.backends.tensorflow import compat
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
 from jax2tf.backends.tensorflow.op_names import CALLS
 from jax2tf.errors import ExportError
@@ -112,12 +114,19 @@ def load(path: Path) -> tf.Module:
 def run(
     function: Callable[..., Mapping[str, Tensor]], feeds: Mapping[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
+    manager = compat.CancellationManager()
+
+    def call() -> dict[str, np.ndarray]:
+        with quietly():
+            tensors = {name: tf.constant(x) for name, x in feeds.items()}
+            outputs = manager.get_cancelable_function(function)(**tensors)
+            return {name: np.asarray(tensor.numpy()) for name, tensor in outputs.items()}
+
     try:
-        outputs = function(**{name: tf.constant(x) for name, x in feeds.items()})
+        return tether.in_time(call, manager.start_cancel)
     except tf.errors.OpError as error:
         reason = " ".join(error.message.strip().splitlines()[-3:])
         raise ExportError(f"TensorFlow could not run the export: {reason[:600]}") from error
-    return {name: np.asarray(tensor.numpy()) for name, tensor in outputs.items()}
 
 
 def count_ops(functions: list[ConcreteFunction]) -> dict[str, int]:

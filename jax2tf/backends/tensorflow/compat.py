@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python.compiler.xla.experimental import xla_sharding
+from tensorflow.python.eager.cancellation import CancellationManager
 from tensorflow.python.eager.context import eager_mode
 from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
@@ -16,7 +17,15 @@ from tensorflow.python.framework.ops import gradient_registry
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model.save_context import in_save_context
 
-__all__ = ["eager_mode", "in_save_context", "stop_recording", "xla", "xla_data_pb2", "xla_sharding"]
+__all__ = [
+    "CancellationManager",
+    "eager_mode",
+    "in_save_context",
+    "stop_recording",
+    "xla",
+    "xla_data_pb2",
+    "xla_sharding",
+]
 
 
 def being_compiled() -> bool:

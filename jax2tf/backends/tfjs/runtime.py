@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import tempfile
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, Self
@@ -19,6 +18,8 @@ _SCRIPT = Path(__file__).with_suffix(".cjs")
 # In bytes, once expanded. From here on, a model's weights stay on disk, which is slower.
 LARGE_MODEL = 2**27
 _PACKAGES = {"cpu": "@tensorflow/tfjs", "wasm": "@tensorflow/tfjs-backend-wasm"}
+# Against a native runtime. The cpu backend is plain JavaScript.
+_SLOWNESS = {"cpu": 30, "wasm": 3}
 _INSTALL = "npm install " + " ".join(f"{package}@4.22" for package in _PACKAGES.values())
 
 
@@ -109,20 +110,20 @@ class Node:
         }
         if self._process is None or self._process.poll() is not None:
             self._start()
-        watchdog = threading.Timer(self._timeout or 0, self._process.kill)
-        if self._timeout:
-            watchdog.start()
+        seconds = self._timeout or tether.seconds_allowed(_SLOWNESS[backend])
         try:
-            reply, outputs = self._exchange(request, arrays)
+            with tether.watched(self._process, seconds):
+                reply, outputs = self._exchange(request, arrays)
         except (OSError, EOFError):
-            timed_out = watchdog.finished.wait(0.1)
-            cause = f"no answer in {self._timeout} s" if timed_out else self._last_words()
-            reply, outputs = {"error": cause, "fatal": True}, {}
+            reply, outputs = {"error": self._last_words(), "fatal": True}, {}
+        except tether.OutOfTime as error:
+            self.close()
+            if not self._timeout:
+                raise
+            reply, outputs = {"error": str(error), "fatal": True}, {}
         except BaseException:
             self.close()  # An interrupted exchange would leave its reply for the next call.
             raise
-        finally:
-            watchdog.cancel()
         if "error" in reply:
             if reply["fatal"]:
                 self.close()

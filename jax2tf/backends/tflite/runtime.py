@@ -73,11 +73,11 @@ class LiteRt:
         process, arrays = self._process, {n: np.asarray(x, order="C") for n, x in feeds.items()}
         assert process.stdin and process.stdout
         try:
-            pickle.dump(
-                (os.path.abspath(path), signature, arrays, self._cache_for(path)), process.stdin
-            )
-            process.stdin.flush()
-            reply = pickle.load(process.stdout)
+            with tether.watched(process, tether.seconds_allowed()):
+                request = os.path.abspath(path), signature, arrays, self._cache_for(path)
+                pickle.dump(request, process.stdin)
+                process.stdin.flush()
+                reply = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             self._stop()
             self._log.seek(0)

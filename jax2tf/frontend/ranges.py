@@ -1,0 +1,73 @@
+"""The values that the user says an input takes."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from jax2tf import dtypes
+from jax2tf.errors import InputError
+from jax2tf.ir.builder import Result
+
+_EXAMPLE = "as in ranges={'ids': (1, 999)}"
+
+
+class Range(NamedTuple):
+    """Both ends are included, and may be infinite."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.high - self.low)
+
+    def uniform(self, rng: np.random.Generator, shape: tuple[int, ...], whole: bool) -> np.ndarray:
+        values = rng.uniform(self.low, self.high + whole, shape)
+        return np.minimum(np.floor(values), self.high) if whole else values
+
+    def around(self, values: np.ndarray, rng: np.random.Generator, whole: bool) -> np.ndarray:
+        """`values`, with others in the place of those that lie outside."""
+        if self.is_finite:
+            others = self.uniform(rng, values.shape, whole)
+        else:
+            others = self.low + abs(values) if self.low > -math.inf else self.high - abs(values)
+        return np.where((values >= self.low) & (values <= self.high), values, others)
+
+
+def range_of(dtype: np.dtype) -> Range:
+    if dtype == dtypes.BOOL:
+        return Range(0, 1)
+    if dtypes.is_inexact(dtype):
+        return Range(-(largest := float(ml_dtypes.finfo(dtype).max)), largest)
+    limits = ml_dtypes.iinfo(dtype)
+    # Beyond this, the float64 in which values are drawn would round out of the type.
+    return Range(max(limits.min, -(2**53)), min(limits.max, 2**53))
+
+
+def parse_ranges(given: object, types: Mapping[str, Result]) -> dict[str, Range]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"`ranges` gives inputs their lowest and highest value, {_EXAMPLE}")
+    if unknown := [name for name in given if name not in types]:
+        raise InputError(f"`ranges` names {unknown}, and the inputs are {list(types)}")
+    return {name: _parse(name, ends, types[name][1]) for name, ends in given.items()}
+
+
+def _parse(name: str, ends: object, dtype: np.dtype) -> Range:
+    is_listed = isinstance(ends, tuple | list) or getattr(ends, "ndim", 0) == 1
+    pair = [x.item() if getattr(x, "ndim", 1) == 0 else x for x in ends] if is_listed else []  # type: ignore[attr-defined]
+    if len(pair) != 2 or not all(isinstance(x, Real) for x in pair) or not pair[0] <= pair[1]:
+        raise InputError(
+            f"the range of {name} is {ends!r:.80}; give its lowest and highest value, {_EXAMPLE}"
+        )
+    low, high = map(float, pair)
+    if not dtypes.is_inexact(dtype):
+        low, high = float(np.ceil(low)), float(np.floor(high))
+    limits = range_of(dtype)
+    if max(low, limits.low) > min(high, limits.high):
+        raise InputError(f"the range {tuple(pair)} of {name} holds no {dtype}; widen it")
+    ends = (np.clip(x, *limits) if math.isfinite(x) else x for x in (low, high))
+    return Range(*map(float, ends))

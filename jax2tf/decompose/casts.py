@@ -9,7 +9,7 @@ from jax2tf.decompose.common import is_complex, like, reshape, span, where
 from jax2tf.frontend.kernel import kernel
 from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Target
+from jax2tf.ir.target import Arithmetic, Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -78,19 +78,58 @@ def convert_to_carrier(x: Array, *, new_dtype: np.dtype) -> Array:
     return _cast(((_cast(x, np.int32) - lowest) & np.int32(2**width - 1)) + lowest, new_dtype)
 
 
+@decomposition("narrow_result")
+def narrow_result(x: Array, *, out_dtype: np.dtype) -> Array:
+    """The float32 result of an op on narrow floats, rounded as their own arithmetic would."""
+    if out_dtype == ml_dtypes.bfloat16:
+        return _cast(_to_bfloat16(x), out_dtype)
+    return _cast(_rounded(x, out_dtype), out_dtype)
+
+
+@decomposition("narrow_result", when=lambda _, target: target.arithmetic != Arithmetic.FLOAT)
+def narrow_quantised_result(x: Array, *, out_dtype: np.dtype) -> Array:
+    """Quantisation rounds more than a half float does, so only overflow is left to follow."""
+    if out_dtype not in dtypes.HALVES:
+        return NotImplemented
+    return _cast(_overflowed(x, out_dtype) if out_dtype == np.float16 else x, out_dtype)
+
+
+def _clamped(x: Array, low: float, high: float) -> Array:
+    """What it gives for NaN is up to the runtime."""
+    x = kernel("maximum", x, np.float32(low), shape=x.shape)
+    return kernel("minimum", x, np.float32(high), shape=x.shape)
+
+
+def _to_bfloat16(x: Array) -> Array:
+    """Adding and removing a number 2^16 times as large drops 16 bits. Exact up to 2^111."""
+    large = _clamped(x, -(2.0**111), 2.0**111) * np.float32(2**16)
+    return (x - large) + large
+
+
+def _overflowed(x: Array, dtype: np.dtype) -> Array:
+    """Infinite from the first power of two that is beyond the dtype's range."""
+    scale = np.float32(2.0 ** (128 - ml_dtypes.finfo(dtype).maxexp))
+    return x * scale * (1 / scale)
+
+
 def _rounded(x: Array, dtype: np.dtype) -> Array:
-    """To the nearest value of a narrower float type, ties to even, by Veltkamp's splitting."""
+    """To the nearest value of a narrower float type, ties to even.
+
+    Mostly without selects, which small runtimes run slowly. Their own casts will not do: TF.js has
+    none, and WebGPU skips LiteRT's.
+    """
+    if dtype == ml_dtypes.bfloat16:
+        scale = where(lax.abs(x) > 2.0**100, np.float32(2.0**-24), np.float32(1))
+        return _to_bfloat16(x * scale) / scale
     info = ml_dtypes.finfo(dtype)
-    scale = where(lax.abs(x) > 2.0**100, np.float32(2.0**-24), np.float32(1))
-    scaled = x * scale
-    spread = scaled * np.float32(2 ** (23 - info.nmant) + 1)
-    nearest = (spread - (spread - scaled)) / scale
-    if dtype == np.float16:
-        step = np.float32(info.smallest_subnormal)
-        on_grid = lax.round(x / step, lax.RoundingMethod.TO_NEAREST_EVEN) * step
-        nearest = where(lax.abs(x) < np.float32(info.tiny), on_grid, nearest)
-    nearest = where(lax.abs(nearest) > np.float32(info.max), x * np.inf, nearest)
-    return where(lax.is_finite(x), nearest, x)
+    sign, size = _clamped(x * np.float32(2.0**126), -1, 1), lax.abs(x)
+    # Veltkamp's splitting. Subnormal numbers keep the spacing of the smallest normal ones.
+    large = _clamped(size, float(info.tiny), 2.0**info.maxexp)
+    large = large * np.float32(2 ** (23 - info.nmant) + 1)
+    nearest = (size - large) + large
+    if dtype == ml_dtypes.float8_e4m3fn:  # It has no infinity.
+        return where(nearest > np.float32(info.max), np.nan, nearest * sign)
+    return _overflowed(nearest, dtype) * sign
 
 
 @decomposition("bitcast_convert_type")

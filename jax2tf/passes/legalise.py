@@ -21,7 +21,7 @@ from jax2tf.ir.table import keywords
 from jax2tf.ir.target import Target
 from jax2tf.passes.loops import scan_as_while
 from jax2tf.passes.rank import reduce_rank
-from jax2tf.passes.widen import widen
+from jax2tf.passes.widen import before_rounding, widen
 
 _DEEPEST_REWRITE = 40
 
@@ -62,6 +62,7 @@ class _Legaliser:
         self.target = target
         self.traces: dict[Hashable, compat.Jaxpr | None] = {}
         self.enclosing: list[str] = []
+        self.unrounded: dict[Value, Value] = {}
 
     def __call__(self, b: Builder, node: Node) -> list[Value] | None:
         if node.op == "refused":
@@ -86,6 +87,9 @@ class _Legaliser:
             raise NotImplementedError(REFUSALS[node.op])
         if len(self.enclosing) > _DEEPEST_REWRITE:
             raise NotImplementedError(f"its decomposition leads back to itself, through {node.op}")
+        is_users = len(self.enclosing) == 1
+        if is_users and (wide := before_rounding(b, node, self.unrounded)):
+            return [wide]
         if (translated := self._translated(b, node)) is not None:
             return translated
         if is_legal(node, target):
@@ -96,7 +100,7 @@ class _Legaliser:
         by_compiler = target.by_compiler if node.primitive else None
         if by_compiler and _ties_are_xlas(node):
             return by_compiler(b, node)
-        if (widened := widen(b, node)) is not None:
+        if (widened := widen(b, node, target, self.unrounded)) is not None:
             return widened
         try:
             return self._decomposed(b, node)

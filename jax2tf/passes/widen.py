@@ -1,15 +1,24 @@
 """The one place where a dtype that lacks a kernel is computed in another, and narrowed back."""
 
+from collections.abc import Collection
+
+import ml_dtypes
 import numpy as np
 
 from jax2tf import dims, dtypes
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder
 from jax2tf.ir.extensions import WIDENED_FOR_USERS
-from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.target import Target
 
 _WIDTH_AWARE = {"cast", "convert_element_type", "nextafter", "reduce_precision"}
 _ACCUMULATING = {"reduce_window_sum", "cumlogsumexp", "average_window"}
+# On narrow floats their results need no rounding.
+_EXACT = ops.MOVES | frozenset(
+    """neg abs sign floor ceil round rem max min maximum minimum clamp relu relu6 largest smallest
+    max_pool top take_rows extreme_rows""".split()  # noqa: SIM905
+)
 
 
 def _wider_dtype(node: Node) -> np.dtype | None:
@@ -29,7 +38,10 @@ def _wider_dtype(node: Node) -> np.dtype | None:
     return None
 
 
-def widen(b: Builder, node: Node) -> list[Value] | None:
+def widen(
+    b: Builder, node: Node, target: Target, unrounded: dict[Value, Value]
+) -> list[Value] | None:
+    """`unrounded` gains each bfloat16 result, with the float32 one that it was rounded from."""
     if (wide := _wider_dtype(node)) is None:
         return None
     narrow = ops.computation_dtype(node)
@@ -39,20 +51,47 @@ def widen(b: Builder, node: Node) -> list[Value] | None:
     def flipped(x: Value) -> Value:
         return b.op("add", x, b.constant(np.iinfo(wide).min, wide)) if flips else x
 
-    def narrowed(x: Value) -> Value:
-        # A runtime with no half floats keeps the extra precision, as XLA may.
+    def widened(x: Value) -> Value:
         if dtypes.is_float(narrow):
-            return b.op("cast", x, dtype=narrow)
+            return b.op("cast", x, dtype=wide)
+        return flipped(b.convert(x, wide))
+
+    def narrowed(x: Value) -> Value:
+        if dtypes.is_float(narrow):
+            is_carried = narrow in target.carriers and node.op not in _EXACT
+            result = b.op("narrow_result" if is_carried else "cast", x, dtype=narrow)
+            if narrow == ml_dtypes.bfloat16:
+                unrounded[result] = x
+            return result
         if node.op in ("largest", "smallest") and dims.may_be_empty(node.inputs[0].shape):
             # The extreme of nothing is the wide type's limit, which would wrap around.
             limit = b.constant(dtypes.extreme(narrow, highest=node.op == "smallest"), wide)
             x = x if flips else b.op("minimum" if node.op == "smallest" else "maximum", x, limit)
         return b.convert(flipped(x), narrow)
 
-    inputs = [
-        flipped(b.convert(x, wide)) if ops.is_data_operand(node, i) else x
-        for i, x in enumerate(node.inputs)
-    ]
+    inputs = [widened(x) if ops.is_data_operand(node, i) else x for i, x in enumerate(node.inputs)]
     is_data = [ops.is_data_result(node, i) for i in range(len(node.outputs))]
     results = [(y.shape, wide if data else y.dtype) for y, data in zip(node.outputs, is_data)]
     return [narrowed(y) if data else y for y, data in zip(b.copy(node, inputs, results), is_data)]
+
+
+def before_rounding(b: Builder, node: Node, unrounded: dict[Value, Value]) -> Value | None:
+    """XLA does not round the result of bfloat16 arithmetic on its way to float32."""
+    if node.op != "convert_element_type" or node.output.dtype != dtypes.FLOAT32:
+        return None
+    view = node.inputs[0].made_by("reshape")
+    wide = unrounded.get((view or node).inputs[0])
+    return wide and b.reshape(wide, node.output.shape)
+
+
+def round_inputs(graph: Graph, places: Collection[int]) -> Graph:
+    """For narrow floats that callers pass as float32, and so perhaps with more digits or range."""
+    if not places:
+        return graph
+    b = Builder()
+    inputs = [b.input(x.shape, x.dtype) for x in graph.inputs]
+    rounded = [
+        b.convert(b.op("cast", x, dtype=dtypes.FLOAT32), x.dtype) if place in places else x
+        for place, x in enumerate(inputs)
+    ]
+    return b.finish(inputs, b.inline(graph, rounded))

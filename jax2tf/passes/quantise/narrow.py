@@ -12,13 +12,10 @@ from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.fold import NARROW
 from jax2tf.passes.pipeline import lower
-from jax2tf.passes.quantise import rounding
+from jax2tf.passes.quantise import float16, rounding
 from jax2tf.passes.quantise.precision import Layer, Precision
 from jax2tf.passes.quantise.recipe import HALF
-from jax2tf.passes.quantise.weights import find_weights, is_large
-
-# As a share of the largest weight: what float32 loses in a short sum.
-_NEGLIGIBLE = 2**-19
+from jax2tf.passes.quantise.weights import Weight, find_weights, is_large
 
 
 def lower_widened(graph: Graph, target: Target, *, halves: bool) -> Graph:
@@ -47,20 +44,15 @@ def lower_widened(graph: Graph, target: Target, *, halves: bool) -> Graph:
     return lower(rewrite(graph, widening) if is_narrow else graph, target, frozen=True)
 
 
-def _is_float16(array: np.ndarray) -> bool:
-    if not rounding.fits_float16(array):
-        return False
-    matrix = array.reshape(len(array), -1)
-    parts = (matrix[rows].astype(np.float32) for rows in rounding.stretches(matrix))
-    losses, sizes = zip(*((abs(x.astype(np.float16) - x).max(), abs(x).max()) for x in parts))
-    return max(losses) <= _NEGLIGIBLE * max(sizes)
-
-
 def kept_narrow(
-    graphs: Mapping[str, Graph], target: Target, code_bits: Collection[int]
+    graphs: Mapping[str, Graph], target: Target, code_bits: Collection[int], *, scales: bool = True
 ) -> Precision:
-    """Stores them in as few bits as give the same numbers. Arithmetic stays in floats."""
+    """Stores them in as few bits as give the same numbers. Arithmetic stays in floats.
+
+    Without `scales` no layer's input is made smaller, which float16 arithmetic would not bear.
+    """
     decided = Precision(graphs)
+    halves: list[tuple[Weight, float]] = []
     grown: dict[tuple[np.dtype, str], list[str]] = {}
     operands = (x for graph in graphs.values() for x in graph.operands())
     if not any(x.const is not None and x.first_form.dtype in NARROW for x in operands):
@@ -75,13 +67,15 @@ def kept_narrow(
         if coded and coded.bits in code_bits:
             decided.layers |= {use.node: Layer(coded) for use in weight.uses}
             continue
-        if is_half := _is_float16(weight.array):
-            decided.constants |= {use.value: HALF for use in weight.uses}
-        if not is_half or dtype.itemsize < 2:
-            grown.setdefault((dtype, HALF if is_half else "float32"), []).append(weight.label)
+        scale = float16.exact_scale(weight.array, float16.LARGEST_SCALE if scales else 1)
+        if scale:
+            halves.append((weight, scale))
+        if not scale or dtype.itemsize < 2:
+            grown.setdefault((dtype, HALF if scale else "float32"), []).append(weight.label)
+    decided.constants |= dict.fromkeys(float16.scale_weights(graphs.values(), halves), HALF)
     for (dtype, stored), labels in grown.items():
         why = (
-            "their range is beyond float16's"
+            "float16 cannot hold their range"
             if dtype in dtypes.HALVES
             else "they are not codes times a scale in a form that it holds"
         )

@@ -17,6 +17,8 @@ _FLOAT16 = np.finfo(np.float16)
 _LARGEST_CODES = (7.0, 7.4, 7.8, 8.2, 8.7, 9.4)
 _COLUMNS_AT_ONCE = 64
 _LEAST_DAMPING = 0.003
+# As a share of a number: what a few products and quotients in float32 round away.
+_FLOAT32_NOISE = 2**-21
 
 
 class Grid(NamedTuple):
@@ -178,9 +180,8 @@ def _steps(blocks: np.ndarray, bits: int) -> np.ndarray | None:
     for code in (top - 1, top, *range(top - 2, 0, -1)):
         tried = largest[pending] / np.float32(code)
         multiples = blocks[pending] / tried
-        fit = (np.abs(multiples - np.rint(multiples)) < 1e-4).all(1) & (
-            multiples.max(1) < top - 0.5
-        )
+        is_whole = np.abs(multiples - np.rint(multiples)) <= _FLOAT32_NOISE * np.abs(multiples)
+        fit = is_whole.all(1) & (multiples.max(1) < top - 0.5)
         steps[pending[fit]] = tried[fit]
         if not (pending := pending[~fit]).size:
             return steps

@@ -1,0 +1,81 @@
+"""Weights stored in float16 without loss, since small runtimes cannot expand bfloat16.
+
+Nearly every large bfloat16 array has a few numbers below 2^-17, of which float16 would drop bits.
+So it is stored times a power of two, and one multiplication beside each use undoes that.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from jax2tf import dtypes
+from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.passes.quantise import rounding
+from jax2tf.passes.quantise.weights import Use, Weight
+
+_FLOAT16 = np.finfo(np.float16)
+# A layer's input is divided by the scale, and has to stay far from float32's smallest numbers.
+LARGEST_SCALE = 2.0**24
+# They read a part of their first operand, which is less to multiply than all of it.
+_LOOKUPS = frozenset({"take", "take_rows", "slice", "slice_at"})
+
+
+def exact_scale(array: np.ndarray, most: float) -> float | None:
+    """The smallest power of two, from 1 to `most`, times which float16 holds every number."""
+    scale, largest = 1.0, max(-float(array.min()), float(array.max()))
+    if not math.isfinite(largest):
+        return None
+    matrix, limit = array.reshape(len(array), -1), float(_FLOAT16.max)
+    for rows in rounding.stretches(matrix):
+        lost = matrix[rows].astype(np.float32)
+        while lost.size:
+            if scale > most or largest * scale > limit:
+                return None
+            lost = lost[(lost * scale).astype(np.float16) != lost * scale]
+            scale *= 2 if lost.size else 1
+    return scale
+
+
+def scale_weights(graphs: Iterable[Graph], scales: Iterable[tuple[Weight, float]]) -> list[Value]:
+    """In place; the graphs give the same results. Returns the constants that float16 now holds."""
+    before: dict[Node, list[Node]] = {}
+    after: dict[Node, list[Node]] = {}
+    constants = []
+    for weight, scale in scales:
+        if scale != 1:
+            weight.replace(weight.array * weight.array.dtype.type(scale))
+        constants += [use.value for use in weight.uses]
+        for use in weight.uses if scale != 1 else ():
+            if use.place == 0 and use.node.op in _LOOKUPS:
+                after[use.node] = [_divide_result(use.node, scale)]
+            else:
+                # A layer keeps its weights constant, and its bias and activation fused.
+                operand = Use(use.node, 0) if use.is_layer else use
+                before.setdefault(use.node, []).append(_divide_operand(operand, scale))
+    for region in (region for graph in graphs for region in graph.regions()):
+        region.nodes = [
+            each
+            for node in region.nodes
+            for each in (*before.get(node, ()), node, *after.get(node, ()))
+        ]
+    return constants
+
+
+def _division(x: Value, scale: float, result: Value, source: object) -> Node:
+    """Like `x`, the result may be a narrow float, which float32 carries."""
+    factor = Value((), dtypes.FLOAT32, const=np.asarray(1 / scale, np.float32))
+    result.node = Node("mul", [x, factor], {}, [result], source=source)
+    return result.node
+
+
+def _divide_operand(use: Use, scale: float) -> Node:
+    x = use.value
+    use.node.inputs[use.place] = result = Value(x.shape, x.dtype, uses=1)
+    return _division(x, scale, result, use.node.source)
+
+
+def _divide_result(node: Node, scale: float) -> Node:
+    result = node.output
+    node.outputs = [Value(result.shape, result.dtype, node, uses=1)]
+    return _division(node.output, scale, result, node.source)

@@ -44,7 +44,7 @@ def tables(report):
     return schema.Model.GetRootAs(report.path.read_bytes())
 
 
-def in_chromium(folder, runs):
+def in_chromium(folder, runs, *, jspi=False):
     """On LiteRT.js. A run is a file's name, an accelerator, and pairs of a signature and feeds."""
 
     def listed(feeds):
@@ -55,6 +55,7 @@ def in_chromium(folder, runs):
         {"file": file, "accelerator": where, "calls": [(key, listed(x)) for key, x in calls]}
         for file, where, calls in runs
     ]
+    request = [each | {"jspi": jspi} for each in request]
     command = ["node", ROOT / "tests/support/litert_web.cjs", CHROMIUM, folder]
     done = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -5,9 +5,9 @@
 const { SOFTWARE_GPU, answerCalls } = require("../../tools/chromium.cjs");
 
 // Runs in the page.
-async function run({ file, accelerator, calls }) {
+async function run({ file, accelerator, calls, jspi }) {
   const lite = await import("/npm/@litertjs/core/dist/index.js");
-  await (lite.getGlobalLiteRtPromise() ?? lite.loadLiteRt("/npm/@litertjs/core/wasm/"));
+  await (lite.getGlobalLiteRtPromise() ?? lite.loadLiteRt("/npm/@litertjs/core/wasm/", { jspi }));
   const arrays = { float32: Float32Array, int32: Int32Array, uint8: Uint8Array };
   try {
     const model = await lite.loadAndCompile(`/models/${file}`, { accelerator });

@@ -16,7 +16,7 @@ from jax2tf.backends.interface import (
     Written,
     samples_of,
 )
-from jax2tf.backends.tflite import gpu, reach, runtime, state, writer
+from jax2tf.backends.tflite import gpu, reach, runtime, state, webgpu, writer
 from jax2tf.backends.tflite.emit import emit
 from jax2tf.backends.tflite.encode import INTEGER_OPS, encode
 from jax2tf.backends.tflite.gpu_forms import FOR_GPU, GPU_RULES
@@ -67,11 +67,11 @@ class Tflite(QuantisingBackend):
             pairs = dict(zip(entries[0].state.initial, entries[0].state_outputs))
             first = state.initialiser_from(self._signature(entries[-1], (), precision), pairs)
             signatures = [state.hold(signature, pairs, first) for signature in signatures]
+        webgpu.avoid_wrong_forms(signatures)
         counts = writer.write(signatures, path)
         limits = {"LiteRT.js": reach.in_browsers(signatures, path.stat().st_size)}
-        limits["GPU delegate"] = (
-            gpu.fallbacks(signatures) if self.settings.delegate else [gpu.UNSUITED]
-        )
+        if self.settings.delegate:
+            limits["GPU delegate"] = gpu.fallbacks(signatures)
         if precision.ports:
             limits["integer-only hardware"] = reach.float_arithmetic(signatures)
         return Written(counts, limits=limits)

@@ -185,9 +185,11 @@ class _Encoder:
             self._add("RESHAPE", [found, self._shape_of_rows(rows, table.shape[1:])], result)
             return
         ones = (1,) * (len(table.shape) - 1)
-        codes = self._add("GATHER", [constant(stored.data), rows], Tensor(result.shape, INT8))
-        numbers = Tensor(result.shape, result.dtype)
-        self._add("CAST", [codes], numbers, inDataType=INT8, outDataType=result.dtype)
+        # WebGPU misreads a table of int8 that has no scale.
+        unit = Encoding(np.ones(1, np.float32))
+        codes = Tensor(result.shape, INT8, encoding=unit)
+        self._add("GATHER", [Tensor(table.shape, INT8, stored.data, encoding=unit), rows], codes)
+        numbers = self._add("DEQUANTIZE", [codes], Tensor(result.shape, result.dtype))
         picked = Tensor((*rows.shape, *ones), result.dtype)
         self._add("GATHER", [constant(scales.reshape(-1, *ones)), rows], picked)
         self._add("MUL", [numbers, picked], result)

@@ -39,10 +39,6 @@ _OTHER_DTYPES = {
     **{("LOGICAL_AND", place): {dtypes.BOOL} for place in (0, 1)},
 }
 _MAX_RANK = 4
-UNSUITED = (
-    'export with delegate="gpu" to run there or on WebGPU, which accept some '
-    "other forms and compute them wrongly"
-)
 
 
 def fallbacks(signatures: Sequence[Signature]) -> list[str]:
@@ -54,6 +50,8 @@ def _obstacle(operator: Operator) -> str | None:
     code = operator.code
     live = {i: x for i, x in enumerate(operator.inputs) if x and x.data is None}
     tensors = [*live.values(), *operator.outputs]
+    if operator.declined:
+        return operator.declined
     if code in _VARIABLES:
         return "the delegate has no variables; set explicit_state=True"
     if not all(dims.is_static(*x.shape) for x in tensors) or code == "SHAPE":
@@ -89,8 +87,6 @@ def _wrong_form(operator: Operator) -> str | None:
         return "one of its factors is a constant stack of matrices"
     if code in _WITH_WEIGHTS and others[0].encoding and others[0].dtype != np.int8:
         return "its weights are in int4"
-    if code == "CUMSUM" and options["reverse"]:
-        return "it runs backwards"
     if code in _BINARY and result.shape not in (first.shape, others[0].shape):
         return "both of its operands are broadcast"
     return None

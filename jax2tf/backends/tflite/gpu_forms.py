@@ -151,31 +151,28 @@ def _start(b: Builder, starts: Value, axis: int) -> Value:
 
 @FOR_GPU.on("update_slice")
 def update_by_selecting(b: Builder, node: Node) -> Value | None:
-    """Several rows reach their places through a product with ones, so they have to be finite."""
     x, starts, update = node.inputs
     axes = [axis for axis, (n, m) in enumerate(zip(x.shape, update.shape)) if n != m]
     if x.dtype != _FLOAT or not _is_fixed(node) or len(axes) != 1 or x.ndim > 4:
         return None
     (axis,), ones = axes, [1] * x.ndim
     count, length = update.shape[axis], x.shape[axis]
-    offsets = np.arange(length, dtype=_FLOAT) - np.arange(count, dtype=_FLOAT)[:, None]
-    start = b.broadcast(_start(b, starts, axis), offsets.shape)
-    places = b.op("cast", b.op("eq", start, b.constant(offsets)), dtype=_FLOAT)
-    inside = places
+    start = b.broadcast(_start(b, starts, axis), (length,))
+    # For each place, the row of the update that would lie there, and the nearest that exists.
+    wanted = b.op("sub", b.constant(np.arange(length), _FLOAT), start)
+    rows = b.op("maximum", wanted, b.constant(0, _FLOAT))
+    rows = b.op("minimum", rows, b.constant(count - 1, _FLOAT))
+    inside = b.op("cast", b.op("eq", wanted, rows), dtype=_FLOAT)
     if count > 1:
-        inside = b.op("reduce_sum", places, shape=(length,), axes=(0,))
-        order = [*(other for other in range(x.ndim) if other != axis), axis]
-        turned = b.transpose(update, order)
-        rows = b.reshape(turned, (math.prod(turned.shape[:-1]), count))
-        spread = b.matmul(rows, places)
-        update = b.transpose(b.reshape(spread, (*turned.shape[:-1], length)), np.argsort(order))
+        rows = b.op("cast", rows, dtype=dtypes.INT32)
+        update = b.op("take", update, rows, shape=x.shape, axis=axis)
     mask = b.reshape(inside, (*ones[:axis], length, *ones[axis + 1 :]))
     return _choose(b, mask, update, x, x.shape)
 
 
 @FOR_GPU.on("matmul")
 def untransposed_factors(b: Builder, node: Node) -> Value | None:
-    """The delegate ignores the flags."""
+    """The OpenCL, OpenGL and Metal delegates ignore the flags."""
     right, rank = node.inputs[1], node.output.ndim
     if not node.params["transpose_b"] or (right.const is not None and rank == 2):
         return None

@@ -47,6 +47,8 @@ class Operator:
     outputs: list[Tensor]
     options: dict[str, Option]
     node: Node | None = None
+    # Why a GPU delegate must leave it to the CPU, if it must.
+    declined: str = ""
 
 
 @dataclass(eq=False)
@@ -75,7 +77,7 @@ class Subgraph:
 
 
 # A name stands for a member of the schema's enum for that field.
-Option = int | float | bool | str | bytes | np.dtype | Subgraph
+Option = int | float | bool | str | bytes | tuple[int, ...] | np.dtype | Subgraph
 
 
 class Signature(NamedTuple):

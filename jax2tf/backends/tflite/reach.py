@@ -38,7 +38,7 @@ def in_browsers(signatures: Sequence[Signature], size: int) -> list[str]:
     if others := [f"{name} is {x.dtype}" for name, x in ports if x.dtype not in _IN_BROWSERS]:
         reasons.append(
             f"it loads only float32, int32 and uint8 inputs and outputs, and {listing(others)}; "
-            "take or return one of those, and cast in the model"
+            "export with exact_dtypes=False, or take or return one of those and cast in the model"
         )
     if free := [name for name, x in ports if not dims.is_static(*x.shape)]:
         reasons.append(f"it cannot resize the free dimensions of {listing(free)}; give fixed sizes")

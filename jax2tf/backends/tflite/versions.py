@@ -30,6 +30,13 @@ _LOWEST = {"BROADCAST_TO": 2, "TRANSPOSE_CONV": 3, "EMBEDDING_LOOKUP": 4}
 # With int8 weights by channel, and float data.
 _HYBRID = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "DEQUANTIZE": 5}
 _FIVE_AXES = {"PAD": 4, "PADV2": 4, "SLICE": 5}
+# The first version that the WebGPU delegate does not take, where the CPU has one.
+_BEYOND_GPU = {
+    "CONV_2D": 7,
+    "DEPTHWISE_CONV_2D": 7,
+    "TRANSPOSE_CONV": 4,
+    "MAX_POOL_2D": 3,
+}
 _DATA_SECOND = {"SPLIT", "FILL"}
 
 
@@ -45,6 +52,10 @@ def version_of(operator: Operator) -> int:
         found.append(_HYBRID[code])
     elif options.get("asymmetricQuantizeInputs"):
         found.append(9)
+    if operator.declined:
+        found.append(_BEYOND_GPU.get(code, 1))
+    if code == "DYNAMIC_UPDATE_SLICE" and inputs[2].dtype == "int64":
+        found.append(2)
     if code == "CONV_2D" and inputs[0].shape[-1] != inputs[1].shape[-1]:
         found.append(6)
     if code in _FIVE_AXES and len(inputs[0].shape) > 4:

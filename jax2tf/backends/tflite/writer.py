@@ -187,7 +187,7 @@ class _Writer:
         assert name or not operator.options, f"{operator.code} has no options"
         return table
 
-    def _option(self, key: str, value: Option) -> int | float | bytes:
+    def _option(self, key: str, value: Option) -> int | float | bytes | tuple[int, ...]:
         if isinstance(value, Subgraph):
             return self.numbers[value]
         if isinstance(value, np.dtype):

@@ -29,9 +29,14 @@ def test_nothing_falls_back(name, tmp_path):
     assert report.verified and report.limits["GPU delegate"] == []
 
 
-def test_a_file_that_was_not_made_for_the_delegate_says_so(tmp_path):
-    report = export(lambda _, x: -x, None, tmp_path, {"x": "f32[2]"})
-    assert 'delegate="gpu"' in str(report)
+def test_an_update_of_several_rows_may_be_infinite(tmp_path):
+    def fn(_, cache, rows, start):
+        return jax.lax.dynamic_update_slice(cache, rows, (start, 0))
+
+    rows = np.float32([[1, -np.inf], [2, 3]])
+    feeds = {"cache": normal(5, 2), "rows": rows, "start": np.array(2, np.int32)}
+    report = export(fn, None, tmp_path, feeds, delegate="gpu", assume_finite=False)
+    np.testing.assert_array_equal(run(report, **feeds)["output"], fn(None, **feeds))
 
 
 def test_what_falls_back_is_listed_with_its_line(tmp_path):

@@ -43,6 +43,13 @@ def gather_checks(graph: Graph, *, numbered: bool = True) -> Graph:
     return Graph(graph.inputs, [*nodes, gatherer.check(status)], graph.outputs)
 
 
+def void(dtype: np.dtype) -> np.ndarray:
+    """What a failed call gives where it cannot raise: as JAX reads beyond the end of an array."""
+    if dtypes.is_inexact(dtype):
+        return np.array(np.nan, dtype)
+    return dtypes.extreme(dtype, highest=dtype == dtypes.BOOL or dtypes.is_unsigned(dtype))
+
+
 def _constant(data: object, dtype: np.dtype = dtypes.INT32) -> Value:
     array = np.asarray(data, dtype)
     return Value(array.shape, dtype, const=array)
@@ -78,10 +85,13 @@ class _Gatherer:
     def __init__(self, numbered: bool) -> None:
         self._numbered = numbered
         self._numbers: dict[str, int] = {}
+        self._source: object = ""
 
     def check(self, status: _Status) -> Node:
         messages = tuple(enumerate(self._numbers))
-        return Node("check", list(status), {"messages": messages}, [], effect=True)
+        return Node(
+            "check", list(status), {"messages": messages}, [], effect=True, source=self._source
+        )
 
     def run(self, nodes: Sequence[Node], status: _Status, out: list[Node]) -> _Status:
         """Appends to `out` what stands for `nodes`, and returns the status after them."""
@@ -105,7 +115,7 @@ class _Gatherer:
         return _Status(*carried, *before[len(carried) :])
 
     def _noted(self, check: Node, before: _Status, out: list[Node]) -> _Status:
-        failed, code = check.inputs
+        (failed, code), self._source = check.inputs, self._source or check.source
         messages = dict(check.params["messages"]) or {0: _NO_MESSAGE}
         if code.const is not None:
             messages = {0: messages.get(int(code.const), _NO_MESSAGE)}

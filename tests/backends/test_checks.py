@@ -154,6 +154,27 @@ def test_tflite_inputs_can_be_resized_in_turn_and_a_tensor_names_the_check(tmp_p
     assert any("dimension 0 of y is declared as b" in name for name in names)
 
 
+@pytest.mark.any_jax
+@pytest.mark.needs("tflite")
+def test_tflite_outputs_are_void_after_a_failure_that_the_caller_ignores(tmp_path):
+    from ai_edge_litert.interpreter import Interpreter
+
+    def fn(_, x):
+        x = positive(x, "input")
+        return x.reshape(-1, 1, 1, 1, 1, 2) * 2, x.astype(jnp.bfloat16), x.astype(int), x > 1, 1.5
+
+    written(fn, {"x": "f32[b,2]"}, tmp_path / "model", "tflite")
+    interpreter = Interpreter(str(tmp_path / "model"))
+    interpreter.resize_tensor_input(place := interpreter.get_input_details()[0]["index"], [3, 2])
+    interpreter.allocate_tensors()
+    assert list(interpreter.get_output_details()[1]["shape"]) == [3, 2]
+    interpreter.set_tensor(place, -np.ones((3, 2), np.float32))
+    with pytest.raises(RuntimeError, match="GATHER_ND"):
+        interpreter.invoke()
+    for detail, want in zip(interpreter.get_output_details(), [np.nan] * 2 + [-(2**31), 1, np.nan]):
+        np.testing.assert_array_equal(interpreter.get_tensor(detail["index"]), want)
+
+
 def counter(scale, state, x):
     """The new state is ready before the check is."""
     state = {"total": state["total"] + scale * x, "calls": state["calls"] + 1}
@@ -169,7 +190,7 @@ STATE, ONES = {"total": np.zeros(2, np.float32), "calls": 0}, np.ones(2, np.floa
     [
         form("savedmodel"),
         form("savedmodel", jit_compile=True),
-        form("savedmodel", trainable=True, jit_compile=True),
+        form("savedmodel", trainable=True, jit_compile=True, slow=True),
         form("tflite"),
     ],
 )

@@ -9,6 +9,7 @@ import tensorflow as tf
 from jax2tf import dtypes
 from jax2tf.backends.tensorflow.compat import being_compiled
 from jax2tf.backends.tensorflow.context import Tensor
+from jax2tf.passes.checks import void
 
 # In place of the number of a check that failed.
 PASSED = -1
@@ -45,21 +46,13 @@ def enforced(results: Sequence[Tensor], messages: Sequence[str]) -> list[Tensor]
     *outputs, failure = results
     with tf.control_dependencies(assert_passed(failure, messages)):
         passed = tf.equal(failure, PASSED)
-    return [chosen(passed, y, tf.constant(_void(y.dtype))) for y in outputs]
+    return [chosen(passed, y, tf.constant(void(np.dtype(y.dtype.as_numpy_dtype)))) for y in outputs]
 
 
 def chosen(which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     if np.dtype(yes.dtype.as_numpy_dtype) in dtypes.FLOAT8:  # These have no kernel.
         return tf.cast(tf.where(which, *(tf.cast(x, tf.float32) for x in (yes, no))), yes.dtype)
     return tf.where(which, yes, no)
-
-
-def _void(dtype: tf.DType) -> np.ndarray:
-    """NaN; for integers and booleans, what JAX reads beyond the end of an array."""
-    kind = np.dtype(dtype.as_numpy_dtype)
-    if dtypes.is_inexact(kind):
-        return np.array(np.nan, kind)
-    return dtypes.extreme(kind, highest=kind.kind != "i")
 
 
 def _assertion(holds: Tensor, message: str, size: Tensor | None) -> tf.Operation:

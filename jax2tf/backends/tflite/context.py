@@ -34,6 +34,8 @@ class Context:
         # From the parent's tensors to those that stand for them here.
         self.captured: dict[Tensor, Tensor] = {}
         self.producers: dict[Tensor, Operator] = {}
+        # What has to be written before a check may end the call.
+        self.awaited: list[Tensor] = []
 
     @property
     def result(self) -> Value:
@@ -139,10 +141,13 @@ class Context:
             return Tensor(shape, x.dtype, x.data.transpose(order), x.value)
         return self.step("TRANSPOSE", x, self.vector(order), shape=shape)
 
-    def measure(self, x: Tensor, axis: int) -> Size:
-        shape = self.step(
+    def shape_of(self, x: Tensor) -> Tensor:
+        return self.step(
             "SHAPE", x, shape=(len(x.shape),), dtype=dtypes.INT32, outType=dtypes.INT32
         )
+
+    def measure(self, x: Tensor, axis: int) -> Size:
+        shape = self.shape_of(x)
         bounds = (self.vector([n]) for n in (axis, axis + 1, 1))
         return Size(self, self.step("STRIDED_SLICE", shape, *bounds, shape=(1,)))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jax2tf.backends.tflite.checks import failing_if
+from jax2tf.backends.tflite.checks import fail_if
 from jax2tf.backends.tflite.context import Context
 from jax2tf.backends.tflite.model import Tensor
 from jax2tf.ir.table import Table
@@ -48,6 +48,5 @@ def check(
     ctx: Context, failed: Tensor, code: Tensor, *, messages: Sequence[tuple[int, str]]
 ) -> list[Tensor]:
     lines = (text.strip().partition("\n")[0] for _, text in messages)
-    operators = failing_if(ctx.reshape(failed, (1,)), " | ".join(lines))
-    ctx.subgraph.operators += operators
+    fail_if(ctx, failed, " | ".join(lines), ctx.awaited)
     return []

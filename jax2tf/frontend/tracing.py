@@ -8,17 +8,19 @@ from jax2tf.frontend.entry import Entry, Reset, Signature
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.state import RESET_SIGNATURE, State
+from jax2tf.frontend.unnamed import separated
 
 
 def trace_all(
     signatures: Mapping[str, Signature], parameters: Parameters, state: State
 ) -> list[Entry]:
-    """Only functions that change their `params` are traced twice."""
-    entries = [Entry(name, s, parameters, state, watch=True) for name, s in signatures.items()]
+    """Only functions that change their `params`, or have unnamed dimensions, are traced twice."""
+    watched = (Entry(name, s, parameters, state, watch=True) for name, s in signatures.items())
+    entries = list(map(separated, watched))
     if any(entry.changed for entry in entries):
         found = _changed_and_read(entries)
         state = State(state.given, explicit=state.explicit, parameters=parameters, found=found)
-        entries = [Entry(name, s, parameters, state) for name, s in signatures.items()]
+        entries = [Entry(e.name, e.signature, parameters, state) for e in entries]
     if not state.held:
         return entries
     if RESET_SIGNATURE in signatures:

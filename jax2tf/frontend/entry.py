@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax2tf import dims
 from jax2tf.errors import InputError, InputTypeError, Jax2TfError, summary
-from jax2tf.frontend import misfit, mutation
+from jax2tf.frontend import misfit, mutation, untraceable
 from jax2tf.frontend.binding import takes_keywords
 from jax2tf.frontend.compat_dims import recording_comparisons
 from jax2tf.frontend.importer import import_jaxpr, physical, trace_flat
@@ -162,6 +162,8 @@ class Entry:
                 return False
             return True
 
+        if refusal := untraceable.explained(error, self.own_inputs.abstract(), fits):
+            return refusal
         cause = misfit.blame(self.own_inputs.abstract(), misfit.sizes_in(error), fits)
         return InputTypeError(f"{cause}. As it is: {summary(error)}") if cause else None
 

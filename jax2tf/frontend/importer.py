@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
 from jax2tf.errors import InputError
-from jax2tf.frontend import checks, compat
+from jax2tf.frontend import checks, compat, untraceable
 from jax2tf.frontend.compat_random import PRNGImpl
 from jax2tf.frontend.kernel import kernel_p
 from jax2tf.frontend.source import Source
@@ -58,12 +58,23 @@ def physical_array(data: Any, aval: ShapedArray) -> Any:
 def meaningful_params(name: str, params: dict[str, object]) -> dict[str, object]:
     """An equation's parameters as rules and decompositions receive them."""
     keep = {"precision"} if name in ("dot_general", "conv_general_dilated") else set()
-    return {key: value for key, value in params.items() if key in keep or key not in _HINTS}
+    return {key: _plain(value) for key, value in params.items() if key in keep or key not in _HINTS}
+
+
+def _plain(value: object) -> object:
+    """With Python's integers for NumPy's, which JAX takes as an axis and TensorFlow may not."""
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    return int(value) if isinstance(value, np.integer) else value
 
 
 def import_jaxpr(jaxpr: compat.Jaxpr) -> Graph:
     builder = Builder()
-    jaxpr = compat.plain_arrays_only(jaxpr)
+    try:
+        jaxpr = compat.plain_arrays_only(jaxpr)
+    except InconclusiveDimensionOperation as error:  # JAX traces parts of jax.numpy only now.
+        names = dims.variables(n for aval in jaxpr.in_avals for n in physical(aval)[0])
+        raise untraceable.of_dynamic_sizes(error, names) from error
     inputs = [builder.input(*physical(aval)) for aval in jaxpr.in_avals]
     return prune(builder.finish(inputs, inline_jaxpr(builder, jaxpr, inputs, locate=True)))
 

@@ -25,6 +25,7 @@ from jax2tf.passes.quantise import narrow
 from jax2tf.passes.quantise.arithmetic import arithmetic_of
 from jax2tf.passes.quantise.precision import Precision
 from jax2tf.passes.quantise.recipe import Recipe, chosen_for
+from jax2tf.passes.widen import round_inputs
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -194,14 +195,25 @@ class QuantisingBackend(Backend):
         target = dataclasses.replace(
             target, merging_pays=merging_pays, arithmetic=arithmetic_of(recipe)
         )
-        return narrow.lower_widened(self.frozen(entry), target, halves=recipe is not None)
+        graph = round_inputs(self.frozen(entry), self._passed_as_float32(entry))
+        return narrow.lower_widened(graph, target, halves=recipe is not None)
+
+    def _passed_as_float32(self, entry: Entry) -> list[int]:
+        """The places of the inputs that JAX has in narrower floats; the state is not among them."""
+        stored = self.ports(entry, with_state=True).inputs
+        return [
+            place
+            for place, (name, (_, dtype)) in enumerate(entry.inputs.items())
+            if stored[name][1] == np.float32 != dtype and name not in entry.state.initial
+        ]
 
     def frozen(self, entry: Entry) -> Graph:
         return entry.frozen_graph()
 
     def write(self, entries: Sequence[Entry], samples: Samples, path: Path) -> Written:
         graphs = {entry.name: self.lowered(entry) for entry in entries}
-        precision = narrow.kept_narrow(graphs, self.target, self.code_bits)
+        on_cpu = not self.settings.delegate
+        precision = narrow.kept_narrow(graphs, self.target, self.code_bits, scales=on_cpu)
         written = self.write_as(entries, samples, path, precision)
         written.warnings += precision.warnings
         return written

@@ -175,6 +175,20 @@ def test_tflite_outputs_are_void_after_a_failure_that_the_caller_ignores(tmp_pat
         np.testing.assert_array_equal(interpreter.get_tensor(detail["index"]), want)
 
 
+@pytest.mark.any_jax
+@pytest.mark.parametrize("to", ["savedmodel", needing("tflite"), needing("tfjs")])
+def test_a_check_sees_a_nan_that_a_fused_layer_would_drop(to, calls):
+    def fn(weight, x):
+        y = jax.nn.relu(x @ weight + weight[0])
+        return eqx.error_if(y, jnp.isnan(y).any(), "no number")
+
+    x = normal(2, len(WEIGHT))
+    for call in calls(fn, {"x": x}, to, params=WEIGHT):
+        assert_trees_close(call(x=x)["output"], fn(WEIGHT, x))
+        with pytest.raises(FAILURES):
+            call(x=np.where(x == x.max(), np.nan, x))
+
+
 def counter(scale, state, x):
     """The new state is ready before the check is."""
     state = {"total": state["total"] + scale * x, "calls": state["calls"] + 1}

@@ -35,6 +35,9 @@ class Tfjs(QuantisingBackend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, TARGET)
 
+    def frozen(self, entry: Entry) -> Graph:
+        return webgl.with_integer_checks(entry.frozen_graph())
+
     def lowered(self, entry: Entry) -> Graph:
         graph = super().lowered(entry)
         graph = rewrite(graph, NEVER_EMPTY) if entry.free_dims else graph

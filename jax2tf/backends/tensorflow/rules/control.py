@@ -1,47 +1,75 @@
 """Control flow and effects."""
 
+import functools
 import string
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import tensorflow as tf
 from jax.tree_util import PyTreeDef
 
+from jax2tf import dtypes
 from jax2tf.backends.tensorflow.checks import PASSED, assert_passed
 from jax2tf.backends.tensorflow.compat import being_compiled
 from jax2tf.backends.tensorflow.context import Context, Tensor
 from jax2tf.dims import Shape
 from jax2tf.frontend import notices
 from jax2tf.ir import ops
+from jax2tf.ir.graph import Graph
 from jax2tf.ir.table import Table
 
 RULES = Table()
 rule = RULES.add
 
 
+def _widened(x: Tensor) -> Tensor:
+    """TensorFlow cannot pass float8 into a branch or a loop. float16 holds each of its values."""
+    return tf.cast(x, tf.float16) if np.dtype(x.dtype.as_numpy_dtype) in dtypes.FLOAT8 else x
+
+
+def _regions(ctx: Context) -> list[Callable[..., list[Tensor]]]:
+    """The node's regions as functions, which take, capture and return float8 widened."""
+    used = (x for region in ctx.node.regions for x in region.operands())
+    outer = [x for x in dict.fromkeys(used) if x in ctx.known]
+    captured = {x: wide for x in outer if (wide := _widened(ctx.known[x])) is not ctx.known[x]}
+
+    def run(region: Graph, *arguments: Tensor) -> list[Tensor]:
+        inputs = [*region.inputs, *captured]
+        given = zip(inputs, [*arguments, *captured.values()], strict=True)
+        narrow = [tf.cast(x, ctx.dtype(value)) for value, x in given]
+        return list(map(_widened, ctx.region(Graph(inputs, region.nodes, region.outputs), narrow)))
+
+    return [functools.partial(run, region) for region in ctx.node.regions]
+
+
+def _narrowed(ctx: Context, results: Sequence[Tensor]) -> list[Tensor]:
+    return [tf.cast(y, ctx.dtype(value)) for y, value in zip(results, ctx.node.outputs)]
+
+
 @rule("if")
 def if_(ctx: Context, predicate: Tensor) -> list[Tensor]:
-    yes, no = ctx.node.regions
+    yes, no = _regions(ctx)
     # The predicate comes back too, since TensorFlow wants a result from a branch with effects only.
     spare = [] if ctx.node.outputs else [predicate]
-    results = tf.cond(predicate, lambda: ctx.region(yes) + spare, lambda: ctx.region(no) + spare)
-    return tf.nest.flatten(results)[: len(ctx.node.outputs)]
+    results = tf.cond(predicate, lambda: yes() + spare, lambda: no() + spare)
+    return _narrowed(ctx, tf.nest.flatten(results))
 
 
 @rule("while")
 def while_(ctx: Context, *state: Tensor) -> list[Tensor]:
-    (condition, body), count = ctx.node.regions, len(state)
+    (condition, body), count = _regions(ctx), len(state)
     shapes = [tf.TensorShape(ctx.static_shape(value.shape)) for value in ctx.node.outputs]
     spare = [] if state else [tf.constant(0)]
     results = tf.while_loop(
-        lambda *values: ctx.region(condition, values[:count])[0],
-        lambda *values: ctx.region(body, values[:count]) + list(values[count:]),
-        [*state, *spare],
+        lambda *values: condition(*values[:count])[0],
+        lambda *values: body(*values[:count]) + list(values[count:]),
+        [*map(_widened, state), *spare],
         shape_invariants=shapes + [x.shape for x in spare],
     )
-    return tf.nest.flatten(results)[:count]
+    return _narrowed(ctx, tf.nest.flatten(results))
 
 
 @rule("compiled")

@@ -28,6 +28,8 @@ _PHRASES = {
     r"build the model with (\w+=\w+)": r"pass --build \1",
     r"the arguments that the model is built with": "--build",
     r"export one of its methods": "choose one with --method",
+    r"examples=\[dict\(np\.load\((.+?)\)\)\]": r"--example \1",
+    r"in order, each as dict\(np\.load\(file\)\)": "in order",
     r"as fn or as params": "as MODULE:NAME",
     r"([Gg]ive(?: it)?) examples": r"\1 --example files",
     r"([Gg]ive(?: it)?) example inputs": r"\1 --example inputs",

@@ -1,23 +1,26 @@
-"""What TF Serving needs around a SavedModel: warm-up and batchable shapes."""
+"""What TF Serving needs around a SavedModel: warm-up, and what the report says of the server."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
+from jax2tf.backends import tether
 from jax2tf.backends.interface import Samples, Written, samples_of
+from jax2tf.backends.savedmodel import batching, files
 from jax2tf.backends.savedmodel.backend import SavedModel
+from jax2tf.backends.savedmodel.origin import WARMUP_FILE
 from jax2tf.backends.tensorflow.context import ConcreteFunction
-from jax2tf.errors import InputError, listing
+from jax2tf.errors import ExportError, InputError, listing
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import RESET_SIGNATURE
 
-WARMUP_FILE = Path("assets.extra", "tf_serving_warmup_requests")
 _MOST_WARMUP_REQUESTS = 1000  # The server refuses to load a version with more.
-# As in serving/config/batching.config.
-_MOST_ROWS = 64
+_TIME_LIMIT = tether.TimeLimit(120)
 _NOT_IN_JSON = {tf.float16, tf.bfloat16, tf.complex64, tf.complex128, tf.uint16}
 Request = tuple[str, Feeds]
 
@@ -30,10 +33,14 @@ class Serving(SavedModel):
         requests = [r for entry in entries for r in self._bucket_requests(entry, samples, written)]
         given = [(s.entry.name, self.request(s.entry, s)) for s in samples]
         known = [(name, feeds) for name, feeds in given if feeds is not None]
-        requests += known[: max(_MOST_WARMUP_REQUESTS - 1 - len(requests), 0)]
-        state = entries[0].state
-        # The first client has to find the initial state.
-        requests += [(RESET_SIGNATURE, {})] * (state.held and bool(requests))
+        known = known[: max(_MOST_WARMUP_REQUESTS - len(entries) - len(requests), 0)]
+        if entries[0].state.held:
+            requests += known
+            # The first client has to find the initial state.
+            requests += [(RESET_SIGNATURE, {})] * bool(requests)
+            written.warnings.append(_SHARED_STATE)
+        else:
+            requests = _for_the_batcher(entries, signatures, requests, known, path, written)
         if requests:
             write_warmup(path, requests)
         warmed = {name for name, _ in requests}
@@ -43,7 +50,6 @@ class Serving(SavedModel):
                 for entry in entries
                 if entry.signature.preprocess is not None and entry.name not in warmed
             ),
-            *([_SHARED_STATE] if state.held else batching_warnings(signatures, requests)),
             *_rest_warnings(signatures),
             *[_NEEDS_XLA] * self.uses_xla,
         ]
@@ -78,6 +84,48 @@ _SHARED_STATE = (
     "all clients of a server share this version's state, and it cannot be batched: serve it "
     "without --enable_batching to one client, or export with explicit_state=True"
 )
+
+
+def _for_the_batcher(
+    entries: Sequence[Entry],
+    signatures: Mapping[str, ConcreteFunction],
+    of_buckets: Sequence[Request],
+    of_samples: Sequence[Request],
+    path: Path,
+    written: Written,
+) -> list[Request]:
+    """Warm-up that a server with batching accepts, for each signature that can be batched."""
+    requests = list(of_buckets)
+    with _running(path) as answer:
+        for entry in entries:
+            own, bucketed = (
+                [feeds for name, feeds in given if name == entry.name]
+                for given in (of_samples, of_buckets)
+            )
+            run = functools.partial(answer, entry.name)
+            own, warnings = batching.warm_up(entry, signatures[entry.name], own, bucketed, run)
+            written.warnings += warnings
+            requests += [(entry.name, feeds) for feeds in own]
+    return requests
+
+
+@contextlib.contextmanager
+def _running(path: Path) -> Iterator[Callable[[str, Feeds], Feeds | None]]:
+    """Runs a signature by name, and gives None if that fails. Verification says why it does."""
+    load, is_stuck = functools.cache(lambda: files.load(path)), False
+
+    def answer(name: str, feeds: Feeds) -> Feeds | None:
+        nonlocal is_stuck
+        with contextlib.suppress(ExportError), tether.limited(_TIME_LIMIT):
+            try:
+                return None if is_stuck else files.run(load().signatures[name], feeds)
+            except tether.OutOfTime:
+                is_stuck = True
+        return None
+
+    yield answer
+    if load.cache_info().currsize and not is_stuck:
+        files.release([*load().variables, *load().constants, *load().state])
 
 
 def _resized(x: np.ndarray, axes: Sequence[str], sizes: Mapping[str, int]) -> np.ndarray:
@@ -121,50 +169,3 @@ def write_warmup(
             for name, value in feeds.items():
                 request.inputs[name].CopyFrom(tf.make_tensor_proto(np.asarray(value)))
             writer.write(log.SerializeToString())
-
-
-def batching_warnings(
-    signatures: Mapping[str, ConcreteFunction], requests: Sequence[Request] = ()
-) -> list[str]:
-    """Why a server run with --enable_batching would fail on each of these concrete functions."""
-    found = []
-    for signature, function in signatures.items():
-        specs = tf.nest.flatten(function.structured_input_signature)
-        inputs = {
-            f"input {spec.name or tensor.op.name!r}": spec.shape
-            for spec, tensor in zip(
-                (spec for spec in specs if isinstance(spec, tf.TensorSpec)), function.inputs
-            )
-        }
-        results = function.structured_outputs
-        if not isinstance(results, Mapping):
-            results = {f"output_{i}": x for i, x in enumerate(tf.nest.flatten(results))}
-        outputs = {f"output {name!r}": tensor.shape for name, tensor in results.items()}
-
-        fixed = [name for name, shape in (inputs | outputs).items() if not _has_batch(shape)]
-        ragged = [name for name, shape in inputs.items() if shape.rank and None in shape[1:]]
-        if fixed or not inputs:
-            cause = f"no free leading dimension on {', '.join(fixed)}" if inputs else "no inputs"
-            found.append(
-                f"TF Serving cannot batch the signature {signature!r}: it has {cause}. Start every"
-                " input and output with the same free dimension, as in 'float32[b,4]', or serve"
-                " without --enable_batching; with it, warm-up fails and the version never loads."
-            )
-        elif ragged:
-            found.append(
-                f"TF Serving can batch the signature {signature!r} only if requests agree on the"
-                f" free dimensions after the first of {', '.join(ragged)}. Pad them to one size in"
-                " the client, or set pad_variable_length_inputs if padding cannot change the"
-                " model's answer."
-            )
-        sent = (x for name, feeds in requests if name == signature for x in feeds.values())
-        if not fixed and (rows := max(map(len, sent), default=0)) > _MOST_ROWS:
-            found.append(
-                f"a warm-up request for the signature {signature!r} has {rows} rows. With"
-                " --enable_batching, the version loads only if max_batch_size is at least that."
-            )
-    return found
-
-
-def _has_batch(shape: tf.TensorShape) -> bool:
-    return shape.rank is None or (shape.rank > 0 and shape[0] is None)

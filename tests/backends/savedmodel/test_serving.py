@@ -22,7 +22,7 @@ from places import ROOT
 
 import jax2tf
 from jax2tf.backends import FORMATS, destination
-from jax2tf.backends.savedmodel import serving
+from jax2tf.backends.savedmodel import batching, serving
 from jax2tf.errors import InputError, MissingDependencyError
 
 pytestmark = [pytest.mark.needs("serving"), pytest.mark.any_jax]
@@ -123,8 +123,56 @@ def test_warmup_limits_and_missing_extra(tmp_path, monkeypatch):
 def test_batching_warnings(shape, fn, expected):
     function = tf.function(lambda x: {"y": fn(x)}, autograph=False)
     concrete = function.get_concrete_function(tf.TensorSpec(shape, name="myInput"))
-    found = serving.batching_warnings({"serving_default": concrete})
+    obstacle = batching.shape_obstacle(concrete)
+    found = [obstacle] if obstacle else batching.conditions("serving_default", concrete)
     assert [expected in warning for warning in found] == ([True] if expected else [])
+
+
+def warmup_of(version):
+    from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
+
+    for record in tf.data.TFRecordDataset(str(version / serving.WARMUP_FILE)):
+        request = PredictionLog.FromString(record.numpy()).predict_log.request
+        yield {name: tf.make_ndarray(x) for name, x in request.inputs.items()}
+
+
+@pytest.mark.parametrize(
+    ("fn", "other", "options", "expected"),
+    [
+        (lambda _, x, y: x @ y.T, "n", {}, "b on input 'x', n on input 'y'"),
+        (lambda _, x, y: (x + y).ravel(), "b", {}, "4*b on output"),
+        (lambda _, x, y: x - y.mean(0), "b", {}, "depends on the other rows"),
+        (lambda _, x, y: x - 0.02 * y.sum(0), "b", {}, "depends on the other rows"),
+        (lambda _, x, y: (x + y) / x.shape[0], "b", {}, "depends on the other rows"),
+        (lambda _, x, y: x + y.cumsum(0), "b", {}, "depends on the other rows"),
+        (lambda _, x, y: x @ y.T, "b", {}, "depends on the other rows"),
+        (lambda _, x, y: x + y, "b", {"postprocess": lambda z: z[1:]}, "another leading size"),
+    ],
+)
+def test_the_report_says_what_cannot_be_batched(tmp_path, fn, other, options, expected):
+    inputs = {"x": "f32[b,4]", "y": f"f32[{other},4]"}
+    report = jax2tf.export(fn, None, tmp_path, inputs=inputs, to="serving", **options)
+    (warning,) = (text for text in report.warnings if "cannot batch" in text)
+    assert expected in warning
+    if "rows" in expected:  # Only the warm-up keeps a server with batching from mixing them.
+        assert any(len(feeds["x"]) > 64 for feeds in warmup_of(report.path))
+
+
+@pytest.mark.parametrize("other", ["b", "n"])
+def test_the_batcher_accepts_the_warmup_of_independent_rows(tmp_path, other):
+    examples = [{"x": np.ones((rows, 4), "f4"), "y": np.ones(rows, "f4")} for rows in (100, 1)]
+    report = jax2tf.export(
+        lambda w, x, y: {"scores": jnp.tanh(x @ w), "best": (x @ w).argmax(1), "y": -y},
+        PARAMS,
+        tmp_path,
+        inputs={"x": "f32[b,4]", "y": f"f32[{other}]"},
+        examples=examples,
+        to="serving",
+    )
+    said = ["one leading size" in text for text in report.warnings if "batch" in text]
+    assert said == [True] * (other == "n")
+    sizes = {(len(feeds["x"]), len(feeds["y"])) for feeds in warmup_of(report.path)}
+    assert (64, 64) in sizes and all(1 <= x == y <= 64 for x, y in sizes)
 
 
 @pytest.fixture

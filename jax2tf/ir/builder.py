@@ -80,6 +80,15 @@ def broadcast_shape(values: Iterable[Value]) -> Shape:
     return tuple(next((dim for dim in dims if dim != 1), 1) for dims in zip(*shapes, strict=True))
 
 
+def _hand_on_range(before: Value, after: Value) -> None:
+    """To the value that replaces another, and to those of which it is only a view."""
+    while before.range and after.node:
+        after.range = before.range.within(after.range)
+        if after.node.op not in ("reshape", "transpose"):
+            return
+        after = after.node.inputs[0]
+
+
 class Builder:
     """Collects the nodes of one region, sharing equal ones and lifting invariants out of loops."""
 
@@ -244,8 +253,7 @@ class Builder:
             )
             bind(node.outputs, outputs)
             for before, after in zip(node.outputs, outputs):
-                if before.range and after.node:
-                    after.range = before.range.within(after.range)
+                _hand_on_range(before, after)
             if len(outputs) == 1 and any(values.get(v, v) is outputs[0] for v in node.inputs):
                 outputs[0].uses -= 1  # The node is gone, and its use with it.
         self.source = saved

@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 from jax import Array, lax
 
-from jax2tf.decompose.common import where
+from jax2tf.decompose.common import like, where
 from jax2tf.decompose.elementwise import binary, nan_where_nan
 from jax2tf.frontend.kernel import kernel
 from jax2tf.ir.graph import Range
@@ -59,8 +59,8 @@ def exp_without_overflow(x: Array) -> Array:
 
 def _quartered_if_huge(x: Array) -> tuple[Array, Array]:
     """`x`, or a quarter of it; and 0 or 1 for which. Always quartering would lose tiny values."""
-    is_huge = binary("maximum", lax.floor(x * (1 / _HUGE)), np.float32(0))
-    is_huge = binary("minimum", is_huge, np.float32(1))
+    is_huge = binary("maximum", lax.floor(x * (1 / _HUGE)), like(x, 0))
+    is_huge = binary("minimum", is_huge, like(x, 1))
     return x * (1 - 0.75 * is_huge), is_huge
 
 
@@ -76,7 +76,7 @@ def sqrt(x: Array) -> Array:
     return _kernel("finite_sqrt", smaller) * (1 + is_huge)
 
 
-@decomposition("sqrt", when=_on("finite_sqrt", lambda known: known.low > 1 / _HUGE * 4))
+@decomposition("sqrt", when=_on("finite_sqrt", lambda known: known.low > 4 / _HUGE))
 def sqrt_away_from_zero(x: Array) -> Array:
     return 2 * _kernel("finite_sqrt", 0.25 * x)
 
@@ -99,7 +99,7 @@ def _period(exponent: int) -> tuple[float, float]:
 
 def _reduced(x: Array, bits: int) -> Array:
     """A small angle that is whole turns away from `x`, which is below `2^bits`."""
-    rest, excess = x, np.float32(0)
+    rest, excess = x, lax.full_like(x, 0)
     for exponent in reversed(range(10, bits, _COUNT_BITS - 2)):
         period, by = _period(exponent)
         count = lax.floor(rest * (1 / period) + 0.5)

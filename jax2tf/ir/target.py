@@ -124,5 +124,5 @@ CARRIED_IN_32_BITS: Mapping[np.dtype, np.dtype] = {
         (dtypes.INTEGERS | dtypes.TINY_INTEGERS) - dtypes.SIGNED - {np.dtype("uint64")},
         dtypes.INT32,
     ),
-    **dict.fromkeys(dtypes.HALVES, dtypes.FLOAT32),
+    **dict.fromkeys(dtypes.HALVES | dtypes.FLOAT8, dtypes.FLOAT32),
 }

@@ -28,6 +28,7 @@ _LAYERS = ("dot_general", "conv_general_dilated")
 _FAST_IF_FINITE = ("max", "min", "clamp", "reduce_window_max")
 # What a quantised layer's input is taken to stay below, so that its square is finite too.
 _QUANTISED = Range(-(2.0**32), 2.0**32)
+_MOST_STEPS = 64
 Ranges = dict[Value, Range]
 
 
@@ -61,19 +62,19 @@ def _moderate(value: Value) -> Range:
 
 def _layer_input(node: Node) -> list[Value]:
     """The float operand of a product with weights, if the node is one."""
-    live = [x for x in node.inputs if not _is_weight(x)] if node.op in _LAYERS else []
+    live = [x for x in node.inputs if _depends_on_data(x)] if node.op in _LAYERS else []
     return live if len(live) == 1 and dtypes.is_float(live[0].dtype) else []
 
 
-def _is_weight(value: Value) -> bool:
-    """A constant, or a narrow one as it is widened and scaled."""
+def _depends_on_data(value: Value) -> bool:
+    """False for a constant, and for what follows from constants and sizes in a few steps."""
     pending = [value]
     for each in pending:
         if each.const is None:
-            if not each.node or not each.node.inputs or len(pending) > 16:
-                return False
+            if not each.node or each.node.regions or len(pending) > _MOST_STEPS:
+                return True
             pending += each.node.inputs
-    return True
+    return False
 
 
 def _trusted(node: Node, guards: Collection[_Guard]) -> Ranges:
@@ -138,9 +139,11 @@ def _guard(value: Value, nodes: Sequence[Node], *, exact: bool = True) -> _Guard
 
 
 def _may_clean(node: Node, places: Mapping[Value, Place]) -> bool:
-    """Whether the node tests for NaN or infinity, or masks elements whatever they hold."""
-    if node.op == "select":
+    """Whether the node tests for NaN or infinity, or picks elements whatever they hold."""
+    if node.op in ("select", "if"):
         return node.inputs[0] not in places
+    if node.op in ("gather", "dynamic_slice"):
+        return any(x not in places and _depends_on_data(x) for x in node.inputs[1:])
     if node.op in ops.COMPARISONS:
         x, y = node.inputs
         return x is y or any(abs(scalar(side) or 0) == math.inf for side in (x, y))

@@ -9,7 +9,7 @@ from jax2tf.decompose.windows import fits_pooling_kernel, is_same_padding
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import match, scalar
-from jax2tf.ir.ranges import range_of
+from jax2tf.ir.ranges import moderate, range_of
 
 RECOVER = Rewrites()
 # Only where there is no NaN: runtimes fuse these into the preceding kernel, and lose it there.
@@ -26,6 +26,11 @@ _TANH_GELUS = (("mul", "x", ("mul", 0.5, _TANH_TERM)), ("mul", ("mul", 0.5, "x")
 
 def _is_float(node: Node) -> bool:
     return dtypes.is_float(node.output.dtype)
+
+
+def _has_room(node: Node) -> bool:
+    """In float16 and float8, JAX's sum overflows where a kernel's mean would not."""
+    return moderate(node.output.dtype) > 0
 
 
 def _long_axes(value: Value) -> list[int]:
@@ -110,7 +115,7 @@ def mean(b: Builder, node: Node) -> Value | None:
     total, count = node.inputs
     view = total.made_by("reshape")
     reduction = (view.inputs[0] if view else total).made_by("reduce_sum")
-    if not reduction or not _is_float(node) or total.shape != node.output.shape:
+    if not reduction or not _has_room(node) or total.shape != node.output.shape:
         return None
     x, axes = reduction.inputs[0], reduction.params["axes"]
     if scalar(count) != dims.static_size(tuple(x.shape[axis] for axis in axes)):
@@ -123,6 +128,8 @@ def average_pool(b: Builder, node: Node) -> Value | None:
     total, count = node.inputs
     pool = _behind_views(total)[0].made_by("reduce_window_sum")
     if not pool or not fits_pooling_kernel(pool) or total.shape != node.output.shape:
+        return None
+    if not _has_room(node):
         return None
     x, params = pool.inputs[0], pool.params
     if scalar(count) == math.prod(params["window_dimensions"]):
@@ -145,7 +152,7 @@ def average_pool(b: Builder, node: Node) -> Value | None:
 def layer_norm(b: Builder, node: Node) -> Value | None:
     """`(x - mean) * (rsqrt(variance) * scale)`, whose second factor is as large as `x`."""
     found = match(("mul", "centred", ("mul", ("rsqrt", "variance"), "scale")), node.output)
-    if not found or found["centred"].shape != node.output.shape:
+    if not found or not _has_room(node) or found["centred"].shape != node.output.shape:
         return None
     centred, variance, scale = found["centred"], found["variance"], found["scale"]
     # With one row the scale is as large as `x`, and the two could change places for ever.

@@ -5,6 +5,7 @@ from jax2tf.backends.tensorflow.context import TensorFlowTarget
 from jax2tf.backends.tensorflow.op_names import OP_NAMES
 from jax2tf.backends.tensorflow.rules import COMMON
 from jax2tf.backends.tensorflow.targets import STRUCTURE
+from jax2tf.backends.tfjs import webgl
 from jax2tf.backends.tfjs.passes import FOR_WASM, MAX_RANK
 from jax2tf.backends.tfjs.rules import RULES
 from jax2tf.ir.graph import Node
@@ -52,7 +53,7 @@ TARGET = TensorFlowTarget(
     # Outside a loop, splitting the result costs more than merging saves.
     merging_pays=lambda weights, in_region: in_region,
     larger_format="SavedModel",
-    rules=Table(COMMON, RULES),
+    rules=Table(COMMON, RULES, webgl.RULES),
 )
 
 # Every TensorFlow op that an export may hold.

@@ -204,6 +204,16 @@ def one_whole_operand(b: Builder, node: Node) -> list[Value] | None:
     return b.copy(node, [b.broadcast(each, shape) if each is live else each for each in (x, y)])
 
 
+@FOR_GPU.on("eq", "ne")
+def compared_with_a_copy(b: Builder, node: Node) -> list[Value] | None:
+    """The test for NaN. The delegate does not take one tensor as both operands."""
+    x, y = node.inputs
+    if x is not y or x.dtype != _FLOAT:
+        return None
+    one = b.constant(1, _FLOAT)
+    return b.copy(node, [b.op("mul", x, one), b.op("mul", one, x)])
+
+
 @FOR_GPU.on("bias_add")
 def with_equal_ranks(b: Builder, node: Node) -> Value | None:
     """The delegate lays a computed vector along the batch, and a constant one along channels."""

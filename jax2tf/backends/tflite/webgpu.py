@@ -178,6 +178,25 @@ def _reshape_to_scalar(editor: _Editor, operator: Operator) -> None:
         del operator.inputs[1:]
 
 
+@_fix("SUB")
+def _difference_with_itself(editor: _Editor, operator: Operator) -> bool | None:
+    """The test for NaN and infinity. The delegate declines it, and so would split most models."""
+    (x, y), (result,) = _operands(operator), operator.outputs
+    if x is not y or x.dtype != dtypes.FLOAT32 or operator.options:
+        return None
+    editor.add("ABS", [editor.add("MUL", [x, constant(0, x.dtype)], _like(x, x.shape))], result)
+    return True
+
+
+@_fix(*_BINARY)
+def _computed_scalar(editor: _Editor, operator: Operator) -> None:
+    """The delegate declines it beside an operand that has axes."""
+    rank = len(operator.outputs[0].shape)
+    for place, x in enumerate(_operands(operator)):
+        if rank and not x.shape and x.data is None and x.dtype == dtypes.FLOAT32:
+            operator.inputs[place] = editor.with_axes(x, rank)
+
+
 @_fix("FLOOR_MOD")
 def _float_remainder(editor: _Editor, operator: Operator) -> bool | None:
     """As `x - floor(x / y) * y`, it loses every digit where the quotient is large."""

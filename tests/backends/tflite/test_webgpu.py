@@ -93,12 +93,12 @@ OTHERS = [
 ]
 
 
-def assert_right_on_webgpu(programs, folder):
+def assert_right_on_webgpu(programs, folder, *, jspi=True):
     runs = []
     for number, (_, fn, x) in enumerate(programs):
         written(lambda _, x, fn=fn: fn(x), {"x": x}, folder / str(number), "tflite")
         runs.append((str(number), "webgpu", [("serving_default", {"x": x})]))
-    seen = in_chromium(folder, runs, jspi=True)
+    seen = in_chromium(folder, runs, jspi=jspi)
     for (name, fn, x), got in zip(programs, seen, strict=True):
         assert got.get("accelerator") == "webgpu", (name, got)
         want = np.ravel(jax.jit(fn)(x))
@@ -157,5 +157,12 @@ def test_a_partly_delegated_model_needs_jspi(tmp_path):
     x = normal(4, 6)
     written(lambda _, x: jnp.sort(jnp.tanh(x)), {"x": x}, tmp_path / "m", "tflite")
     (seen,) = in_chromium(tmp_path, [("m", "webgpu", [("serving_default", {"x": x})])])
-    print(seen)
-    assert "error" in seen
+    assert "Asyncify is not defined" in seen["error"]
+
+
+def test_a_network_with_its_guard_is_wholly_delegated(tmp_path):
+    def fn(x):
+        return jax.nn.softmax(jax.nn.relu(x @ normal(6, 8)) @ normal(8, 3))
+
+    seen = assert_right_on_webgpu([(n, fn, normal(n, 6)) for n in (1, 4)], tmp_path, jspi=False)
+    assert all(got["whole"] for got in seen)

@@ -5,11 +5,13 @@ So it is stored times a power of two, and one multiplication beside each use und
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
 from jax2tf import dtypes
+from jax2tf.ir import ops
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.passes.quantise import rounding
 from jax2tf.passes.quantise.weights import Use, Weight
@@ -19,6 +21,8 @@ _FLOAT16 = np.finfo(np.float16)
 LARGEST_SCALE = 2.0**24
 # They read a part of their first operand, which is less to multiply than all of it.
 _LOOKUPS = frozenset({"take", "take_rows", "slice", "slice_at"})
+# On a constant they cost nothing, or come before such a lookup or a layer.
+_VIEWS = frozenset({"cast", "reshape", "transpose"})
 
 
 def exact_scale(array: np.ndarray, most: float) -> float | None:
@@ -39,26 +43,36 @@ def exact_scale(array: np.ndarray, most: float) -> float | None:
 
 def scale_weights(graphs: Iterable[Graph], scales: Iterable[tuple[Weight, float]]) -> list[Value]:
     """In place; the graphs give the same results. Returns the constants that float16 now holds."""
-    before: dict[Node, list[Node]] = {}
-    after: dict[Node, list[Node]] = {}
+    regions = [region for graph in graphs for region in graph.regions()]
+    results = {y for region in regions for y in region.outputs}
+    readers: defaultdict[Value, list[Use]] = defaultdict(list)
+    for node in (node for region in regions for node in region.nodes):
+        for place, x in enumerate(node.inputs):
+            readers[x].append(Use(node, place))
+    before: defaultdict[Node, list[Node]] = defaultdict(list)
+    after: defaultdict[Node, list[Node]] = defaultdict(list)
+
+    def undo(use: Use, scale: float) -> None:
+        node = use.node
+        if node.op in _VIEWS and node.output not in results:
+            for reader in readers[node.output]:
+                undo(reader, scale)
+        elif node.op in _LOOKUPS and use.place == 0:
+            after[node].append(_divide_result(node, scale))
+        else:
+            # A layer keeps its weights constant, and its bias and activation fused.
+            is_layer = node.op in ops.PRODUCTS and use.place == 1
+            before[node].append(_divide_operand(Use(node, 0) if is_layer else use, scale))
+
     constants = []
     for weight, scale in scales:
         if scale != 1:
             weight.replace(weight.array * weight.array.dtype.type(scale))
         constants += [use.value for use in weight.uses]
         for use in weight.uses if scale != 1 else ():
-            if use.place == 0 and use.node.op in _LOOKUPS:
-                after[use.node] = [_divide_result(use.node, scale)]
-            else:
-                # A layer keeps its weights constant, and its bias and activation fused.
-                operand = Use(use.node, 0) if use.is_layer else use
-                before.setdefault(use.node, []).append(_divide_operand(operand, scale))
-    for region in (region for graph in graphs for region in graph.regions()):
-        region.nodes = [
-            each
-            for node in region.nodes
-            for each in (*before.get(node, ()), node, *after.get(node, ()))
-        ]
+            undo(use, scale)
+    for region in regions:
+        region.nodes = [each for x in region.nodes for each in (*before[x], x, *after[x])]
     return constants
 
 

@@ -1,13 +1,16 @@
 """Scores jax2tf on the primitive test cases that ship inside the jax wheel.
 
     python tools/conformance.py plain xla native --output results.jsonl
-    python tools/conformance.py tfjs tflite --per-group 5
-    python tools/conformance.py tflite --group gather sort --shard 1/4
+    python tools/conformance.py savedmodel tfjs tflite --per-group 5
+    python tools/conformance.py tflite-exact --group gather sort --shard 1/4
+
+plain, xla and native are the modes of `convert`. savedmodel, tfjs and tflite are written with
+`export`'s defaults, and tfjs-exact and tflite-exact with assume_finite=False. TF.js and TFLite get
+the float32, int32 and bool cases.
 
 A case is ok; refused (an UnsupportedError while converting); wrong (another value, shape or dtype
-than JAX's); or crashed (any other error, or the death of the process). TF.js and TFLite get the
-float32, int32 and bool cases, with assume_finite=False. The exit status is 1 if any case is wrong
-or crashed.
+than JAX's); or crashed (any other error, or the death of the process). The exit status is 1 if any
+case is wrong or crashed.
 
 Results are JSON lines, so the files of several shards are merged by joining them. A run that is
 given an existing --output goes on where that one stopped.
@@ -39,7 +42,9 @@ MODES: dict[str, dict[str, Any]] = {
     "native": {"native_serialization": True},
 }
 SMALL_RUNTIMES = ("tfjs", "tflite")
-TARGETS = (*MODES, *SMALL_RUNTIMES)
+FORMATS = ("savedmodel", *SMALL_RUNTIMES)
+EXACT = tuple(f"{to}-exact" for to in SMALL_RUNTIMES)
+TARGETS = (*MODES, *FORMATS, *EXACT)
 VERDICTS = ("ok", "refused", "wrong", "crashed")
 
 _SMALL_DTYPES = ("float32", "int32", "bool")
@@ -69,6 +74,8 @@ class Result(NamedTuple):
     verdict: str
     detail: str = ""
     jax: str = ""
+    # How it was run or chosen, where that can differ.
+    mode: str = ""
 
 
 def read_results(paths: Iterable[Path]) -> list[Result]:
@@ -210,24 +217,24 @@ def _on_tensorflow(mode: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
 
 
 @functools.cache
-def _node() -> Any:
+def node() -> Any:
     from jax2tf.backends.tfjs.runtime import Node
 
     return Node(timeout=_SECONDS_PER_CASE / 2)
 
 
 @functools.cache
-def _litert() -> Any:
+def litert() -> Any:
     from jax2tf.backends.tflite.runtime import LiteRt
 
     return LiteRt()
 
 
-def _on_small_runtime(to: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
+def _exported(target: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
     """Through export's own writers, without the inputs that export would make up."""
     import jax
 
-    from jax2tf.backends import FORMATS
+    from jax2tf.backends import format_named
     from jax2tf.backends.interface import Settings
     from jax2tf.errors import UnsupportedError
     from jax2tf.frontend.entry import Entry, Signature
@@ -236,17 +243,21 @@ def _on_small_runtime(to: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
     feeds = {f"x{i}": x for i, x in enumerate(arguments)} or {"unused": np.zeros(1, np.float32)}
     signature = Signature(lambda _, *xs: jax.tree.leaves(fn(*xs[: len(arguments)])), feeds)
     entry = Entry("serving_default", signature, Parameters(None))
-    backend = FORMATS[to].load(Settings(assume_finite=False))
+    to = target.removesuffix("-exact")
+    backend = format_named(to).load(Settings() if to == target else Settings(assume_finite=False))
     if obstacles := backend.obstacles(entry):
         raise UnsupportedError(to, obstacles)
     feeds = {name: np.asarray(x, entry.inputs[name][1]) for name, x in feeds.items()}
     feeds = backend.as_stored(entry, feeds)
     with tempfile.TemporaryDirectory() as folder:
-        backend.write([entry], {}, path := Path(folder, "case"))
+        backend.write([entry], (), path := Path(folder, "case"))
         if to == "tflite":
-            runs = {"LiteRT": _litert().run(path, entry.name, feeds)}
+            runs = {"LiteRT": litert().run(path, entry.name, feeds)}
+        elif to == "tfjs":
+            runs = {name: node().run(path, feeds, name) for name in ("cpu", "wasm")}
         else:
-            runs = {name: _node().run(path, feeds, name) for name in ("cpu", "wasm")}
+            with backend.runtimes(path) as runtimes:
+                runs = {name: runtime.run(entry, feeds) for name, runtime in runtimes.items()}
 
     def uncarried(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """In JAX's dtype, unless that would hide an integer that is out of its range."""
@@ -269,7 +280,7 @@ def _judge(name: str, target: str) -> tuple[str, str]:
     except Exception as error:
         return "skipped", f"JAX cannot run it: {error}"
     try:
-        run = _on_tensorflow if target in MODES else _on_small_runtime
+        run = _on_tensorflow if target in MODES else _exported
         answers = run(target, harness.dyn_fun, arguments)
     except UnsupportedError as error:
         return "refused", "; ".join(dict.fromkeys(each.reason for each in error.obstacles))
@@ -301,7 +312,7 @@ def choose(cases: Sequence[Case], target: str, options: argparse.Namespace) -> l
     groups = defaultdict(list)
     for case in cases:
         wanted = not options.group or case.group in options.group
-        if wanted and (target in MODES or case.dtype in _SMALL_DTYPES):
+        if wanted and (target not in (*SMALL_RUNTIMES, *EXACT) or case.dtype in _SMALL_DTYPES):
             groups[case.group].append(case)
     rng = random.Random(options.seed)
     chosen = [
@@ -312,6 +323,13 @@ def choose(cases: Sequence[Case], target: str, options: argparse.Namespace) -> l
     chosen = rng.sample(chosen, min(len(chosen), options.sample or len(chosen)))
     shard, shards = options.shard
     return sorted(chosen)[shard - 1 :: shards]
+
+
+def _sampling(options: argparse.Namespace) -> str:
+    """The flags that drew a sample of the cases, if any did."""
+    limits = {"--per-group": options.per_group, "--sample": options.sample}
+    flags = [f"{flag} {limit}" for flag, limit in limits.items() if limit]
+    return " ".join([*flags, f"--seed {options.seed}"]) if flags else ""
 
 
 def run(options: argparse.Namespace, known: Sequence[Result]) -> Iterator[Result]:
@@ -364,7 +382,11 @@ def main() -> int:
     with open(options.output or os.devnull, "a") as output:
         for result in run(options, known):
             results[result.target, result.name] = result
-            print(json.dumps(result._asdict()), file=output, flush=True)
+            print(
+                json.dumps(result._replace(mode=_sampling(options))._asdict()),
+                file=output,
+                flush=True,
+            )
             if result.verdict in ("wrong", "crashed"):
                 print(f"{result.verdict}, {result.target}: {result.name}\n    {result.detail}")
     scored = [result for result in results.values() if result.target in options.targets]

@@ -1,33 +1,58 @@
-"""Writes docs/support.md from the results of tools/conformance.py.
+"""Writes docs/support.md from the results of tools/functions.py and tools/conformance.py.
 
-python tools/conformance.py plain xla native tfjs tflite --output results.jsonl
-python tools/support_table.py results.jsonl
+python tools/support_table.py functions.jsonl results.jsonl
+
+A section of the page for which no results are given stays as it is.
 """
 
 import argparse
+import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from conformance import TARGETS, VERDICTS, Result, read_results
+from conformance import EXACT, FORMATS, MODES, TARGETS, VERDICTS, Result, read_results
 
-_TITLES = {"tfjs": "TF.js", "tflite": "TFLite"}
+_TITLES = {"savedmodel": "SavedModel", "tfjs": "TF.js", "tflite": "TFLite"}
 _INTRODUCTION = """\
 # What converts
 
-Each cell counts the test cases inside the jax wheel that give JAX's answer, out of those tried.
-A case that does not is *refused* (an `UnsupportedError` while converting), *wrong* (another value,
-shape or dtype) or *crashed* (any other error). TF.js and TFLite are tried on the float32, int32
-and bool cases with `assume_finite=False`, TF.js on both its cpu and its wasm backend.
+Each cell counts the cases that give JAX's answer, out of those tried. A case that does not is
+*refused* (an `UnsupportedError` or `InputError` that names the way out), *wrong* (another value,
+shape or dtype) or *crashed* (any other error). TF.js is run on both its cpu and its wasm backend.
 
+This page is generated from runs on the CPU, each section by its own command and then:
+
+    python tools/support_table.py results.jsonl
+"""
+_FUNCTIONS = """\
+## Functions, with `export`'s defaults
+
+One call of each public function of `jax.numpy`, `jax.nn`, `jax.scipy`, `jax.image` and
+`jax.random` is exported and verified, with a dynamic dimension wherever JAX can trace one. The
+file then runs on three other sets of inputs. Integers must be equal, and floats within 1e-3, or
+near zero within 1e-5 of the largest value. Complex results are returned as their two parts, and
+eigenvectors and singular vectors are compared up to sign.
+
+    python tools/functions.py {targets} --output results.jsonl
+"""
+_DEFAULTS = """\
+## Primitives, with `export`'s defaults
+
+These are the test cases in the jax wheel; TF.js and TFLite get the float32, int32 and bool ones.
 Integers must be equal, and float32 within 1e-4, or 2e-3 for factorisations and iterative
 functions. Results that are unique only up to sign, order or ties are compared by their invariants.
 
-This page is generated, from runs on the CPU:
+    python tools/conformance.py {targets} --output results.jsonl
+"""
+_OTHER_MODES = """\
+## Primitives, with `convert` and with `assume_finite=False`
+
+The same cases and tolerances, in the three modes of `convert`, and on TF.js and TFLite with
+`assume_finite=False`.
 
     python tools/conformance.py {targets} --output results.jsonl
-    python tools/support_table.py results.jsonl
 """
 
 
@@ -44,39 +69,77 @@ def _cell(counts: Counter[str]) -> str:
     return f"{counts['ok']}/{counts.total()}{''.join(faults)}"
 
 
-def page(results: Sequence[Result]) -> str:
-    results = [result for result in results if result.verdict in VERDICTS]
-    totals = {
-        target: Counter(r.verdict for r in results if r.target == target) for target in TARGETS
-    }
-    titles = {target: _TITLES.get(target, target) for target in TARGETS if totals[target]}
-    cells: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    refusals: dict[str, Counter[str]] = defaultdict(Counter)
+def _is_function(result: Result) -> bool:
+    return result.group.startswith("jax.")
+
+
+def _cases(results: Sequence[Result]) -> str:
+    if _is_function(results[0]):
+        return f"{sum(r.mode == 'dynamic' for r in results)} with a dynamic dimension"
+    samples = sorted({f"`{r.mode}`" for r in results if r.mode})
+    return f"a sample: {', '.join(samples)}" if samples else "all"
+
+
+def _by_reason(
+    title: str, results: Iterable[Result], listed: Callable[[list[Result]], str]
+) -> list[str]:
+    reasons = defaultdict(list)
     for result in results:
+        reasons[result.detail].append(result)
+    rows = [[reason, listed(members)] for reason, members in sorted(reasons.items())]
+    return [f"### {title}\n\n" + _table(["reason", "cases"], rows)] if rows else []
+
+
+def _listed(results: list[Result]) -> str:
+    if _is_function(results[0]):
+        return ", ".join(sorted({f"`{r.name.removeprefix('jax.')}`" for r in results}))
+    counts = Counter(result.group for result in results)
+    return ", ".join(f"`{group}` {count}" for group, count in sorted(counts.items()))
+
+
+def _section(text: str, results: Sequence[Result]) -> str:
+    judged = [result for result in results if result.verdict in VERDICTS]
+    by_target = {t: own for t in TARGETS if (own := [r for r in judged if r.target == t])}
+    titles = {t: _TITLES.get(t.removesuffix("-exact"), t) for t in by_target}
+    cells: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for result in judged:
         cells[result.group, result.target][result.verdict] += 1
-        if result.verdict == "refused":
-            refusals[result.detail][result.group] += 1
 
     def total(target: str) -> list[object]:
-        counts = totals[target]
+        own = by_target[target]
+        counts = Counter(result.verdict for result in own)
         share = f"{counts['ok'] / counts.total():.1%}"
-        versions = ", ".join(sorted({r.jax for r in results if r.target == target} - {""}))
-        return [titles[target], *(counts[verdict] for verdict in VERDICTS), share, versions]
+        versions = ", ".join(sorted({result.jax for result in own} - {""}))
+        return [titles[target], *(counts[each] for each in VERDICTS), share, versions, _cases(own)]
 
-    groups = sorted({result.group for result in results})
+    groups = sorted({result.group for result in judged})
     rows = [[f"`{group}`", *(_cell(cells[group, target]) for target in titles)] for group in groups]
-    reasons = [
-        [reason, ", ".join(f"`{group}` {count}" for group, count in sorted(counts.items()))]
-        for reason, counts in sorted(refusals.items())
+    unit = "module" if _is_function(results[0]) else "primitive"
+    left_out = (r for r in results if r.verdict == "skipped" and _is_function(r))
+    parts = [
+        text.format(targets=" ".join(titles)),
+        _table(["target", *VERDICTS, "share ok", "jax", "cases"], map(total, titles)),
+        f"### By {unit}\n\n" + _table([unit, *titles.values()], rows),
+        *_by_reason("What is refused", (r for r in judged if r.verdict == "refused"), _listed),
+        *_by_reason("What is not tried", left_out, _listed),
     ]
-    sections = [
-        _INTRODUCTION.format(targets=" ".join(titles)),
-        "## Totals\n\n" + _table(["target", *VERDICTS, "share ok", "jax"], map(total, titles)),
-        "## By primitive\n\n" + _table(["group", *titles.values()], rows),
-    ]
-    if reasons:
-        sections.append("## What is refused\n\n" + _table(["reason", "cases"], reasons))
-    return "\n".join(sections)
+    return "\n".join(parts)
+
+
+def page(results: Sequence[Result], earlier: str = "") -> str:
+    """A section that has no results is taken from the `earlier` page."""
+    kept = {text.splitlines()[0]: text for text in re.split(r"\n(?=## )", earlier) if text}
+    primitives = [result for result in results if not _is_function(result)]
+    sections = {
+        _FUNCTIONS: list(filter(_is_function, results)),
+        _DEFAULTS: [result for result in primitives if result.target in FORMATS],
+        _OTHER_MODES: [result for result in primitives if result.target in (*MODES, *EXACT)],
+    }
+    texts = (
+        _section(text, own) if own else kept.get(text.splitlines()[0])
+        for text, own in sections.items()
+    )
+    return "\n".join([_INTRODUCTION, *filter(None, texts)])
 
 
 def main() -> None:
@@ -91,10 +154,11 @@ def main() -> None:
     try:
         results = read_results(options.results)
     except (OSError, TypeError, ValueError) as error:
-        sys.exit(f"these are not results of tools/conformance.py: {error}")
+        sys.exit(f"these are not results of tools/functions.py or tools/conformance.py: {error}")
     if not results:
         sys.exit("there are no results; run tools/conformance.py with --output first")
-    options.output.write_text(page(results))
+    earlier = options.output.read_text() if options.output.exists() else ""
+    options.output.write_text(page(results, earlier))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def score(path, targets, *options):
 
 def assert_conforms(results, target):
     results = [r for r in results if r.target == target and r.verdict != "skipped"]
-    small = target in conformance.SMALL_RUNTIMES
+    small = target.removesuffix("-exact") in conformance.SMALL_RUNTIMES
     allowed = ("ok", "refused") if small else ("ok",)
     assert [result for result in results if result.verdict not in allowed] == []
     assert Counter(result.verdict for result in results)["ok"] >= 0.9 * len(results) > 0
@@ -56,6 +56,14 @@ def test_a_sample(sample, target):
 
 @pytest.mark.slow
 def test_every_case(target, tmp_path):
+    assert_conforms(score(tmp_path / "results.jsonl", [target]), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["savedmodel", *conformance.EXACT])
+def test_every_case_of_the_other_exports(target, tmp_path):
+    if reason := MISSING[target.removesuffix("-exact")]():
+        pytest.skip(reason)
     assert_conforms(score(tmp_path / "results.jsonl", [target]), target)
 
 
@@ -84,3 +92,13 @@ def test_the_support_table_merges_results_and_shows_faults(tmp_path):
     assert "| TF.js | 1 | 1 | 1 | 0 | 33.3% |" in page
     assert "| `fft` | 1/3, **1 wrong** |" in page
     assert "| why | `fft` 1 |" in page
+
+
+def test_the_support_table_keeps_a_section_that_has_no_results():
+    exact = [conformance.Result("tflite-exact", "sort", "a", "ok")]
+    sampled = [conformance.Result("tflite", "pad", "b", "ok", mode="--sample 1 --seed 0")]
+    page = support_table.page(sampled, earlier=support_table.page(exact))
+    assert page == support_table.page(exact + sampled)
+    defaults, others = page.split("## Primitives, with `convert`")
+    assert "`pad`" in defaults and "a sample: `--sample 1 --seed 0`" in defaults
+    assert "`sort`" in others and "`pad`" not in others

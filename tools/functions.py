@@ -1,0 +1,303 @@
+"""Exports each public function of jax.numpy, jax.nn, jax.scipy, jax.image and jax.random.
+
+    python tools/functions.py savedmodel tfjs tflite --output functions.jsonl
+    python tools/functions.py tflite --match "linalg|fft" --static
+
+Each goes through `export` with its defaults. The file is then run on other data, of another size
+where a dimension is dynamic, and compared with JAX. A function is ok; refused (an UnsupportedError
+or an InputError); wrong (a VerificationError, or another answer than JAX's); or crashed (any other
+error, or the death of the process). The exit status is 1 if any is wrong, crashed or has no case.
+
+Several functions share an export, which is taken apart if it fails. A run that is given an existing
+--output goes on where that one stopped.
+"""
+
+import argparse
+import faulthandler
+import functools
+import gc
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import re
+import sys
+import tempfile
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from conformance import FORMATS, Result, litert, node, read_results, summary
+from function_cases import CALLS, INPUTS, LEFT_OUT, inputs_of, public_functions
+from jax.extend.core import jaxprs_in_params
+
+import jax2tf
+from jax2tf.frontend.compat import plain_arrays_only
+
+NO_CASE = "it has no case in tools/function_cases.py"
+_SIZE, _DRAWS = 7, 3
+_MOST_FUNCTIONS, _MOST_EQUATIONS = 30, 1500
+_DRAWING, _EQUATIONS_IN_A_DRAW = ("random_bits", "random_split", "random_gamma"), 60
+# Export's own tolerance for each value, and for values near zero a share of the largest.
+_RELATIVE, _OF_THE_LARGEST, _LARGEST = 1e-3, 1e-5, 100
+
+Arrays = dict[str, np.ndarray]
+_functions = functools.cache(public_functions)
+
+
+def _inputs(names: Sequence[str]) -> list[str]:
+    return sorted({x for name in names for x in inputs_of(CALLS[name])})
+
+
+def _label(name: str) -> str:
+    return name.replace(".", "_")
+
+
+def _real_parts(y: Any) -> list[Any]:
+    """No small runtime has a type for keys or complex numbers."""
+    y = jax.numpy.asarray(y)
+    if jax.dtypes.issubdtype(y.dtype, jax.dtypes.prng_key):
+        return [jax.random.key_data(y)]
+    return [y.real, y.imag] if y.dtype.kind == "c" else [y]
+
+
+def _together(names: Sequence[str]) -> Callable[..., dict[str, Any]]:
+    def fn(_: None, *arrays: Any) -> dict[str, Any]:
+        given, outputs = dict(zip(_inputs(names), arrays)), {}
+        for name in names:
+            result = CALLS[name](_functions()[name], *map(given.get, inputs_of(CALLS[name])))
+            parts = (part for y in jax.tree.leaves(result) for part in _real_parts(y))
+            outputs |= {f"{_label(name)}__{n}": y for n, y in enumerate(parts)}
+        return outputs
+
+    return fn
+
+
+def _shape(name: str, size: Any) -> tuple[Any, ...]:
+    return tuple(size if n == "b" else n for n in INPUTS[name].shape)
+
+
+def _drawn(name: str, draw: int) -> np.ndarray:
+    rng = np.random.default_rng([draw, zlib.crc32(name.encode())])
+    return np.asarray(INPUTS[name].draw(rng, _shape(name, _SIZE)), INPUTS[name].dtype)
+
+
+def _equations(jaxpr: Any) -> int:
+    inner = (x for each in jaxpr.eqns for x in jaxprs_in_params(each.params))
+    draws = sum(each.primitive.name in _DRAWING for each in jaxpr.eqns)
+    return len(jaxpr.eqns) + _EQUATIONS_IN_A_DRAW * draws + sum(map(_equations, inner))
+
+
+def _traced(name: str, size: Any) -> int | Exception:
+    """How many equations the call has, or JAX's refusal."""
+    specs = [jax.ShapeDtypeStruct(_shape(x, size), INPUTS[x].dtype) for x in _inputs([name])]
+    try:
+        return _equations(plain_arrays_only(jax.make_jaxpr(_together([name]))(None, *specs)).jaxpr)
+    except Exception as error:
+        return error
+
+
+def difference(got: np.ndarray, want: np.ndarray) -> str | None:
+    """How `got` differs from JAX's answer, if it does."""
+    if got.shape != want.shape:
+        return f"the shape {got.shape} instead of {want.shape}"
+    if want.dtype.kind in "biu":
+        # TF.js holds the bits of a uint32 in an int32.
+        differs = (got.astype(want.dtype) if want.dtype == np.uint32 else got) != want
+    else:
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        largest = min(np.abs(want[np.isfinite(want)]).max(initial=0), _LARGEST)
+        differs = ~np.isclose(got, want, _RELATIVE, _OF_THE_LARGEST * largest, equal_nan=True)
+    if not differs.any():
+        return None
+    share = f"{differs.sum()} of {differs.size} differ"
+    return f"{share}: {got[differs][:4]} instead of {want[differs][:4]}"
+
+
+def _runners(to: str, path: Path) -> dict[str, Callable[[Arrays], Arrays]]:
+    if to == "tflite":
+        return {"LiteRT": lambda feeds: litert().run(path, "serving_default", feeds)}
+    if to == "tfjs":
+        return {on: lambda feeds, on=on: node().run(path, feeds, on) for on in ("cpu", "wasm")}  # type: ignore[misc]
+    import tensorflow as tf
+
+    model = tf.saved_model.load(str(path))
+
+    def run(feeds: Arrays) -> Arrays:
+        results = model.signatures["serving_default"](**jax.tree.map(tf.constant, feeds))
+        return {name: np.asarray(y) for name, y in results.items()}
+
+    return {"TensorFlow": run}
+
+
+def _differences(names: Sequence[str], to: str, size: int | str, seconds: float) -> dict[str, str]:
+    """By function, for those whose export gives another answer than JAX."""
+    fn, inputs, found = _together(names), _inputs(names), {}
+    specs = {x: f"{INPUTS[x].dtype}[{','.join(map(str, _shape(x, size)))}]" for x in inputs}
+
+    def rewind(step: str = "") -> None:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.tflite" if to == "tflite" else "model")
+        jax2tf.export(fn, None, path, inputs=specs, to=to, progress=rewind)
+        rewind()
+        runners, oracle = _runners(to, path), jax.jit(fn)
+        for draw in range(_DRAWS):
+            feeds = {x: _drawn(x, draw) for x in inputs}
+            wanted = jax.tree.map(np.asarray, oracle(None, *feeds.values()))
+            for where, run in runners.items():
+                for output, got in run(feeds).items():
+                    if text := difference(np.asarray(got), wanted[output]):
+                        label, _, place = output.rpartition("__")
+                        found[label] = f"on {where}, in result {place}, {text}"
+    return {name: found[_label(name)] for name in names if _label(name) in found}
+
+
+def _verdicts(
+    names: Sequence[str], to: str, size: int | str, seconds: float
+) -> dict[str, tuple[str, str]]:
+    """Runs in a worker process, which a runtime may kill. An error is given to every function."""
+    warnings.simplefilter("ignore")
+    try:
+        wrong = _differences(names, to, size, seconds)
+        return {name: ("wrong", wrong[name]) if name in wrong else ("ok", "") for name in names}
+    except jax2tf.UnsupportedError as error:
+        verdict = "refused", "; ".join(dict.fromkeys(each.reason for each in error.obstacles))
+    except jax2tf.InputError as error:
+        verdict = "refused", str(error)
+    except jax2tf.VerificationError as error:
+        verdict = "wrong", f"VerificationError: {error}"
+    except Exception as error:
+        verdict = "crashed", f"{type(error).__name__}: {error}"
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        gc.collect()
+        gc.freeze()  # A full collection would otherwise walk all of TensorFlow and JAX each time.
+    return dict.fromkeys(names, verdict)
+
+
+def _result(name: str, to: str, verdict: str, detail: str, mode: str = "") -> Result:
+    module = name.rpartition(".")[0]
+    return Result(to, module, name, verdict, " ".join(detail.split())[:600], jax.__version__, mode)
+
+
+class _Worker:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._start = functools.partial(
+            ProcessPoolExecutor, 1, multiprocessing.get_context("spawn")
+        )
+        self.pool = self._start()
+
+    def results(self, names: list[str], to: str, mode: str) -> Iterator[Result]:
+        size = "b" if mode == "dynamic" else _SIZE
+        try:
+            verdicts = self.pool.submit(_verdicts, names, to, size, self._seconds).result()
+        except BrokenProcessPool:
+            verdicts = dict.fromkeys(names, ("crashed", "the process died or hung"))
+            self.pool = self._start()
+        verdict, detail = verdicts[names[0]]
+        if len(names) == 1 or verdict == "ok" or len(set(verdicts.values())) > 1:
+            yield from (_result(name, to, *verdicts[name], mode) for name in names)
+            return
+        named = [name for name in names if f"{_label(name)}__" in detail][:1]
+        first = named or names[: len(names) // 2]
+        yield from self.results(first, to, mode)
+        yield from self.results([name for name in names if name not in first], to, mode)
+
+
+def _batches(names: Sequence[str], static: bool) -> Iterator[tuple[list[str], str]]:
+    """Functions to export together, and "dynamic", "static" or why JAX cannot trace one."""
+    (free,) = jax.export.symbolic_shape("b")
+    waiting: dict[str, dict[str, int]] = {"dynamic": {}, "static": {}}
+    for name in names:
+        is_free = not static and any("b" in INPUTS[x].shape for x in _inputs([name]))
+        mode, work = "dynamic", _traced(name, free) if is_free else None
+        if not isinstance(work, int):
+            mode, work = "static", _traced(name, _SIZE)
+        if not isinstance(work, int):
+            yield [name], f"JAX cannot trace its case: {work}"
+            continue
+        batch = waiting[mode]
+        if batch and (
+            len(batch) == _MOST_FUNCTIONS or sum(batch.values()) + work > _MOST_EQUATIONS
+        ):
+            yield list(batch), mode
+            batch.clear()
+        batch[name] = work
+    yield from ((list(batch), mode) for mode, batch in waiting.items() if batch)
+
+
+def run(options: argparse.Namespace, known: Sequence[Result]) -> Iterator[Result]:
+    """The results of the chosen functions, but for those that `known` settles."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    warnings.simplefilter("ignore")
+    settled = {(r.name, r.target) for r in known if r.verdict == "ok" or not options.retry}
+    names = [name for name in _functions() if re.search(options.match, name)]
+    for name, to in itertools.product(names, options.formats):
+        if name not in CALLS and (name, to) not in settled:
+            yield _result(name, to, "skipped", LEFT_OUT.get(name, NO_CASE))
+    names = [name for name in names if name in CALLS]
+    if options.sample:
+        names = sorted(random.Random(options.seed).sample(names, min(len(names), options.sample)))
+    names = [n for n in names if any((n, to) not in settled for to in options.formats)]
+    worker = _Worker(options.timeout)
+    try:
+        for batch, mode in _batches(names, options.static):
+            for to in options.formats:
+                if not (left := [name for name in batch if (name, to) not in settled]):
+                    continue
+                if mode in ("dynamic", "static"):
+                    yield from worker.results(left, to, mode)
+                else:
+                    yield _result(left[0], to, "skipped", mode)
+    finally:
+        worker.pool.shutdown()
+
+
+def is_fault(result: Result) -> bool:
+    is_missing = result.verdict == "skipped" and result.name not in LEFT_OUT
+    return is_missing or result.verdict in ("wrong", "crashed")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("formats", nargs="+", choices=FORMATS)
+    parser.add_argument("--match", default="", metavar="REGEX", help="only these full names")
+    parser.add_argument("--sample", type=int, metavar="N", help="at most N functions")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--static", action="store_true", help="leave no dimension dynamic")
+    parser.add_argument(
+        "--timeout", type=float, default=120, help="seconds for a step of an export"
+    )
+    parser.add_argument("--output", type=Path, help="the file to which results are added")
+    parser.add_argument("--retry", action="store_true", help="run again what is not ok in --output")
+    options = parser.parse_args()
+
+    known = read_results([options.output]) if options.output and options.output.exists() else []
+    results = {(result.target, result.name): result for result in known}
+    with open(options.output or os.devnull, "a") as output:
+        for result in run(options, known):
+            results[result.target, result.name] = result
+            print(json.dumps(result._asdict()), file=output, flush=True)
+            if is_fault(result):
+                text = f"{result.verdict}, {result.target}: {result.name}\n    {result.detail}"
+                print(text, flush=True)
+    scored = [result for result in results.values() if result.target in options.formats]
+    for to in options.formats:
+        print(f"{to}: {summary(result for result in scored if result.target == to)}")
+    return int(any(map(is_fault, scored)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -22,7 +22,7 @@ from jax2tf.ir.ops import PRODUCTS
 
 HEADROOM = 2.0**16
 ANYTHING = Range(-math.inf, math.inf, nan=True)
-_LARGEST_DIMENSION = 2**31
+_LARGEST_DIMENSION = 2**31 - 1
 _BLOCK = 2**20
 
 # From a node and the ranges of its operands, to the range of each of its results.
@@ -171,12 +171,15 @@ def _gathered(node: Node, x: Range, indices: Range) -> Range:
     return ANYTHING if fill is None else _union([x, _of_array(np.asarray(fill))])
 
 
-@_on("iota range dim_as_value")
+@_on("iota range")
 def _counted(node: Node) -> Range:
-    largest = dims.static_size(node.output.shape) if node.output.shape else math.inf
-    return Range(
-        -_LARGEST_DIMENSION * (not node.output.shape), min(largest, _LARGEST_DIMENSION - 1)
-    )
+    return Range(0, min(dims.static_size(node.output.shape), _LARGEST_DIMENSION))
+
+
+@_on("dim_as_value")
+def _size(node: Node) -> Range:
+    least = (bound for bound in (1, 0) if dims.at_least(node.params["dim"], bound))
+    return Range(next(least, -_LARGEST_DIMENSION), _LARGEST_DIMENSION)
 
 
 @_on("max maximum min minimum")

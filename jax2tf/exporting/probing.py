@@ -14,7 +14,7 @@ import numpy as np
 from jax2tf import dims
 from jax2tf.backends.interface import Sample, Samples
 from jax2tf.errors import InputError
-from jax2tf.exporting import doubts, limits, verification
+from jax2tf.exporting import doubts, limits, python_paths, verification
 from jax2tf.exporting.answers import Answers, Endless
 from jax2tf.exporting.oracle import Answer, FailedCheck
 from jax2tf.exporting.probes import Draw, Probes
@@ -97,12 +97,17 @@ class Probing:
         if not entry.free_dims:
             return
         tried = [entry.sizes_of(sample.feeds) for sample in samples]
-        for number, sizes in enumerate(edge_sizes.compared_sizes(entry, tried)):
-            if number < _MOST_SIZES and limits.largest_array(entry, sizes) <= _LARGEST_ARRAY:
+
+        def is_small(sizes: Assignment) -> bool:
+            return limits.largest_array(entry, sizes) <= _LARGEST_ARRAY
+
+        for number, sizes in enumerate(edge_sizes.compared_sizes(entry, tried, is_small)):
+            if number < _MOST_SIZES and is_small(sizes):
                 tried.append(sizes)
                 if probe := self._at(sizes):
                     yield probe
                     continue
+            python_paths.check_trace(entry, sizes)
             asked = edge_sizes.holding(entry, sizes)[0]
             self.warnings.append(
                 f"the Python code at {asked.source} compares {asked.left} with {asked.right}, and "

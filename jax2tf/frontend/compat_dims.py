@@ -37,6 +37,8 @@ class Comparison(NamedTuple):
 _FOUND: ContextVar[list[Comparison] | None] = ContextVar("comparisons", default=None)
 _LOCK = threading.Lock()
 _recorders = 0
+# Part of the key of JAX's caches, in which a `jit` would find a trace whose comparisons are lost.
+_RECORDING = jax.make_user_context()
 
 
 def _asker() -> FrameType | None:
@@ -97,7 +99,8 @@ def recording_comparisons() -> Iterator[list[Comparison]]:
         for name, hook in _HOOKS.items():
             setattr(_DimExpr, name, hook)
     try:
-        yield found
+        with _RECORDING(object()):
+            yield found
     finally:
         _FOUND.reset(token)
         with _LOCK:

@@ -1,7 +1,7 @@
 """Sizes at which a model may behave otherwise: 1, and those that its Python code asks about."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jax2tf import dims
 from jax2tf.frontend import compat
@@ -49,8 +49,10 @@ def _solutions(comparison: Comparison, base: Assignment) -> Iterator[Assignment]
                 yield start | {name: 1 + bisect.bisect_left(range(1, _LARGEST), 0, key=gap)}
 
 
-def compared_sizes(entry: Entry, tried: Sequence[Assignment]) -> list[Assignment]:
-    """Further sizes, so that each of the trace's comparisons is true at some."""
+def compared_sizes(
+    entry: Entry, tried: Sequence[Assignment], is_small: Callable[[Assignment], bool]
+) -> list[Assignment]:
+    """Further sizes, small if possible, so that each of the trace's comparisons is true at some."""
     found: list[Assignment] = []
     for comparison in entry.comparisons:
         if any(_holds(comparison, sizes) for sizes in found):
@@ -61,10 +63,10 @@ def compared_sizes(entry: Entry, tried: Sequence[Assignment]) -> list[Assignment
         others = [name for name in base if name not in names and base[name] > 1]
         if any(_holds(comparison, x) and all(x[n] > 1 for n in others) for x in tried):
             continue
-        for sizes in _solutions(comparison, base):
-            if _holds(comparison, sizes) and _is_legal(entry, sizes):
-                found.append(sizes)
-                break
+        legal = [
+            x for x in _solutions(comparison, base) if _holds(comparison, x) and _is_legal(entry, x)
+        ]
+        found += [next(filter(is_small, legal), legal[0])] if legal else []
     return found
 
 

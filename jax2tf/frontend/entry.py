@@ -1,5 +1,6 @@
 """One function of an export, traced, with names for its inputs and outputs."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -90,7 +91,8 @@ class Entry:
 
         abstract = [jax.ShapeDtypeStruct(*result) for result in self.inputs.values()]
         try:
-            with recording_comparisons() as comparisons:
+            recording = recording_comparisons() if self.free_dims else contextlib.nullcontext([])
+            with recording as comparisons:
                 self.jaxpr, (results, *_) = trace_flat(traced, [abstract, parameters.arrays])
         except Exception as error:
             if explained := self._explained(error):

@@ -170,12 +170,27 @@ WIDTHS = {48: 2.0}
         (lambda b, t: t in {64, 65}, "t=64"),
         (lambda b, t: WIDTHS.get(t), "t=48"),
         (lambda b, t: not t % 32, "t=32"),
-        (lambda b, t: (b != t and None) or b == t, "t=11"),
+        (lambda b, t: b == t, "t=11"),
     ],
 )
 def test_python_that_takes_another_path_at_some_size_is_refused(export, is_special, size):
     with pytest.raises(VerificationError, match=rf"{size}\..*compares .* at .*test_probes.py"):
         export(lambda _, x: -x if is_special(*x.shape) else x, "f32[b,t]")
+
+
+def test_a_path_is_seen_in_a_function_that_jax_has_traced_before(export):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("t"), np.float32)
+    fn = jax.jit(lambda x: -x if x.shape[0] == 40 else x)
+    jax.eval_shape(fn, spec)
+    with pytest.raises(VerificationError, match="compares t with 40"):
+        export(lambda _, x: fn(x), spec)
+
+
+def test_a_size_too_large_to_run_is_traced(export):
+    with pytest.raises(InputError, match=r"too large to run.*compares t with 1000000000"):
+        export(lambda _, x: -x if x.shape[0] == 10**9 else x, "f32[t]")
+    report = export(lambda _, x: x * (3 if x.shape[0] == 10**9 else 2), "f32[t]")
+    assert "was not run" in report.warnings[0]
 
 
 def test_python_paths_that_agree_or_are_ruled_out_pass(export):
@@ -184,8 +199,6 @@ def test_python_paths_that_agree_or_are_ruled_out_pass(export):
     assert export(
         lambda _, x: -x if x.shape[1] == 1 else x, "f32[b,t]", constraints=["t >= 2"]
     ).verified
-    report = export(lambda _, x: -x if len(x.shape) == 1 and x.shape[0] == 10**9 else x, "f32[t]")
-    assert "was not run" in report.warnings[0]
 
 
 def test_python_that_raises_or_reads_the_state_at_some_size_is_refused(export):

@@ -63,7 +63,12 @@ def _moved(
     stays = ~jnp.isfinite(moved)
     if whole and not is_narrow and x.dtype.kind != "c":  # Such as a loop's counter.
         stays |= (x == jnp.round(x)) & (abs(x) <= _LARGEST_WHOLE_NUMBER)
-    return jnp.where(stays, jnp.where(extreme, jnp.nan_to_num(x), x), moved)
+    kept = jnp.where(extreme & ~(jnp.isnan(x) & (abs(noise) > 0.5)), jnp.nan_to_num(x), x)
+    if (
+        x.dtype.kind != "c"
+    ):  # The sign of NaN, by which `top_k` orders it, is the platform's choice.
+        kept = jnp.where(jnp.isnan(kept), jnp.copysign(np.nan, noise).astype(x.dtype), kept)
+    return jnp.where(stays, kept, moved)
 
 
 class Rounding:

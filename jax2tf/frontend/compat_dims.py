@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from numbers import Integral
 from types import FrameType
@@ -89,10 +89,13 @@ _ORIGINALS = {name: vars(_DimExpr).get(name) for name in _HOOKS}
 
 
 @contextlib.contextmanager
-def recording_comparisons() -> Iterator[list[Comparison]]:
+def recording_comparisons(free: Sequence[Dim]) -> Iterator[list[Comparison]]:
     """The hooks change no answer, and are there only while some thread records."""
     global _recorders
     found: list[Comparison] = []
+    if not free:
+        yield found
+        return
     token = _FOUND.set(found)
     with _LOCK:
         _recorders += 1

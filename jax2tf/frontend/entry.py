@@ -1,6 +1,5 @@
 """One function of an export, traced, with names for its inputs and outputs."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -91,8 +90,7 @@ class Entry:
 
         abstract = [jax.ShapeDtypeStruct(*result) for result in self.inputs.values()]
         try:
-            recording = recording_comparisons() if self.free_dims else contextlib.nullcontext([])
-            with recording as comparisons:
+            with recording_comparisons(self.free_dims) as comparisons:
                 self.jaxpr, (results, *_) = trace_flat(traced, [abstract, parameters.arrays])
         except Exception as error:
             if explained := self._explained(error):

@@ -187,7 +187,7 @@ def test_a_path_is_seen_in_a_function_that_jax_has_traced_before(export):
 
 
 def test_a_size_too_large_to_run_is_traced(export):
-    with pytest.raises(InputError, match=r"too large to run.*compares t with 1000000000"):
+    with pytest.raises(InputError, match=r"other operations.*compares t with 1000000000"):
         export(lambda _, x: -x if x.shape[0] == 10**9 else x, "f32[t]")
     report = export(lambda _, x: x * (3 if x.shape[0] == 10**9 else 2), "f32[t]")
     assert "was not run" in report.warnings[0]
@@ -265,6 +265,13 @@ def test_a_pad_token_excuses_only_what_it_makes_unstable(export, faulty):
     assert "random inputs" not in report.verification
     with pytest.raises(VerificationError, match="on random inputs"):
         export(lambda p, s, x: step(p, s, x, wrong), **options)
+
+
+def test_the_sign_of_a_nan_inside_refuses_nothing(export):
+    def fn(_, p):  # For a negative probability, JAX draws by the sign that its logarithm has.
+        return jax.random.choice(jax.random.key(0), 8, (4,), replace=False, p=p / p.sum())
+
+    assert export(fn).verified
 
 
 def test_inputs_that_fail_a_check_or_never_end_are_passed_over(export, caplog):

@@ -57,7 +57,7 @@ class Linen(Adapter):
 
         def fill(request: Request, everything: bool = False) -> Tree:
             expected = initial(request)
-            _check_is_static(expected)
+            _check_is_static(expected, request)
             if saved is None:
                 if jax.tree.leaves(expected):
                     raise needs_weights(request, "is a linen module, which holds no weights")
@@ -137,12 +137,12 @@ def _for_inference(module: Any, error: Exception, request: Request) -> Any:
     return module.clone(**flags)
 
 
-def _check_is_static(expected: Tree) -> None:
+def _check_is_static(expected: Tree, request: Request) -> None:
     for name, leaf in leaves_with_names(expected.get("params")):
         if any(jax.export.is_symbolic_dim(size) for size in leaf.shape):
             raise FreeWeightError(
                 f"the weight {name} would be {describe_array(leaf)}, which depends on a free "
-                "dimension; give that dimension its size in `inputs`"
+                f"dimension of {declared(request)}; give that dimension its size in `inputs`"
             )
 
 

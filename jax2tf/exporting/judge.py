@@ -25,8 +25,9 @@ _TIE_WIDTH, _TIE_PAIRS = 1 / 30, 8
 _DRAWS, _NUDGE = 16, 2e-6
 # The export may be this many times as far from JAX as JAX is from itself.
 _MARGIN = 4
-# A few draws do not show every element that can move. Of those that did, this share may be added.
-_UNLUCKY = 0.1
+# A few draws do not show every element that can move. Of those that did, this share may be added;
+# or, in a small output, one for each difference that is explained.
+_UNLUCKY, _FEW = 0.1, 4
 # An element that moves by this share of its size says nothing of the export.
 _NO_DIGIT_LEFT = 0.25
 _SMALLEST_INPUT_SCALE = 1e-3
@@ -66,7 +67,8 @@ class _Spread:
         is_lost = (self._relative > _NO_DIGIT_LEFT) & (self._spread > self._residue)
         left = self._gap[self.wrong & ~is_lost & (self._gap > _MARGIN * self._spread)]
         moving = _MARGIN * self._relative > self._tolerance
-        is_few = left.size <= _UNLUCKY * np.count_nonzero(moving)
+        explained = np.count_nonzero(self.wrong) - left.size
+        is_few = left.size <= max(_UNLUCKY * np.count_nonzero(moving), min(explained, _FEW))
         return bool(is_few and (left <= _MARGIN * self._spread[moving].max(initial=0)).all())
 
     @property

@@ -268,10 +268,10 @@ def test_a_pad_token_excuses_only_what_it_makes_unstable(export, faulty):
 
 
 def test_the_sign_of_a_nan_inside_refuses_nothing(export):
-    def fn(_, p):  # For a negative probability, JAX draws by the sign that its logarithm has.
-        return jax.random.choice(jax.random.key(0), 8, (4,), replace=False, p=p / p.sum())
+    def fn(_, seed, x, p):  # For a negative probability, JAX draws by the sign of its logarithm.
+        return jax.random.choice(jax.random.key(seed), x, (4,), replace=False, p=p / p.sum())
 
-    assert export(fn).verified
+    assert export(fn, {"seed": "i32[]", "x": "f32[6]", "p": "f32[6]"}).verified
 
 
 def test_inputs_that_fail_a_check_or_never_end_are_passed_over(export, caplog):

@@ -26,6 +26,15 @@ _BINARY = {
 _NEVER_FUSED = {"TRANSPOSE", "BATCH_MATMUL", "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"}
 _POOLS = {"MAX_POOL_2D", "AVERAGE_POOL_2D"}
 _CONVOLUTIONS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"}
+_PRODUCTS = {"CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"}
+_SUMS = {"SUM", "MEAN", "REDUCE_PROD"}
+# On small numbers they give finite ones.
+_TAME = {
+    *_POOLS,
+    *_SUMS,
+    *"""ADD SUB MUL MAXIMUM MINIMUM ABS SQUARE RELU RELU6 TANH LOGISTIC GELU HARD_SWISH CAST PAD
+    QUANTIZE DEQUANTIZE DEPTHWISE_CONV_2D CONCATENATION TRANSPOSE RESHAPE""".split(),  # noqa: SIM905
+}
 _ACTIVATION = "fusedActivationFunction"
 # The delegate's max pooling starts from this, and not from minus infinity.
 _POOLING_FLOOR = -1e4
@@ -35,6 +44,8 @@ _DECLINED_RANK = 5
 def avoid_wrong_forms(signatures: Sequence[Signature]) -> None:
     """In place, nested subgraphs included."""
     mains = [signature.subgraph for signature in signatures]
+    for main in mains:
+        _copy_outputs_that_are_read(main)
     for subgraph in dict.fromkeys(each for main in mains for each in (main, *main.nested())):
         editor = _Editor(subgraph)
         for operator in subgraph.operators:
@@ -53,6 +64,20 @@ def avoid_wrong_forms(signatures: Sequence[Signature]) -> None:
             ]
 
 
+def _copy_outputs_that_are_read(subgraph: Subgraph) -> None:
+    """An output lies with the GPU or with the CPU, and the other's ops read zeros from it."""
+    read = {x for operator in subgraph.operators for x in operator.inputs}
+    for place, y in enumerate(subgraph.outputs):
+        if y not in read:
+            continue
+        subgraph.outputs[place] = copy = dataclasses.replace(y)
+        y.name, inputs = "", [y, constant(_sizes(y), np.int32)]
+        if not _can_be_reshaped_to(y.shape):
+            inputs[1] = shape = Tensor((len(y.shape),), dtypes.INT32)
+            subgraph.operators.append(Operator("SHAPE", [y], [shape], {"outType": shape.dtype}))
+        subgraph.operators.append(Operator("RESHAPE", [*inputs], [copy], {}))
+
+
 class _Editor:
     """Collects a subgraph's new operators, and answers questions about its old ones."""
 
@@ -66,6 +91,7 @@ class _Editor:
             for x in operator.inputs:
                 self.readers[x].append(operator)
         self.results = set(subgraph.outputs)
+        self.unclean = _with_unclean_filler(subgraph)
         self._computed: dict[Tensor, Tensor] = {}
 
     def add(self, code: str, inputs: Sequence[Tensor], result: Tensor, **options: Option) -> Tensor:
@@ -119,6 +145,14 @@ class _Editor:
             self.add("SQUEEZE", [lifted], result, squeezeDims=axes)
         return True
 
+    def cleaned(self, x: Tensor) -> Tensor:
+        """Reshaped to other channels and back, which fills them up with zeros again."""
+        *rest, width, channels = x.shape
+        other = (*rest, 1, width) if channels == 1 else (*rest, width * channels, 1)
+        if not all(map(_can_be_reshaped_to, (x.shape, other))):
+            return x  # LiteRT.js does not run such a signature.
+        return self._reshape(self._reshape(x, _like(x, other)), _like(x, x.shape))
+
     def _reshape(self, x: Tensor, result: Tensor) -> Tensor:
         sizes = [constant(_sizes(result), np.int32)] if result.shape else []
         return self.add("RESHAPE", [x, *sizes], result)
@@ -128,6 +162,27 @@ class _Editor:
         for reader in self.readers[x]:
             is_view = reader.code == "RESHAPE"
             yield from self.readers_past_views(reader.outputs[0]) if is_view else [reader]
+
+
+def _with_unclean_filler(subgraph: Subgraph) -> set[Tensor]:
+    """The tensors that may have NaN or infinity in the places that fill up their last channels.
+
+    Ops compute on those places too, so a division by a vector leaves 0 / 0 there.
+    """
+
+    unclean: set[Tensor] = set()
+    for operator in subgraph.operators:
+        code, operands, results = operator.code, _operands(operator), operator.outputs
+        if code in _PRODUCTS or not operands or not results:
+            continue
+        if code in ("RESHAPE", "TRANSPOSE") and _channels(operands[0]) != _channels(results[0]):
+            continue
+        numbers = [x.data for x in operands if x.data is not None and x.data.size == 1]
+        is_scaling = code == "DIV" and operands[1].data is not None and not operands[1].shape
+        is_tame = (code in _TAME or is_scaling) and all(np.isfinite(x).all() for x in numbers)
+        if not is_tame or unclean.intersection(operands):
+            unclean.update(y for y in results if not _fills_its_channels(y))
+    return unclean
 
 
 def _like(x: Tensor, shape: dims.Shape) -> Tensor:
@@ -150,6 +205,14 @@ def _operands(operator: Operator) -> list[Tensor]:
 def _is_real(x: Tensor) -> bool:
     """The delegate computes on quantised tensors in floats."""
     return x.dtype == dtypes.FLOAT32 or x.encoding is not None
+
+
+def _channels(x: Tensor) -> dims.Dim:
+    return x.shape[-1] if len(x.shape) > 1 else 1
+
+
+def _fills_its_channels(x: Tensor) -> bool:
+    return dims.is_static(_channels(x)) and _channels(x) % 4 == 0
 
 
 def _axis(x: Tensor) -> int:
@@ -176,6 +239,18 @@ def _reshape_to_scalar(editor: _Editor, operator: Operator) -> None:
     """An empty shape counts as computed, and no delegate takes a graph with such a shape."""
     if not operator.outputs[0].shape:
         del operator.inputs[1:]
+
+
+@_fix(*_PRODUCTS, *_SUMS)
+def _sum_over_filler(editor: _Editor, operator: Operator) -> None:
+    """The filler of the last channels is multiplied by zero, which does not remove a NaN."""
+    if operator.code in _SUMS:
+        x, axes = _operands(operator)
+        if axes.data is not None and len(x.shape) - 1 not in axes.data:
+            return
+    for place, y in enumerate(operator.inputs):
+        if y and y in editor.unclean and len(y.shape) > 1 and _is_real(y) and not editor.stored(y):
+            operator.inputs[place] = editor.cleaned(y)
 
 
 @_fix("SUB")
@@ -262,7 +337,7 @@ def _along_channels(editor: _Editor, operator: Operator) -> bool | None:
     x, axis = _operands(operator)
     if len(x.shape) < 2 or _axis(axis) != len(x.shape) - 1:
         return None
-    if dims.is_static(x.shape[-1]) and x.shape[-1] % 4 == 0:
+    if _fills_its_channels(x):
         return None
     return editor.finish_with_axes(operator, [editor.with_axes(x, 0, 1), axis], 0, 1)
 
@@ -354,6 +429,9 @@ def _padding_fault(editor: _Editor, operator: Operator) -> str:
         return "the delegate does not pad a batch of 1"
     if _is_padding_of_maximum(editor, operator):
         return ""
+    before, after = amounts.data[-1]
+    if after and (value or before % 4 == 0) and not _fills_its_channels(x):
+        return "the delegate would leave its own filler after the last channel"
     readers = {reader.code for reader in editor.readers_past_views(result)}
     if readers & (_POOLS | _CONVOLUTIONS if value else _POOLS):
         return "the delegate would take it for the next op's own padding"
@@ -377,7 +455,7 @@ def _is_padding_of_maximum(editor: _Editor, operator: Operator) -> bool:
         return False
     assert amounts.data is not None
     window = [1, pool.options["filterHeight"], pool.options["filterWidth"], 1]
-    is_merged = pool.options["padding"] == "VALID" and (amounts.data.max(1) < window).all()
+    is_merged = pool.options["padding"] == "VALID" and bool((amounts.data.max(1) < window).all())
     return is_merged and _number(value[0]) <= _POOLING_FLOOR and _is_above_floor(editor, x)
 
 

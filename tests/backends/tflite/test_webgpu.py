@@ -88,6 +88,9 @@ OTHERS = [
     ("integer edge", lambda n: jnp.pad(n[None], 1, constant_values=3), INTEGERS),
     ("bits", lambda n: (n + 2**30).view(np.float32) - 1, INTEGERS),
     ("float16", lambda x: ((x.astype(np.float16) + 99) - 99).astype(x.dtype), normal(4, 6)),
+    ("normalised", lambda x: convolve(x / np.float32([2, 3, 4, 5, 6, 7]), IMAGE.mT), IMAGE),
+    ("reciprocals", lambda x: (1 / x).sum(1), normal(4, 6)),
+    ("more channels", lambda x: jnp.pad(x + 2, [(0, 0)] * 3 + [(0, 2)]), IMAGE),
     ("branches", branches, normal(4, 6)),
     ("gates", gated, normal(2, 6)),
 ]
@@ -135,6 +138,17 @@ def test_whole_models(tmp_path):
             np.testing.assert_allclose(
                 seen["outputs"][0][output], y.ravel(), 1e-3, 1e-3, True, name
             )
+
+
+def test_an_output_that_the_cpu_reads_too(tmp_path):
+    def fn(_, x):
+        return {"gpu": jnp.tanh(x), "cpu": jnp.pad(jnp.tanh(x), 1)}
+
+    feeds = {"x": normal(4, 6)}
+    written(fn, feeds, tmp_path / "m", "tflite")
+    (seen,) = in_chromium(tmp_path, [("m", "webgpu", [("serving_default", feeds)])], jspi=True)
+    for name, y in fn(None, **feeds).items():
+        np.testing.assert_allclose(seen["outputs"][0][name], y.ravel(), atol=1e-4)
 
 
 def test_quantised_tables_and_constants(tmp_path):

@@ -107,8 +107,15 @@ def _reduced(x: Array, bits: int) -> Array:
     return where(lax.abs(x) < _LARGEST_ANGLE, x, rest + excess)
 
 
+def _within_one(name: str, x: Array) -> Array:
+    """The kernels overshoot by a rounding error, which makes an arccosine of the result NaN."""
+    y = _kernel(name, x)
+    clipped = binary("minimum", binary("maximum", y, like(y, -1)), like(y, 1))
+    return clipped + 0 * y  # Clipping drops NaN.
+
+
 def _periodic(name: str, bits: int, x: Array) -> Array:
-    return _kernel(name, _reduced(x, bits))
+    return _within_one(name, _reduced(x, bits))
 
 
 for _op, _name in (("sin", "small_sin"), ("cos", "small_cos")):
@@ -117,13 +124,14 @@ for _op, _name in (("sin", "small_sin"), ("cos", "small_cos")):
     decomposition(_op, when=_on(_name, lambda known: known.magnitude < 2**34))(
         functools.partial(_periodic, _name, 34)
     )
+    decomposition(_op, when=_on(_name, lambda known: known.magnitude < _LARGEST_ANGLE))(
+        functools.partial(_within_one, _name)
+    )
 
 for _op, _name, _fits in (
     ("exp", "finite_exp", lambda known: known.high < _LARGEST_EXPONENT and not known.nan),
     ("log", "finite_log", lambda known: _is_ordinary(known) and not known.nan),
     ("sqrt", "finite_sqrt", _is_ordinary),
     ("rsqrt", "finite_rsqrt", lambda known: _is_ordinary(known) and known.low > 0),
-    ("sin", "small_sin", lambda known: known.magnitude < _LARGEST_ANGLE),
-    ("cos", "small_cos", lambda known: known.magnitude < _LARGEST_ANGLE),
 ):
     decomposition(_op, when=_on(_name, _fits))(functools.partial(_kernel, _name))

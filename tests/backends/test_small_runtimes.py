@@ -347,7 +347,7 @@ def test_named_signatures_share_their_weights(to, tmp_path, litert):
 
 def test_a_refusal_names_the_source_line(to, tmp_path):
     def fn(_, x):
-        return jnp.abs(jnp.linalg.eigvals(x))
+        return jnp.linalg.eigvals(x)
 
     line = fn.__code__.co_firstlineno + 1
     with pytest.raises(UnsupportedError, match=rf"test_small_runtimes.py:{line}\b.*SavedModel"):
@@ -355,9 +355,20 @@ def test_a_refusal_names_the_source_line(to, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_tflite_refuses_an_output_that_is_always_empty(tmp_path):
-    with pytest.raises(UnsupportedError, match="always empty"):
-        jax2tf.export(lambda _, x: x[:0], None, tmp_path / "model", inputs=INPUTS, to="tflite")
+def test_an_output_that_is_always_empty(to, tmp_path):
+    def fn(_, x):
+        return x[:0], x[:, :0] > 0, x + 1
+
+    assert jax2tf.export(fn, None, tmp_path / "model", inputs=INPUTS, to=to).verified
+
+
+def test_sine_and_cosine_never_exceed_one(to, tmp_path):
+    def fn(_, x):
+        return jnp.sqrt(1 - jnp.cos(x) ** 2) >= 0, jnp.arcsin(jnp.sin(x)) < 2, jnp.cos(x)
+
+    near_peaks = np.linspace(-1e-3, 1e-3, 500) + np.pi / 2 * np.arange(4)[:, None]
+    x = np.float32([*near_peaks.ravel(), np.nan, np.inf])
+    assert jax2tf.export(fn, None, tmp_path / "model", inputs={"x": x}, to=to).verified
 
 
 def test_tfjs_without_node_is_written_but_not_verified(tmp_path, monkeypatch):

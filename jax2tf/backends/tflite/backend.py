@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax2tf import dims, dtypes
+from jax2tf import dtypes
 from jax2tf.backends.interface import (
     QuantisingBackend,
     Runtime,
@@ -24,7 +24,6 @@ from jax2tf.backends.tflite.model import Signature
 from jax2tf.backends.tflite.passes import NEVER_EMPTY
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.backends.tflite.target import TARGET
-from jax2tf.errors import Obstacle
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.made_up import small_sizes
 from jax2tf.ir.builder import rewrite
@@ -40,14 +39,6 @@ class Tflite(QuantisingBackend):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, TARGET)
-
-    def obstacles(self, entry: Entry) -> tuple[Obstacle, ...]:
-        reason = "LiteRT cannot return an array that is always empty; leave it out"
-        return super().obstacles(entry) + tuple(
-            Obstacle(f"the output {name!r}", entry.name, reason)
-            for name, (shape, _) in entry.outputs.items()
-            if dims.is_empty(shape)
-        )
 
     def frozen(self, entry: Entry) -> Graph:
         graph = entry.frozen_graph()

@@ -73,9 +73,10 @@ def _is_function(result: Result) -> bool:
     return result.group.startswith("jax.")
 
 
-def _cases(results: Sequence[Result]) -> str:
+def _cases(results: Sequence[Result], on_any_target: int) -> str:
     if _is_function(results[0]):
-        return f"{sum(r.mode == 'dynamic' for r in results)} with a dynamic dimension"
+        tried = f"{len(results)} of {on_any_target}" if len(results) < on_any_target else "all"
+        return f"{tried}; {sum(r.mode == 'dynamic' for r in results)} with a dynamic dimension"
     samples = sorted({f"`{r.mode}`" for r in results if r.mode})
     return f"a sample: {', '.join(samples)}" if samples else "all"
 
@@ -110,7 +111,8 @@ def _section(text: str, results: Sequence[Result]) -> str:
         counts = Counter(result.verdict for result in own)
         share = f"{counts['ok'] / counts.total():.1%}"
         versions = ", ".join(sorted({result.jax for result in own} - {""}))
-        return [titles[target], *(counts[each] for each in VERDICTS), share, versions, _cases(own)]
+        cases = _cases(own, len({result.name for result in judged}))
+        return [titles[target], *(counts[each] for each in VERDICTS), share, versions, cases]
 
     groups = sorted({result.group for result in judged})
     rows = [[f"`{group}`", *(_cell(cells[group, target]) for target in titles)] for group in groups]

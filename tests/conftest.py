@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,27 @@ def pytest_sessionfinish(session):
     elif idle := sorted(firing.declared() - firing.FIRED):
         print("\nFAILED: these never fired; give each a test, or delete it:", *idle, sep="\n  ")
         session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture
+def faulty(monkeypatch):
+    """Makes a primitive that is the identity in JAX, and `exported` in every format."""
+    from jax.extend.core import Primitive
+    from jax.interpreters import mlir
+
+    import jax2tf
+    from jax2tf.ir import extensions
+
+    def make(exported):
+        primitive = Primitive(f"identity_{uuid.uuid4().hex}")
+        primitive.def_abstract_eval(lambda x: x)
+        primitive.def_impl(lambda x: x)
+        mlir.register_lowering(primitive, mlir.lower_fun(lambda x: x, multiple_results=False))
+        monkeypatch.setitem(extensions.USERS_DECOMPOSITIONS._handlers, primitive.name, [])
+        jax2tf.decomposition(primitive.name)(exported)
+        return primitive.bind
+
+    return make
 
 
 @pytest.fixture(scope="module")

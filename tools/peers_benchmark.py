@@ -3,12 +3,14 @@
     python tools/peers_benchmark.py networks out/peers --tf2onnx VENV/bin/python
     python tools/peers_benchmark.py kernels out/kernels --tf2onnx VENV/bin/python
     python tools/peers_benchmark.py programs out/programs
+    python tools/peers_benchmark.py guard out/guard
 
 Needs onnxruntime. ONNX Runtime runs our SavedModel, as stock tf2onnx converts it. Every contender
 is checked against JAX, and timed in shuffled rounds; the tables are printed in Markdown.
 """
 
 import argparse
+import functools
 import json
 import os
 import random
@@ -17,6 +19,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -64,7 +67,7 @@ def in_onnx_runtime(folder, python):
 
 
 def race(contenders, x, seconds):
-    want = contenders["jax.jit"](x)
+    want = next(iter(contenders.values()))(x)
     for label, run in contenders.items():
         error = np.sqrt(np.mean((run(x) - want) ** 2)) / want.std()
         assert error < (0.1 if "int8" in label else 1e-3), (label, error)
@@ -122,6 +125,26 @@ def programs(options):
         yield name, race(contenders, x, options.seconds)
 
 
+def guard(options):
+    """The default and the exact kernels, over the fast kernels with their guard left out."""
+    print("| | SavedModel | exact | LiteRT | exact |\n| --- | --: | --: | --: | --: |")
+    for name in options.only or NETWORKS:
+        (fn, params, _, shape, dtype), ratios = MODELS[name](), {1: [], 8: []}
+        settings = {"inputs": {"x": tf.TensorSpec((None, *shape), dtype)}, "overwrite": True}
+        for to in ("savedmodel", "tflite"):
+            export = functools.partial(jax2tf.export, fn, params, to=to, **settings)
+            folder = options.folder / name / to
+            with mock.patch("jax2tf.passes.guard._with_alarms", lambda graph, guards: graph):
+                contenders = {"bare": loaded(export(folder / "bare"))}
+            contenders["default"] = loaded(export(folder / "default"))
+            contenders["exact"] = loaded(export(folder / "exact", assume_finite=False))
+            for batch, row in ratios.items():
+                times = race(contenders, example(shape, dtype, batch), options.seconds)
+                row += [f"{times[label] / times['bare']:.2f}" for label in ("default", "exact")]
+        for batch, row in ratios.items():
+            print(f"| {name}, batch {batch} | {' | '.join(row)} |", flush=True)
+
+
 def table(rows):
     """Milliseconds, and for ours in brackets their ratio to the best peer."""
     labels, ratios = list(next(iter(rows.values()))), {label: [] for label in OURS}
@@ -161,13 +184,15 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("suite", choices=["networks", "kernels", "programs"])
+    parser.add_argument("suite", choices=["networks", "kernels", "programs", "guard"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=[*NETWORKS, *KERNELS, *PROGRAMS])
     parser.add_argument("--tf2onnx", default=sys.executable, help="a Python that has tf2onnx")
     parser.add_argument("--seconds", type=float, default=6, help="at least this long for each row")
     parser.add_argument("--chart", type=Path, help="for the networks, an image to write")
     options, rows = parser.parse_args(), {}
+    if options.suite == "guard":
+        return guard(options)
     for name, times in (programs if options.suite == "programs" else networks)(options):
         print(name, times, file=sys.stderr)
         rows[name] = times

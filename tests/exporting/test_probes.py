@@ -1,6 +1,5 @@
 """Made-up inputs find a wrong export wherever it is wrong, and never refuse a right one."""
 
-import itertools
 import re
 import subprocess
 import sys
@@ -14,16 +13,12 @@ import numpy as np
 import pytest
 from helpers import needing, normal
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 import jax2tf
 from jax2tf import InputError, VerificationError
 from jax2tf.cli.main import main
-from jax2tf.ir import extensions
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.needs("tflite")]
-NUMBERS = itertools.count()
 
 
 @pytest.fixture(autouse=True)
@@ -39,22 +34,6 @@ def export(tmp_path):
         return jax2tf.export(fn, params, tmp_path / "model", inputs=inputs, **options)
 
     return run
-
-
-@pytest.fixture
-def faulty(monkeypatch):
-    """Makes a primitive that is the identity in JAX, and `exported` in every format."""
-
-    def make(exported):
-        primitive = Primitive(f"identity_{next(NUMBERS)}")
-        primitive.def_abstract_eval(lambda x: x)
-        primitive.def_impl(lambda x: x)
-        mlir.register_lowering(primitive, mlir.lower_fun(lambda x: x, multiple_results=False))
-        monkeypatch.setitem(extensions.USERS_DECOMPOSITIONS._handlers, primitive.name, [])
-        jax2tf.decomposition(primitive.name)(exported)
-        return primitive.bind
-
-    return make
 
 
 def off_where(test):

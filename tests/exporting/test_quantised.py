@@ -20,6 +20,8 @@ pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
 WIDTH = 64
 PARAMS = {name: normal(WIDTH, WIDTH, seed=i) / 8 for i, name in enumerate(["first", "mid", "last"])}
+# What the ops that watch for NaN add to each signature.
+GUARD_BYTES = 1000
 INPUTS = {"x": f"f32[b,{WIDTH}]"}
 SEEN, UNSEEN = normal(256, WIDTH, seed=5), normal(256, WIDTH, seed=6)
 OUTLIERS = np.float32([300, 100, *[1] * (WIDTH - 2)])
@@ -113,8 +115,9 @@ def test_outlier_channels_are_rescaled_and_not_widened(quantize, tmp_path):
     }
     report = exported(mlp, tmp_path, quantize, params)
     assert precisions(report) == {"first": quantize, "mid": quantize, "last": "dynamic"}
-    assert "MUL" not in report.op_counts
     assert error(run(report, x=UNSEEN)["output"], mlp(params, UNSEEN)) < 0.05
+    even = export(mlp, PARAMS, tmp_path, INPUTS, quantize="dynamic", overwrite=True)
+    assert report.op_counts["MUL"] == even.op_counts["MUL"] <= 2  # Those of the guard.
 
 
 def test_a_tied_table_with_outlier_channels(tmp_path):
@@ -189,7 +192,7 @@ def test_calibration_follows_state_and_signatures_share_their_codes(tmp_path):
         step, PARAMS, tmp_path, {"x": "f32[1,64]"}, quantize="int8", examples=examples, **options
     )
     assert precisions(report) == {"first": "int8", "mid": "int8", "last": "dynamic"}
-    assert report.size_bytes < 0.55 * sum(w.nbytes for w in PARAMS.values())
+    assert report.size_bytes < 0.55 * sum(w.nbytes for w in PARAMS.values()) + 2 * GUARD_BYTES
     call = allocated(report).get_signature_runner("serving_default")
     got = np.concatenate([call(x=x[None])["output"] for x in UNSEEN[:36]])
     assert error(got, mlp(PARAMS, np.cumsum(abs(UNSEEN[:36]), 0))) < 0.06
@@ -200,7 +203,7 @@ def test_layers_under_a_scan_are_each_quantised(tmp_path):
         return lax.scan(lambda h, w: (jnp.tanh(h @ w), h.sum(1)), x, stack, reverse=True)
 
     report = exported(fn, tmp_path, "int4", np.stack(list(PARAMS.values())))
-    assert report.op_counts["FULLY_CONNECTED"] == 3 and report.size_bytes < 12_000
+    assert report.op_counts["FULLY_CONNECTED"] == 3 and report.size_bytes < 12_000 + GUARD_BYTES
 
 
 @pytest.mark.needs("tfjs")

@@ -159,10 +159,11 @@ CLOSED_OVER = Counter()
 
 
 @pytest.mark.needs("tflite")
-def test_a_fault_that_shows_only_in_a_later_call_fails_the_export(tmp_path):
+def test_a_fault_that_shows_only_in_a_later_call_fails_the_export(tmp_path, faulty):
+    wrong = faulty(lambda x: jnp.where(x > 2.5, 0, x))
+
     def fn(_, total, x):
-        # JAX picks the NaN, and the runtime does not.
-        return jnp.sqrt(2.5 - total).argmax(), total + x
+        return wrong(total), total + x
 
     options = {"inputs": {"x": "f32[4]"}, "state": np.zeros(4, np.float32), "to": "tflite"}
     with pytest.raises(jax2tf.VerificationError, match="example 4"):

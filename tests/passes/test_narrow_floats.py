@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from helpers import needing, normal, written
 from jax import lax
+from litert_files import run
+
+import jax2tf
 
 pytestmark = pytest.mark.any_jax
 
@@ -132,3 +135,15 @@ def test_scaled_weights_stay_a_layers_constants(tmp_path):
     weights = jnp.bfloat16(normal(64, 64)).at[0, 0].set(1e-7)
     *_, counts = written(fn, {"x": "f32[b,64]"}, tmp_path / "m", "tflite", params=weights)
     assert (counts["FULLY_CONNECTED"], counts["MUL"]) == (2, 2) and "BATCH_MATMUL" not in counts
+
+
+@pytest.mark.needs("tflite")
+def test_float16_overflows_in_a_quantised_model(tmp_path):
+    def fn(w, x):
+        y = (x @ w).astype(np.float16) * 300
+        return jnp.where(jnp.isfinite(y), y, 0).astype(np.float32)
+
+    weights, options = np.abs(normal(64, 64)), {"inputs": {"x": "f32[1,64]"}, "quantize": "dynamic"}
+    report = jax2tf.export(fn, weights, tmp_path / "m.tflite", **options, ranges={"x": (-1, 1)})
+    x = np.full((1, 64), 20, np.float32)
+    assert not fn(weights, jnp.asarray(x)).any() and not run(report, x=x)["output"].any()

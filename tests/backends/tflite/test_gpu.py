@@ -75,6 +75,16 @@ def test_constant_masks_and_short_slices(tmp_path):
     assert report.verified and report.limits["GPU delegate"] == []
 
 
+def test_the_forms_for_webgpu_keep_several_dimensions_dynamic(tmp_path):
+    def fn(_, x):
+        y = jax.lax.cumsum(x, 2, reverse=True)
+        return y, y.argmax(2), jnp.cumsum(y, 0), jnp.pad(y, 1), jnp.subtract(*jnp.split(y, 2, 2))
+
+    x = normal(3, 5, 6)
+    got = run(export(fn, None, tmp_path, {"x": "f32[b,t,6]"}), x=x)
+    assert_trees_close([got[name] for name in sorted(got)], list(jax.jit(fn)(None, x)))
+
+
 ANALYSE = """
 import sys, tensorflow as tf
 tf.lite.experimental.Analyzer.analyze(model_path=sys.argv[1], gpu_compatibility=True)

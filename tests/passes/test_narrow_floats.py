@@ -61,7 +61,7 @@ def arithmetic(_, x):
         info, y = ml_dtypes.finfo(dtype), x.astype(dtype)
         large, small = y * dtype(info.max / 4), y * dtype(info.tiny)
         found = {
-            "absorbed": (y * dtype(info.eps) + 4) - 4,
+            "absorbed": (y * dtype(info.eps) + y[::-1]) - y[::-1],
             "overflow": jnp.isinf(large * y / 8),
             "guarded": jnp.where(jnp.isfinite(large + large), y, 0),
             "product": jnp.abs(large[None, :2]) @ jnp.full((2, 1), 64, dtype),
@@ -70,7 +70,7 @@ def arithmetic(_, x):
         if info.bits == 16:
             found["carried"] = lax.fori_loop(0, 9, lambda _, c, y=y: c * y + 1, y)
         if dtype != jnp.bfloat16:  # Whose subnormals are float32's.
-            found["underflow"] = small * y / 16 * 64
+            found["underflow"] = small * y * y[::-1]
         if dtype == np.float16:
             found["sum"] = lax.reduce_sum(jnp.abs(y) * 1000, (0,))
             found["running"] = jnp.cumsum(jnp.round(jnp.abs(y[:8])) * 8192)

@@ -33,3 +33,14 @@ def test_complex_numbers_inside_other_primitives(tmp_path, to):
 
     report = jax2tf.export(fn, None, tmp_path / "model", inputs={"x": "float32[3,4]"}, to=to)
     assert report.verified and report.max_error < 1e-4
+
+
+def test_squared_difference_of_each_integer_type(tmp_path):
+    """As in the distance between two images, and inside `jax.random.randint`."""
+
+    def fn(_, x, y):
+        differences = [x.astype(t) - y.astype(t) for t in ("uint8", "int8", "int16", "uint32")]
+        return [d * d for d in differences] + [jnp.square(d - 1) for d in differences]
+
+    inputs = {"x": np.int32([200, 3, 70_000]), "y": np.int32([1, 90, 5])}
+    assert jax2tf.export(fn, None, tmp_path / "model", inputs=inputs).verified

@@ -6,10 +6,12 @@ import numpy as np
 import tensorflow as tf
 from jax import lax
 
+from jax2tf import dtypes
 from jax2tf.backends.tensorflow import op_names
 from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Condition
+from jax2tf.ir.target import Condition, Target
 
 RULES = Table()
 rule = RULES.add
@@ -42,6 +44,18 @@ rule("imag")(lambda ctx, x: tf.math.imag(x))
 rule("complex")(lambda ctx, real, imag: tf.complex(real, imag))
 rule("relu")(lambda ctx, x: tf.nn.relu(x))
 rule("relu6")(lambda ctx, x: tf.nn.relu6(x))
+
+
+def _squares_an_unusual_integer(node: Node, target: Target) -> bool:
+    x, y = node.inputs
+    return x is y and dtypes.is_integer(x.dtype) and x.dtype not in dtypes.SIGNED
+
+
+@rule("mul", when=_squares_an_unusual_integer)
+def square_as_signed(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+    """TensorFlow turns `(a - b) ** 2` into SquaredDifference, which has no kernel for these."""
+    signed = tf.cast(x, tf.int64 if x.dtype.size > 4 else tf.int32)
+    return tf.cast(signed * signed, x.dtype)
 
 
 @rule("conj")

@@ -453,7 +453,8 @@ def _is_padding_of_maximum(editor: _Editor, operator: Operator) -> bool:
     pool, *others = editor.readers[result] or [operator]
     if others or result in editor.results or pool.code != "MAX_POOL_2D" or not value:
         return False
-    assert amounts.data is not None
+    if amounts.data is None:
+        return False
     window = [1, pool.options["filterHeight"], pool.options["filterWidth"], 1]
     is_merged = pool.options["padding"] == "VALID" and bool((amounts.data.max(1) < window).all())
     return is_merged and _number(value[0]) <= _POOLING_FLOOR and _is_above_floor(editor, x)

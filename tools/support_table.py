@@ -43,6 +43,7 @@ _DEFAULTS = """\
 These are the test cases in the jax wheel; TF.js and TFLite get the float32, int32 and bool ones.
 Integers must be equal, and float32 within 1e-4, or 2e-3 for factorisations and iterative
 functions. Results that are unique only up to sign, order or ties are compared by their invariants.
+TF.js cannot read the sign of a NaN, so its `top_k` is wrong on a negative one: JAX ranks that last.
 
     python tools/conformance.py {targets} --output results.jsonl
 """

@@ -61,8 +61,9 @@ class Tflite(QuantisingBackend):
         webgpu.avoid_wrong_forms(signatures)
         counts = writer.write(signatures, path)
         limits = {"LiteRT.js": reach.in_browsers(signatures, path.stat().st_size)}
-        if self.settings.delegate:
-            limits["GPU delegate"] = gpu.fallbacks(signatures)
+        limits["GPU delegate"] = (
+            gpu.fallbacks(signatures) if self.settings.delegate else [gpu.NOT_ASKED_FOR]
+        )
         if precision.ports:
             limits["integer-only hardware"] = reach.float_arithmetic(signatures)
         return Written(counts, limits=limits)

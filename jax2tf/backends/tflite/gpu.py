@@ -39,6 +39,7 @@ _OTHER_DTYPES = {
     **{("LOGICAL_AND", place): {dtypes.BOOL} for place in (0, 1)},
 }
 _MAX_RANK = 4
+NOT_ASKED_FOR = 'export with delegate="gpu" to keep more ops there, and to list those that are not'
 
 
 def fallbacks(signatures: Sequence[Signature]) -> list[str]:

@@ -28,7 +28,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -363,6 +363,35 @@ def _shard(text: str) -> tuple[int, int]:
     return shard, shards
 
 
+def parsed(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """The options, with those by which a run goes on where another stopped."""
+    parser.add_argument("--output", type=Path, help="the file to which results are added")
+    parser.add_argument("--retry", action="store_true", help="run again what is not ok in --output")
+    return parser.parse_args()
+
+
+def score(
+    run: Callable[[list[Result]], Iterable[Result]],
+    targets: Sequence[str],
+    path: Path | None,
+    is_fault: Callable[[Result], bool],
+) -> int:
+    """Adds to the results in `path`, prints faults and totals, and returns the exit status."""
+    known = read_results([path]) if path and path.exists() else []
+    results = {(result.target, result.name): result for result in known}
+    with open(path or os.devnull, "a") as output:
+        for result in run(known):
+            results[result.target, result.name] = result
+            print(json.dumps(result._asdict()), file=output, flush=True)
+            if is_fault(result):
+                text = f"{result.verdict}, {result.target}: {result.name}\n    {result.detail}"
+                print(text, flush=True)
+    scored = [result for result in results.values() if result.target in targets]
+    for target in targets:
+        print(f"{target}: {summary(result for result in scored if result.target == target)}")
+    return int(any(map(is_fault, scored)))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -373,26 +402,14 @@ def main() -> int:
     parser.add_argument("--sample", type=int, metavar="N", help="at most N cases for each target")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shard", type=_shard, default=(1, 1), metavar="K/N")
-    parser.add_argument("--output", type=Path, help="the file to which results are added")
-    parser.add_argument("--retry", action="store_true", help="run again what is not ok in --output")
-    options = parser.parse_args()
-
-    known = read_results([options.output]) if options.output and options.output.exists() else []
-    results = {(result.target, result.name): result for result in known}
-    with open(options.output or os.devnull, "a") as output:
-        for result in run(options, known):
-            results[result.target, result.name] = result
-            print(
-                json.dumps(result._replace(mode=_sampling(options))._asdict()),
-                file=output,
-                flush=True,
-            )
-            if result.verdict in ("wrong", "crashed"):
-                print(f"{result.verdict}, {result.target}: {result.name}\n    {result.detail}")
-    scored = [result for result in results.values() if result.target in options.targets]
-    for target in options.targets:
-        print(f"{target}: {summary(result for result in scored if result.target == target)}")
-    return int(any(result.verdict in ("wrong", "crashed") for result in scored))
+    options = parsed(parser)
+    mode = _sampling(options)
+    return score(
+        lambda known: (result._replace(mode=mode) for result in run(options, known)),
+        options.targets,
+        options.output,
+        lambda result: result.verdict in ("wrong", "crashed"),
+    )
 
 
 if __name__ == "__main__":

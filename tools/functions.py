@@ -17,7 +17,6 @@ import faulthandler
 import functools
 import gc
 import itertools
-import json
 import multiprocessing
 import os
 import random
@@ -34,7 +33,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from conformance import FORMATS, Result, litert, node, read_results, summary
+from conformance import FORMATS, Result, litert, node, parsed, score
 from function_cases import CALLS, INPUTS, LEFT_OUT, inputs_of, public_functions
 from jax.extend.core import jaxprs_in_params
 
@@ -280,23 +279,8 @@ def main() -> int:
     parser.add_argument(
         "--timeout", type=float, default=120, help="seconds for a step of an export"
     )
-    parser.add_argument("--output", type=Path, help="the file to which results are added")
-    parser.add_argument("--retry", action="store_true", help="run again what is not ok in --output")
-    options = parser.parse_args()
-
-    known = read_results([options.output]) if options.output and options.output.exists() else []
-    results = {(result.target, result.name): result for result in known}
-    with open(options.output or os.devnull, "a") as output:
-        for result in run(options, known):
-            results[result.target, result.name] = result
-            print(json.dumps(result._asdict()), file=output, flush=True)
-            if is_fault(result):
-                text = f"{result.verdict}, {result.target}: {result.name}\n    {result.detail}"
-                print(text, flush=True)
-    scored = [result for result in results.values() if result.target in options.formats]
-    for to in options.formats:
-        print(f"{to}: {summary(result for result in scored if result.target == to)}")
-    return int(any(map(is_fault, scored)))
+    options = parsed(parser)
+    return score(functools.partial(run, options), options.formats, options.output, is_fault)
 
 
 if __name__ == "__main__":

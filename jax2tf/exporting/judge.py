@@ -67,8 +67,8 @@ class _Spread:
         is_lost = (self._relative > _NO_DIGIT_LEFT) & (self._spread > self._residue)
         left = self._gap[self.wrong & ~is_lost & (self._gap > _MARGIN * self._spread)]
         moving = _MARGIN * self._relative > self._tolerance
-        explained = np.count_nonzero(self.wrong) - left.size
-        is_few = left.size <= max(_UNLUCKY * np.count_nonzero(moving), min(explained, _FEW))
+        explained = int(np.count_nonzero(self.wrong)) - left.size
+        is_few = left.size <= max(_UNLUCKY * int(np.count_nonzero(moving)), min(explained, _FEW))
         return bool(is_few and (left <= _MARGIN * self._spread[moving].max(initial=0)).all())
 
     @property

@@ -102,6 +102,8 @@ def test_what_arises_inside_from_finite_inputs(answers):
             "masked order": (masked.argmax(1), jnp.sort(masked, 1), lax.top_k(masked, 1)[0]),
             "overflow": nn.relu(jnp.exp(x) * (x - 999)),
             "average": nn.avg_pool(ratio, (2, 2), (2, 2)),
+            "average inside": nn.avg_pool(ratio, (3, 3), padding="SAME", count_include_pad=False),
+            "least of integers": (x > 0).astype("int32").argmin(1),
             "undefined": (jnp.exp(ratio), jnp.clip(ratio, 0, 6), ratio.max(1), ratio.argmin(1)),
             "either undefined": (jnp.minimum(ratio, masked * 0), jnp.maximum(1, ratio)),
             "softmax": jax.nn.softmax(ratio),

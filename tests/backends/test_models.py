@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_matches_jax, needing, normal
+from helpers import assert_matches_jax, each_format, normal
 from jax.experimental.ode import odeint
 from models import MODELS
 from pretrained_models import PRETRAINED
@@ -20,7 +20,7 @@ def built(name):
     return MODELS[name]()
 
 
-@pytest.mark.parametrize("to", [*map(needing, ["savedmodel", "tfjs", "tflite"])])
+@pytest.mark.parametrize("to", each_format())
 @pytest.mark.parametrize("name", MODELS)
 def test_model_gives_jaxs_answer(name, to, tmp_path):
     fn, params, inputs = built(name)
@@ -66,7 +66,7 @@ def test_optax_training_step():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("to", [*map(needing, ["savedmodel", "tfjs", "tflite"])])
+@pytest.mark.parametrize("to", each_format())
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_model_gives_jaxs_answer(name, to, tmp_path):
     fn, params, options = PRETRAINED[name]()

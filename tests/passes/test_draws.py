@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import lowered, needing, ops
+from helpers import each_format, lowered, ops
 from jax import lax, random
 
 import jax2tf
@@ -76,7 +76,7 @@ def test_prints_keep_their_order():
     assert [node.params["fmt"] for node in prints] == ["first {}", "second {}"]
 
 
-@pytest.mark.parametrize("to", ["savedmodel", needing("tflite"), needing("tfjs")])
+@pytest.mark.parametrize("to", each_format())
 def test_samplers_that_reject_beside_a_free_size(to, tmp_path):
     def fn(_, x, seed):
         a, b, c = random.split(random.key(seed % 100), 3)

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import lowered, needing, normal
+from helpers import each_format, lowered, normal
 from jax import lax, random
 
 import jax2tf
@@ -62,7 +62,7 @@ def test_steps_are_joined(reverse):
     assert (body.count("mul"), body.count("take"), body.count("set_rows")) == (6, 2, 2)
 
 
-@pytest.mark.parametrize("to", ["savedmodel", needing("tflite"), needing("tfjs")])
+@pytest.mark.parametrize("to", each_format())
 def test_with_a_free_batch(to, tmp_path):
     def fn(_, x):
         return noisy(x)[::2], lax.scan(lambda h, row: (jnp.tanh(h @ W + row), h), x[0], x)

@@ -25,6 +25,7 @@ def printed(script, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.tflite", "saved"])
 def test_smollm2_gives_jaxs_tokens(name, tmp_path):
     text = printed("smollm2/generate.py", "-o", tmp_path / name)
@@ -60,6 +61,7 @@ def serving(site):
             server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.needs("browser")
 def test_the_chat_page_answers_and_stops(tmp_path):
     printed("smollm2/chat.py", "--quick", "--no-serve", "--context", 256, "-o", tmp_path / "site")

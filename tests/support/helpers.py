@@ -98,6 +98,12 @@ def needing(to, *values):
     return pytest.param(to, *values, marks=pytest.mark.needs(to))
 
 
+def each_format():
+    """TF.js, the slowest to verify, is tried with one version of JAX."""
+    once = pytest.param("tfjs", marks=[pytest.mark.needs("tfjs"), pytest.mark.any_jax])
+    return ["savedmodel", needing("tflite"), once]
+
+
 def written(fn, inputs, path, to, *, params=None, constraints=(), **settings):
     """Writes `fn(params, *inputs)` as export does, without running it: backend, entry and ops."""
     signature = jax2tf.Signature(fn, inputs, constraints=constraints)

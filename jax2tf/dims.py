@@ -31,7 +31,8 @@ def at_least(a: Dim, b: Dim) -> bool:
     """Whether `a >= b` holds for every size of the free dimensions."""
     try:
         return bool(a >= b)
-    except InconclusiveDimensionOperation:
+    # JAX 0.10 fails an assertion of its own on the bounds of some products of quotients.
+    except (InconclusiveDimensionOperation, AssertionError):
         return False
 
 

@@ -17,6 +17,8 @@ from jax2tf.ir.ranges import range_of
 from jax2tf.passes.pipeline import CLEANUP
 from jax2tf.passes.recover import RECOVER
 
+pytestmark = pytest.mark.any_jax
+
 INF = np.inf
 EDGES = np.float32([-INF, -3e38, -1e20, -90, -2, -0.5, 0, 1e-30, 0.5, 3, 90, 1e20, 3e38, INF])
 SPANS = [(0, 13), (1, 12), (6, 13), (0, 6), (4, 9), (6, 9), (7, 10), (2, 5), (3, 11)]

@@ -99,9 +99,12 @@ def needing(to, *values):
 
 
 def each_format():
-    """TF.js, the slowest to verify, is tried with one version of JAX."""
-    once = pytest.param("tfjs", marks=[pytest.mark.needs("tfjs"), pytest.mark.any_jax])
-    return ["savedmodel", needing("tflite"), once]
+    """Only TFLite, the quickest to verify, is tried with every version of JAX."""
+    return [
+        pytest.param("savedmodel", marks=pytest.mark.any_jax),
+        needing("tflite"),
+        pytest.param("tfjs", marks=[pytest.mark.needs("tfjs"), pytest.mark.any_jax]),
+    ]
 
 
 def written(fn, inputs, path, to, *, params=None, constraints=(), **settings):

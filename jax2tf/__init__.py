@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     )
     from jax2tf.ir.extensions import decomposition, rule
     from jax2tf.loading.checkpoints import Checkpoint
-    from jax2tf.passes.quantise.recipe import Recipe
+    from jax2tf.quantise.recipe import Recipe
 
 __version__ = "0.1.0"
 __all__ = [
@@ -60,7 +60,7 @@ _HOMES = {
     "exporting": "Report Signature check export",
     "ir.extensions": "decomposition rule",
     "loading.checkpoints": "Checkpoint",
-    "passes.quantise.recipe": "Recipe",
+    "quantise.recipe": "Recipe",
 }
 _HOMES_WITH_TENSORFLOW = {
     "backends.savedmodel.unverified": "convert_and_save_model",

@@ -1,4 +1,4 @@
-"""Free dimensions: comparing them, and evaluating JAX's symbolic expressions on real sizes."""
+"""Dynamic dimensions: comparing them, and evaluating JAX's symbolic expressions on real sizes."""
 
 import ast
 import functools
@@ -28,7 +28,7 @@ def is_static(*dims: Dim) -> bool:
 
 
 def at_least(a: Dim, b: Dim) -> bool:
-    """Whether `a >= b` holds for every size of the free dimensions."""
+    """Whether `a >= b` holds for every size of the dynamic dimensions."""
     try:
         return bool(a >= b)
     # JAX 0.10 fails an assertion of its own on the bounds of some products of quotients.
@@ -41,7 +41,7 @@ def is_empty(shape: Shape) -> bool:
 
 
 def may_be_empty(shape: Shape) -> bool:
-    """As `x[1:]` is, where the free length of `x` is 1."""
+    """As `x[1:]` is, where the dynamic length of `x` is 1."""
     return not all(at_least(dim, 1) for dim in shape)
 
 
@@ -56,7 +56,7 @@ def doubted_products(shapes: Iterable[Shape]) -> list[Dim]:
 
 
 def static_size(shape: Shape) -> float:
-    """The number of elements, or infinity where it depends on a free dimension."""
+    """The number of elements, or infinity where it depends on a dynamic dimension."""
     return math.prod(shape) if is_static(*shape) else math.inf
 
 
@@ -79,7 +79,7 @@ def _names(tree: ast.expr) -> list[str]:
 
 
 def variables(dims: Iterable[Dim]) -> list[str]:
-    """The names of the free dimensions that appear in `dims`, sorted."""
+    """The names of the dynamic dimensions that appear in `dims`, sorted."""
     return sorted({name for dim in dims if not is_static(dim) for name in _names(_parse(str(dim)))})
 
 
@@ -112,7 +112,7 @@ def evaluate(dim: Dim, sizes: Mapping[str, Any], functions: Functions = ON_INTS)
                 return sizes[identifier[1:]]
             case ast.Name(identifier):
                 raise InputError(
-                    f"the free dimension '{identifier[1:]}' is not the size of any input; "
+                    f"the dynamic dimension '{identifier[1:]}' is not the size of any input; "
                     "use it in an input's shape"
                 )
             case ast.UnaryOp(ast.USub(), operand):
@@ -130,7 +130,7 @@ def evaluate(dim: Dim, sizes: Mapping[str, Any], functions: Functions = ON_INTS)
 
 
 def for_one_example(dim: Dim) -> float:
-    """Its value when each free dimension is 1, or infinity if it then has none. Only a guide."""
+    """Its value when each dynamic dimension is 1, or infinity if it then has none. Only a guide."""
     try:
         return float(evaluate(dim, dict.fromkeys(variables([dim]), 1)))
     except ZeroDivisionError:

@@ -235,7 +235,7 @@ def _exported(target: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
     import jax
 
     from jax2tf.backends import format_named
-    from jax2tf.backends.interface import Settings
+    from jax2tf.backends.common.interface import Settings
     from jax2tf.errors import UnsupportedError
     from jax2tf.frontend.entry import Entry, Signature
     from jax2tf.frontend.parameters import Parameters

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from jax2tf.backends.format import Format, Option
+from jax2tf.backends.common.format import Format, Option
 from jax2tf.backends.savedmodel import SAVED_MODEL, SERVING
 from jax2tf.backends.tfjs import TFJS
 from jax2tf.backends.tflite import TFLITE
 from jax2tf.errors import InputError, MissingDependencyError
-from jax2tf.passes.quantise.recipe import CALIBRATED, Recipe, precisions_in
+from jax2tf.quantise.recipe import CALIBRATED, Recipe, precisions_in
 
 FORMATS = {each.name: each for each in (SAVED_MODEL, SERVING, TFJS, TFLITE)}
 DEFAULT_FORMAT = SAVED_MODEL.name

@@ -113,7 +113,7 @@ def _add_model_arguments(command: argparse.ArgumentParser) -> None:
         "--input",
         metavar="NAME=SPEC",
         help="one for each input, such as 'image=float32[b,224,224,3]'; "
-        "a name, ?, None or -1 is a free dimension",
+        "a name, ?, None or -1 is a dynamic dimension",
         **repeated,
     )
     inputs("--constraint", metavar="TEXT", help="such as 't <= 512'", **repeated)
@@ -182,7 +182,7 @@ def _add_export_arguments(command: argparse.ArgumentParser) -> None:
         metavar="NAME=SIZES",
         action="append",
         default=[],
-        help="the sizes to which a free dimension is padded, such as b=1,8,32",
+        help="the sizes to which a dynamic dimension is padded, such as b=1,8,32",
     )
     add(
         "--pad-value",

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jax2tf.backends import DEFAULT_FORMAT, FORMATS, check_choices, remote
-from jax2tf.backends.destination import check_destination
-from jax2tf.backends.format import Option
+from jax2tf.backends import DEFAULT_FORMAT, FORMATS, check_choices
+from jax2tf.backends.common import remote
+from jax2tf.backends.common.destination import check_destination
+from jax2tf.backends.common.format import Option
 from jax2tf.cli import locate, wording
 from jax2tf.cli.arguments import UsageError, named_literals, named_ranges, named_texts
 from jax2tf.cli.console import Console
@@ -21,7 +22,7 @@ from jax2tf.loading.checkpoints import Checkpoint, located
 from jax2tf.loading.files import UnnamedArrays
 from jax2tf.loading.models import load_model
 from jax2tf.loading.request import Model, Request
-from jax2tf.passes.quantise.recipe import FULL, Recipe
+from jax2tf.quantise.recipe import FULL, Recipe
 
 Example = dict[str, np.ndarray]
 

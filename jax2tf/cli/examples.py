@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from jax2tf.backends import remote
+from jax2tf.backends.common import remote
 from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading.checkpoints import Note, located, read_checkpoint

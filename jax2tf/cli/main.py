@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 
-from jax2tf.backends import interrupts
+from jax2tf.backends.common import interrupts
 from jax2tf.cli import failures, wording
 from jax2tf.cli.arguments import UsageError, build_parser
 from jax2tf.cli.console import Console, Terminated, open_console

@@ -29,8 +29,8 @@ from jax2tf.decompose import (
     sorting,
     special,
     transcendental,
+    uint32_halves,
     windows,
-    words,
 )
 from jax2tf.decompose.linalg import cholesky, eig, householder, jacobi, lu, schur, solves
 from jax2tf.frontend.trees import Tree
@@ -43,7 +43,7 @@ from jax2tf.ir.target import Target
 _MODULES = (
     *(bits, casts, collectives, transcendental, complex, convolution, dot, elementwise, fourier),
     *(gamma, generators, incomplete, indexing, integers, layers, ordering, random, reductions),
-    *(rounding, scatter, shapes, sorting, special, windows, words, pairs, domains),
+    *(rounding, scatter, shapes, sorting, special, windows, uint32_halves, pairs, domains),
     *(cholesky, eig, householder, jacobi, lu, schur, solves),
 )
 BUILT_IN = Table(*(module.DECOMPOSITIONS for module in _MODULES))

@@ -40,7 +40,7 @@ def _binary(name: str, a: Array, b: ArrayLike) -> Array:
     return kernel(name, a, b, shape=lax.broadcast_shapes(a.shape, b.shape), dtype=np.int32)
 
 
-small_product = functools.partial(_binary, "small_mul")
+small_matmul = functools.partial(_binary, "small_mul")
 _floor_div = functools.partial(_binary, "floor_div")
 
 
@@ -50,7 +50,7 @@ def look_up(table: np.ndarray, indices: Array) -> Array:
 
 def small_divmod(x: Array, divisor: Array | int) -> tuple[Array, Array]:
     quotient = _floor_div(x, divisor)
-    return quotient, x - small_product(quotient, divisor)
+    return quotient, x - small_matmul(quotient, divisor)
 
 
 def _halves(x: Array) -> tuple[Array, Array]:
@@ -66,13 +66,13 @@ def unsigned_halves(x: Array) -> tuple[Array, Array]:
 
 
 def from_halves(high: Array, low: Array) -> Array:
-    return small_product(choose(high < HALF // 2, high, high - HALF), HALF) + low
+    return small_matmul(choose(high < HALF // 2, high, high - HALF), HALF) + low
 
 
 def wrapping_multiply(a: Array, b: Array) -> Array:
     """`a * b` modulo 2^32."""
     high, low = _halves(b + HALF // 2)
-    return small_product(a, low - HALF // 2) + small_product(small_product(a, high), HALF)
+    return small_matmul(a, low - HALF // 2) + small_matmul(small_matmul(a, high), HALF)
 
 
 def exact_divide(a: Array, b: Array) -> Array:
@@ -82,9 +82,9 @@ def exact_divide(a: Array, b: Array) -> Array:
     huge = negative_divisor < -(2**30)
     divisor = choose(huge, 1, 0 - negative_divisor)
     quotient = _floor_div(dividend, divisor)
-    quotient = quotient + _floor_div(dividend - small_product(quotient, divisor), divisor)
+    quotient = quotient + _floor_div(dividend - small_matmul(quotient, divisor), divisor)
     # The second estimate is within one of the floor; the ceiling is wanted.
-    rest = dividend - small_product(quotient, divisor)
+    rest = dividend - small_matmul(quotient, divisor)
     quotient = quotient + (rest > 0).astype(np.int32) + (rest > divisor).astype(np.int32)
     quotient = quotient - (rest <= negative_divisor).astype(np.int32)
     quotient = choose(huge, 0 - (dividend <= negative_divisor).astype(np.int32), quotient)
@@ -99,10 +99,10 @@ def _and_of_bytes() -> np.ndarray:
 
 def and_of_halves(a: Array, b: Array) -> Array:
     high, low = (
-        look_up(_and_of_bytes(), small_product(row, BYTE) + column)
+        look_up(_and_of_bytes(), small_matmul(row, BYTE) + column)
         for row, column in zip(small_divmod(a, BYTE), small_divmod(b, BYTE))
     )
-    return small_product(high, BYTE) + low
+    return small_matmul(high, BYTE) + low
 
 
 @_of_int32("and")
@@ -117,7 +117,7 @@ def bitwise_or(a: Array, b: Array) -> Array:
 
 @_of_int32("xor")
 def bitwise_xor(a: Array, b: Array) -> Array:
-    return a + b - small_product(bitwise_and(a, b), 2)
+    return a + b - small_matmul(bitwise_and(a, b), 2)
 
 
 @_of_int32("not")
@@ -133,14 +133,14 @@ def _power_of_two(exponent: Callable[[int], int], count: Array) -> Array:
 
 @_of_int32("shift_left")
 def shift_left(x: Array, count: Array) -> Array:
-    return small_product(x, _power_of_two(lambda n: n, count))
+    return small_matmul(x, _power_of_two(lambda n: n, count))
 
 
 @_of_int32("shift_right_arithmetic")
 def shift_right_arithmetic(x: Array, count: Array) -> Array:
     high, low = _halves(x)
     high = _floor_div(high, _power_of_two(lambda n: max(n - 16, 0), count))
-    high = small_product(high, _power_of_two(lambda n: max(16 - n, 0), count))
+    high = small_matmul(high, _power_of_two(lambda n: max(16 - n, 0), count))
     return high + _floor_div(low, _power_of_two(lambda n: min(n, 16), count))
 
 
@@ -180,7 +180,7 @@ def _binades() -> np.ndarray:
 def float_from_halves(high: Array, low: Array) -> Array:
     sign, high = small_divmod(high, HALF // 2)
     field, upper_fraction = small_divmod(high, _MANTISSA // HALF)
-    fraction = small_product(upper_fraction, HALF) + low
+    fraction = small_matmul(upper_fraction, HALF) + low
     mantissa = choose(field == 0, fraction, fraction + _MANTISSA).astype(np.float32)
     size = mantissa * (1 / _MANTISSA) * look_up(_binades(), field)
     return choose((field == 255) & (fraction != 0), math.nan, choose(sign > 0, -size, size))
@@ -192,7 +192,7 @@ def _bits_from_float(x: Array) -> Array:
     nearest = jnp.clip(lax.log(size) / math.log(2) + 127.5, 1.0, 254.0).astype(np.int32)
     field = choose((size < look_up(_binades(), nearest)) & (nearest > 1), nearest - 1, nearest)
     mantissa = (size / look_up(_binades(), field) * _MANTISSA).astype(np.int32)
-    bits = choose(jnp.isinf(x), _INFINITY_BITS, small_product(field - 1, _MANTISSA) + mantissa)
+    bits = choose(jnp.isinf(x), _INFINITY_BITS, small_matmul(field - 1, _MANTISSA) + mantissa)
     return choose(jnp.isnan(x), _NAN_BITS, choose(is_negative(x), bits + _MIN, bits))
 
 

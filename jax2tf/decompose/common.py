@@ -1,4 +1,4 @@
-"""Building blocks of decompositions. Unlike `lax`, they do not compare free dimensions."""
+"""Building blocks of decompositions. Unlike `lax`, they do not compare dynamic dimensions."""
 
 import math
 from collections.abc import Callable, Sequence

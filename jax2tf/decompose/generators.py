@@ -159,7 +159,7 @@ def _paired_axis(shape: Shape) -> int:
             return axis
         if not isinstance(size, int):
             raise NotImplementedError(
-                "the order of RNG_THREE_FRY's bits depends on whether a free dimension is even; "
+                "the order of RNG_THREE_FRY's bits depends on whether a dynamic dimension is even; "
                 "draw a flat array and reshape it, or use RNG_PHILOX"
             )
     return shape.index(max(shape))

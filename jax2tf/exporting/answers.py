@@ -9,7 +9,7 @@ from jax2tf.exporting import python_paths
 from jax2tf.exporting.oracle import NO_LIMIT, Answer, FailedCheck, Oracle
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.made_up import sizes_text
+from jax2tf.frontend.random_inputs import sizes_text
 
 # Turns of while loops: at first, and at most. The limit grows while runs stay within the seconds.
 _FIRST_LIMIT, _LAST_LIMIT, _GROWTH, _PATIENCE = 2**10, 2**22, 8, 2.0

@@ -7,14 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal
 
-from jax2tf.backends import (
-    FORMATS,
-    destination,
-    interrupts,
-    quantization_choices,
-    remote,
-)
-from jax2tf.backends.interface import Settings
+from jax2tf.backends import FORMATS, quantization_choices
+from jax2tf.backends.common import destination, interrupts, remote
+from jax2tf.backends.common.interface import Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
 from jax2tf.exporting import html, memory, samples, weights
 from jax2tf.exporting.job import Job
@@ -35,7 +30,7 @@ from jax2tf.frontend.state import State
 from jax2tf.frontend.tracing import trace_all
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading.signatures import as_functions
-from jax2tf.passes.quantise.recipe import Recipe, as_recipe, check_names
+from jax2tf.quantise.recipe import Recipe, as_recipe, check_names
 
 
 def export(
@@ -84,7 +79,7 @@ def export(
         candidates on this machine and keeps the fastest.
       trainable: Keep the weights as named variables, with JAX's gradient.
       overwrite: Replace an earlier export at `path`.
-      constraints: Facts about the free dimensions, such as "t <= 512".
+      constraints: Facts about the dynamic dimensions, such as "t <= 512".
       examples: Dicts of real inputs, on which the export is verified, timed and calibrated.
       ranges: By input, the lowest and the highest value that it takes, as in {"ids": (1, 999)}.
         Verification makes up no input outside them.
@@ -106,7 +101,7 @@ def export(
       explicit_state: Make the state pairs of inputs and outputs. By default the export holds it,
         and a signature "reset" restores it.
       delegate: "gpu" keeps to the ops of a phone's GPU delegate, and reports those that cannot.
-      buckets: By free dimension, the sizes to which inputs are padded, as in {"b": [1, 8, 32]}.
+      buckets: By dynamic dimension, the sizes to which inputs are padded, as in {"b": [1, 8, 32]}.
       pad_values: By input, what it is padded with. A batch needs none.
       save_options: TensorFlow's `SaveOptions`.
       html_report: A file to which the report is written as a page, with a plot of error by layer.

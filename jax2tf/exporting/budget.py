@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Sample
+from jax2tf.backends.common.interface import Sample
 from jax2tf.exporting import verification
 from jax2tf.frontend.inputs import Feeds
 

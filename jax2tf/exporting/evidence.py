@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jax2tf.backends.interface import Samples
+from jax2tf.backends.common.interface import Samples
 
 
 def saved(calls: Samples) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Backend, Runtime, Sample
+from jax2tf.backends.common.interface import Backend, Runtime, Sample
 from jax2tf.errors import ExportError, VerificationError, summary
 from jax2tf.exporting.oracle import Oracle
 from jax2tf.exporting.time_limits import TimedOut

@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from jax2tf.backends import destination, remote, scratch
+from jax2tf.backends.common import destination, remote, scratch
 from jax2tf.errors import ExportError, InputError
 from jax2tf.exporting.report import Report, size_text
 

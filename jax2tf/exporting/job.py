@@ -8,9 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jax2tf import dims
-from jax2tf.backends import Format, destination
-from jax2tf.backends.interface import Backend, QuantisingBackend, Samples, Written, samples_of
-from jax2tf.exporting import doubts, memory, time_limits, verification
+from jax2tf.backends import Format
+from jax2tf.backends.common import destination
+from jax2tf.backends.common.interface import (
+    Backend,
+    QuantisingBackend,
+    Samples,
+    Written,
+    samples_of,
+)
+from jax2tf.exporting import memory, sample_warnings, time_limits, verification
 from jax2tf.exporting.quantised import Quantising
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.samples import Script, with_state
@@ -19,7 +26,7 @@ from jax2tf.exporting.verifier import Verifier, labels
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import output_name
-from jax2tf.passes.quantise.recipe import Recipe
+from jax2tf.quantise.recipe import Recipe
 
 _WORTH_A_COLLECTION = 2**24
 
@@ -50,7 +57,9 @@ class Job:
                 report.tolerance, report.verification = _loosest(limits), verifier.summary()
                 report.max_error, report.max_abs_error = verifier.worst()
         found = [
-            x for e in self.entries for x in doubts.about(backend, e, samples_of(e, self.cases))
+            x
+            for e in self.entries
+            for x in sample_warnings.about(backend, e, samples_of(e, self.cases))
         ]
         if verifier:
             found += self.script.warnings + verifier.warnings

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Sample, Samples, in_sequence
+from jax2tf.backends.common.interface import Sample, Samples, in_sequence
 from jax2tf.exporting import verification
 from jax2tf.exporting.answers import turns_allowed
 from jax2tf.exporting.oracle import FailedCheck, Oracle, moved

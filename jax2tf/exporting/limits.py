@@ -21,7 +21,7 @@ def _at(shape: Shape, sizes: Mapping[str, int]) -> list[int]:
 
 
 def largest_array(entry: Entry, sizes: Mapping[str, int]) -> int:
-    """In elements, among those whose size depends on a free dimension."""
+    """In elements, among those whose size depends on a dynamic dimension."""
     inner = (var.aval for equation in compat.equations(entry.jaxpr) for var in equation.outvars)
     shapes = [*entry.input_shapes, *(getattr(aval, "shape", ()) for aval in inner)]
     return max(math.prod(_at(shape, sizes)) for shape in shapes if not dims.is_static(*shape))

@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 
 from jax2tf.backends import DEFAULT_FORMAT, FORMATS, Format, check_choices, format_named
-from jax2tf.backends.format import Option
-from jax2tf.backends.interface import Settings
+from jax2tf.backends.common.format import Option
+from jax2tf.backends.common.interface import Settings
 from jax2tf.errors import InputError, listing
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE, Signature
 from jax2tf.frontend.state import State

@@ -106,7 +106,7 @@ class Oracle:
         entry = self._entry
         # Python code can take another path for a real size than for a free one, which only a trace
         # at that size shows. And an accelerator multiplies exactly only if asked while tracing.
-        if not entry.free_dims and jax.default_backend() == "cpu":
+        if not entry.dynamic_dims and jax.default_backend() == "cpu":
             return entry.jaxpr
         specs = [[*feeds.values()], entry.parameters.arrays]
         jaxpr, (results, _) = trace_flat(entry.call, specs)

@@ -11,19 +11,19 @@ from jax2tf import dims, dtypes
 from jax2tf.exporting.landmarks import Landmarks, landmarks
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.made_up import Assignment, random_feeds
-from jax2tf.frontend.ranges import Range, range_of
+from jax2tf.frontend.random_inputs import Assignment, random_feeds
+from jax2tf.frontend.ranges import InputRange, range_of
 
 # A size and a sign for floats, where 0 is either sign; and the range of integers that goes with it.
 _MAGNITUDES = [
-    (30, 0, Range(0, 100)),
+    (30, 0, InputRange(0, 100)),
     (1e-3, 0, None),
     (1e3, 0, None),
-    (100, 1, Range(1, 20)),
-    (1e-6, 0, Range(-100, 100)),
+    (100, 1, InputRange(1, 20)),
+    (1e-6, 0, InputRange(-100, 100)),
     (100, -1, None),
     (1e5, 1, None),
-    (1e-3, 1, Range(0, 30_000)),
+    (1e-3, 1, InputRange(0, 30_000)),
     (1e5, 0, None),
     (4, 0, None),
 ]
@@ -52,11 +52,11 @@ class _Input:
         self.shape = tuple(dims.evaluate(dim, sizes) for dim in shape)
         self.size, self._rng = int(np.prod(self.shape)), rng
         self._whole, self._is_key = not dtypes.is_inexact(self.dtype), self.dtype == dtypes.UINT32
-        self._range = entry.ranges.get(name, Range())
+        self._range = entry.ranges.get(name, InputRange())
         lengths = [dims.evaluate(length, sizes) for length in found.tables]
         self._is_index = self._whole and bool(lengths)
         if name not in entry.ranges and self._is_index:
-            self._range = Range(0, max(min(lengths) - 1, 0))
+            self._range = InputRange(0, max(min(lengths) - 1, 0))
         elif name not in entry.ranges and self._whole and self.dtype.itemsize < 4:
             self._range = range_of(self.dtype)
         points = np.array([*found.points, *self._range])
@@ -110,7 +110,7 @@ class _Input:
             return np.full(self.shape, 1 - turn % 2)
         return self._between(np.array(turn * max(count // _MOST_INTERVALS, 1) % count))
 
-    def of_size(self, size: float, sign: int, whole: Range | None) -> np.ndarray | None:
+    def of_size(self, size: float, sign: int, whole: InputRange | None) -> np.ndarray | None:
         if self._whole and self._range.is_finite:
             return self._range.uniform(self._rng, self.shape, True) if whole else None
         if self._whole:

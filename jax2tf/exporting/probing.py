@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from jax2tf import dims
-from jax2tf.backends.interface import Sample, Samples
+from jax2tf.backends.common.interface import Sample, Samples
 from jax2tf.errors import InputError
-from jax2tf.exporting import doubts, limits, python_paths, verification
+from jax2tf.exporting import limits, python_paths, sample_warnings, verification
 from jax2tf.exporting.answers import Answers, Endless
 from jax2tf.exporting.oracle import Answer, FailedCheck
 from jax2tf.exporting.probes import Draw, Probes
@@ -22,7 +22,7 @@ from jax2tf.frontend import edge_sizes
 from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.made_up import Assignment, random_feeds, sizes_text
+from jax2tf.frontend.random_inputs import Assignment, random_feeds, sizes_text
 from jax2tf.frontend.state import output_name
 
 # In bytes. A larger state is compared only where a sequence ends, since each sample would hold it.
@@ -94,7 +94,7 @@ class Probing:
 
     def of_sizes(self, samples: Samples) -> Iterator[Probe]:
         entry = self._entry
-        if not entry.free_dims:
+        if not entry.dynamic_dims:
             return
         tried = [entry.sizes_of(sample.feeds) for sample in samples]
 
@@ -141,7 +141,7 @@ class Probing:
             for feeds in map(self._buckets.without_padding, inputs):
                 answer = self._answers.to_probe(feeds | state, self._weights)
                 sample = as_sample(entry, label, feeds, answer)._replace(fresh=not calls)
-                if doubts.saw_no_number([sample]):
+                if sample_warnings.saw_no_number([sample]):
                     break
                 calls.append(sample)
                 state = {name: answer.outputs[output_name(name)] for name in state}

@@ -8,7 +8,7 @@ from jax2tf.frontend import compat
 from jax2tf.frontend.edge_sizes import holding
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.importer import trace_flat
-from jax2tf.frontend.made_up import Assignment, sizes_text
+from jax2tf.frontend.random_inputs import Assignment, sizes_text
 
 
 def explanation(entry: Entry, sizes: Assignment) -> str | None:
@@ -18,7 +18,7 @@ def explanation(entry: Entry, sizes: Assignment) -> str | None:
     asked = " and ".join(f"{x.left} with {x.right} at {x.source}" for x in found[:3])
     name = dims.variables([found[0].left, found[0].right])[0]
     return (
-        f"The model's Python code compares {asked}. A free dimension counts as unequal, so the "
+        f"The model's Python code compares {asked}. A dynamic dimension counts as unequal, so the "
         "graph holds only that path, and Python takes another one at this size. Branch with "
         f"jnp.where or lax.cond on jnp.asarray({name}), give {name} a fixed size in each "
         "signature, or add a constraint that rules this size out, such as "

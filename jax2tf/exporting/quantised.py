@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import (
+from jax2tf.backends.common.child_process import TimeLimit
+from jax2tf.backends.common.interface import (
     QuantisingBackend,
     Runtime,
     Sample,
@@ -15,7 +16,6 @@ from jax2tf.backends.interface import (
     Written,
     in_sequence,
 )
-from jax2tf.backends.tether import TimeLimit
 from jax2tf.errors import InputError, VerificationError
 from jax2tf.exporting import memory, time_limits, verification
 from jax2tf.exporting.budget import Tally
@@ -23,12 +23,12 @@ from jax2tf.exporting.samples import leading_to
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.ir.graph import Value
-from jax2tf.passes import evaluate
-from jax2tf.passes.quantise.plan import Levels, Part, Plan
-from jax2tf.passes.quantise.precision import Precision
-from jax2tf.passes.quantise.recipe import BITS, FULL, Recipe, usual_budget
-from jax2tf.passes.quantise.rounding import Grid
-from jax2tf.passes.quantise.search import Outcome, Result, search
+from jax2tf.quantise import evaluate
+from jax2tf.quantise.plan import Levels, Part, Plan
+from jax2tf.quantise.precision import Precision
+from jax2tf.quantise.recipe import BITS, FULL, Recipe, usual_budget
+from jax2tf.quantise.rounding import Grid
+from jax2tf.quantise.search import Outcome, Result, search
 
 _EXAMPLES_IN_A_QUICK_TRIAL = 12
 _MOST_BLAMED, _PROGRESS_LINES = 5, 4

@@ -8,8 +8,15 @@ import jax
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Backend, Sample, Samples, Settings, in_sequence, samples_of
-from jax2tf.backends.tether import TimeLimit
+from jax2tf.backends.common.child_process import TimeLimit
+from jax2tf.backends.common.interface import (
+    Backend,
+    Sample,
+    Samples,
+    Settings,
+    in_sequence,
+    samples_of,
+)
 from jax2tf.errors import InputError
 from jax2tf.exporting import limits, memory, time_limits
 from jax2tf.exporting.answers import Answers, Endless
@@ -19,7 +26,7 @@ from jax2tf.exporting.probing import Probe, Probing, as_sample
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.made_up import Assignment, random_feeds, sizes_text, two_sizes
+from jax2tf.frontend.random_inputs import Assignment, random_feeds, sizes_text, two_sizes
 from jax2tf.frontend.sizes import constraints_hold
 from jax2tf.frontend.state import output_name
 from jax2tf.frontend.values import check_range
@@ -83,7 +90,7 @@ class Script:
             given = [entry.sizes_of(feeds) for _, feeds in self._examples[entry]]
             if not self._sizes[entry] and not given:
                 raise InputError(
-                    "found no sizes of the free dimensions that meet the constraints; check them, "
+                    "found no sizes of the dynamic dimensions that meet the constraints; check them, "
                     "or give example inputs that do"
                 )
             for sizes in {str(sizes): sizes for sizes in given + self._sizes[entry]}.values():
@@ -210,10 +217,10 @@ class Script:
 
 
 def _sizes_to_try(entry: Entry, settings: Settings) -> list[Assignment]:
-    if not (choices := two_sizes(entry)) or not entry.free_dims:
+    if not (choices := two_sizes(entry)) or not entry.dynamic_dims:
         return choices
     padded = [choices[0] | sizes for sizes in settings.buckets.needing_padding(entry)]
-    constraints = compat.constraints_of(entry.free_dims[0])
+    constraints = compat.constraints_of(entry.dynamic_dims[0])
     return choices + [sizes for sizes in padded if constraints_hold(constraints, sizes)]
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jax2tf.backends import tether
-from jax2tf.backends.interface import Backend, Runtime
-from jax2tf.backends.tether import TimeLimit
+from jax2tf.backends.common import child_process
+from jax2tf.backends.common.child_process import TimeLimit
+from jax2tf.backends.common.interface import Backend, Runtime
 from jax2tf.errors import ExportError
 from jax2tf.exporting.answers import Answers, turns_allowed
 from jax2tf.frontend.entry import Entry
@@ -34,9 +34,9 @@ def runtimes(backend: Backend, path: Path, limit: TimeLimit) -> Iterator[Mapping
     def in_time(function: Callable[..., Any], where: str) -> Callable[..., Any]:
         def call(entry: Entry, *args: object) -> Any:
             try:
-                with tether.limited(limit):
+                with child_process.limited(limit):
                     return function(entry, *args)
-            except tether.OutOfTime as error:
+            except child_process.OutOfTime as error:
                 raise TimedOut(
                     f"{where} gave no answer for {entry.name} in {error.seconds:,.4g} s, where JAX "
                     "gave one. If the model is only slow there, allow more, as with "

@@ -11,7 +11,7 @@ from jax.extend.core import Literal, Var
 from jax.typing import ArrayLike
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Sample, Samples
+from jax2tf.backends.common.interface import Sample, Samples
 from jax2tf.errors import Jax2TfError, VerificationError
 from jax2tf.exporting.oracle import Oracle
 from jax2tf.frontend import compat
@@ -206,8 +206,10 @@ def first_divergence(
                     return f"The first equation that diverges is {name} at {source}.{hint}"
     except Jax2TfError as error:
         return f"The equations could not be compared one by one: {error}"
-    in_python = ", or to Python code that takes another path for a free size than for a number"
+    in_python = (
+        ", or to Python code that takes another path for a dynamic dimension than for a number"
+    )
     return (
         "No equation diverges when each is run unfused at fixed sizes, which points to rounding "
-        f"in a fused kernel{in_python * bool(sample.entry.free_dims)}."
+        f"in a fused kernel{in_python * bool(sample.entry.dynamic_dims)}."
     )

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from jax2tf.backends.interface import Backend, Runtime, Sample, Samples, in_sequence
+from jax2tf.backends.common.interface import Backend, Runtime, Sample, Samples, in_sequence
 from jax2tf.errors import ExportError, VerificationError
 from jax2tf.exporting import (
-    doubts,
     evidence,
     gradients,
     probing,
     python_paths,
+    sample_warnings,
     time_limits,
     verification,
 )
@@ -25,7 +25,7 @@ from jax2tf.exporting.verification import Error
 from jax2tf.frontend import edge_sizes
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.made_up import sizes_text
+from jax2tf.frontend.random_inputs import sizes_text
 
 _MOST_EXAMPLES_NAMED = 3
 # From the calls up to a sample, an output's name, its tolerance and a runtime's name.
@@ -144,7 +144,7 @@ class Verifier:
                 f"{entry.name} fails on {where} with {sizes_text(sizes)}, which leaves an array "
                 "inside it empty"
             )
-        elif doubts.holds_nan(calls[-1]) or self._judge_of_probes.is_fragile(probe):
+        elif sample_warnings.holds_nan(calls[-1]) or self._judge_of_probes.is_fragile(probe):
             self._errors[id(calls[-1])] = None
         else:
             self._could_not_run(error, calls)
@@ -219,7 +219,7 @@ class Verifier:
                     f"JAX's own answers for {entry.name} change with a rounding error on every "
                     "made-up input; give examples of real inputs, or their `ranges`"
                 )
-            if doubts.saw_no_number(own):
+            if sample_warnings.saw_no_number(own):
                 return (
                     f"JAX's answers for {entry.name} hold no finite number; give examples of real "
                     "inputs"

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jax2tf import dims, dtypes
-from jax2tf.backends.interface import Samples, samples_of
+from jax2tf.backends.common.interface import Samples, samples_of
 from jax2tf.errors import InputError, listing
 from jax2tf.frontend import values
 from jax2tf.frontend.entry import Entry

@@ -27,7 +27,9 @@ class Buckets:
         sizes = {} if sizes is None else sizes
         pad_values = {} if pad_values is None else pad_values
         if not isinstance(sizes, Mapping) or not all(map(_are_sizes, sizes.values())):
-            raise InputError('buckets gives free dimensions their sizes, as in {"b": [1, 8, 32]}')
+            raise InputError(
+                'buckets gives dynamic dimensions their sizes, as in {"b": [1, 8, 32]}'
+            )
         is_number = (Number, np.bool_)
         if not isinstance(pad_values, Mapping) or not all(
             isinstance(value, is_number) for value in pad_values.values()
@@ -43,7 +45,9 @@ class Buckets:
 
     def of(self, entry: Entry) -> dict[str, list[int]]:
         return {
-            name: self.sizes[name] for name in dims.variables(entry.free_dims) if name in self.sizes
+            name: self.sizes[name]
+            for name in dims.variables(entry.dynamic_dims)
+            if name in self.sizes
         }
 
     def repeats_rows(self, entry: Entry, dimension: str) -> bool:
@@ -51,10 +55,10 @@ class Buckets:
         return any(name not in self.pad_values for name, _ in _places(entry, dimension))
 
     def check(self, entries: Sequence[Entry]) -> None:
-        free = {name for entry in entries for name in dims.variables(entry.free_dims)}
+        free = {name for entry in entries for name in dims.variables(entry.dynamic_dims)}
         if unknown := sorted(set(self.sizes) - free):
             raise InputError(
-                f"buckets names {unknown}, and the free dimensions are {sorted(free) or 'none'}"
+                f"buckets names {unknown}, and the dynamic dimensions are {sorted(free) or 'none'}"
             )
         inputs = {name for entry in entries for name in entry.inputs}
         if unknown := sorted(set(self.pad_values) - inputs):
@@ -87,7 +91,7 @@ class Buckets:
                         f"ignores: pad_values={{'{lacking[0]}': 0}}"
                     )
         for sizes in self.combinations(entry):
-            if not constraints_hold(compat.constraints_of(entry.free_dims[0]), sizes):
+            if not constraints_hold(compat.constraints_of(entry.dynamic_dims[0]), sizes):
                 raise InputError(
                     f"the bucket {sizes} breaks a constraint; list sizes that meet them"
                 )

@@ -201,7 +201,7 @@ def exported_shardings(exported: jax.export.Exported) -> tuple[_Shardings, _Shar
 
 
 def constraints_of(dim: Dim) -> list[str]:
-    """The constraints in a free dimension's scope, in JAX's own spelling."""
+    """The constraints in a dynamic dimension's scope, in JAX's own spelling."""
     relations = {"GEQ": ">=", "EQ": "=="}
     return [f"{c.e1} {relations[c.cmp.name]} {c.e2}" for c in dim.scope._explicit_constraints]
 

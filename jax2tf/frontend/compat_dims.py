@@ -1,4 +1,4 @@
-"""Recording where Python code compares a free dimension.
+"""Recording where Python code compares a dynamic dimension.
 
 JAX answers `t == 1` with False for a free `t`, so the trace holds one path of two.
 """

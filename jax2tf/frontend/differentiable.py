@@ -1,4 +1,4 @@
-"""Equations that JAX cannot differentiate with free dimensions, in forms that it can."""
+"""Equations that JAX cannot differentiate with dynamic dimensions, in forms that it can."""
 
 import functools
 from collections.abc import Callable

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax2tf import dims
 from jax2tf.errors import InputError, InputTypeError, Jax2TfError, summary
-from jax2tf.frontend import misfit, mutation, untraceable
+from jax2tf.frontend import mutation, shape_errors, untraceable
 from jax2tf.frontend.binding import takes_keywords
 from jax2tf.frontend.compat_dims import recording_comparisons
 from jax2tf.frontend.importer import import_jaxpr, physical, trace_flat
@@ -30,7 +30,7 @@ from jax2tf.frontend.trees import (
     with_field_names,
     written_order,
 )
-from jax2tf.ir.builder import Builder, Result
+from jax2tf.ir.builder import Builder, TensorType
 from jax2tf.ir.graph import Graph, Origin, prune
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -72,13 +72,15 @@ class Entry:
         self._by_name = takes_keywords(signature.fn, own.trees.arguments, state.given is not None)
         check_distinct([*own.types, *state.initial], "inputs and parts of the state")
         kept = {name: (x.shape, x.dtype) for name, x in state.initial.items()}
-        self.inputs: dict[str, Result] = own.types | kept
+        self.inputs: dict[str, TensorType] = own.types | kept
         # NumPy makes 64-bit arrays unasked, so only a spec can ask for more than JAX computes in.
         self.declared_dtypes = {name: dtype for name, (_, dtype) in self.inputs.items()}
         self.declared_dtypes |= {n: x.dtype for n, x in own.specs.items() if x.example is None}
         self.given_arrays = {n: x.example for n, x in own.specs.items() if x.example is not None}
         self.input_shapes = [shape for shape, _ in self.inputs.values()]
-        self.free_dims = [n for shape in self.input_shapes for n in shape if not dims.is_static(n)]
+        self.dynamic_dims = [
+            n for shape in self.input_shapes for n in shape if not dims.is_static(n)
+        ]
         self.changed: list[int] = []
         order: list[int] = []
 
@@ -90,7 +92,7 @@ class Entry:
 
         abstract = [jax.ShapeDtypeStruct(*result) for result in self.inputs.values()]
         try:
-            with recording_comparisons(self.free_dims) as comparisons:
+            with recording_comparisons(self.dynamic_dims) as comparisons:
                 self.jaxpr, (results, *_) = trace_flat(traced, [abstract, parameters.arrays])
         except Exception as error:
             if explained := self._explained(error):
@@ -164,11 +166,11 @@ class Entry:
 
         if refusal := untraceable.explained(error, self.own_inputs.abstract(), fits):
             return refusal
-        cause = misfit.blame(self.own_inputs.abstract(), misfit.sizes_in(error), fits)
+        cause = shape_errors.blame(self.own_inputs.abstract(), shape_errors.sizes_in(error), fits)
         return InputTypeError(f"{cause}. As it is: {summary(error)}") if cause else None
 
     def sizes_of(self, feeds: Feeds) -> dict[str, int]:
-        """The free dimensions, from arrays that are checked against the specs."""
+        """The dynamic dimensions, from arrays that are checked against the specs."""
         inputs = self.own_inputs.types.items()
         sizes = Sizes(a for n, (shape, _) in inputs for a in axes_of(n, shape, feeds[n].shape))
         sizes.check()

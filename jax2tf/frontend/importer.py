@@ -18,7 +18,7 @@ from jax2tf.frontend.compat_random import PRNGImpl
 from jax2tf.frontend.kernel import kernel_p
 from jax2tf.frontend.source import Source
 from jax2tf.frontend.trees import Tree
-from jax2tf.ir.builder import Builder, Result, types_of
+from jax2tf.ir.builder import Builder, TensorType, types_of
 from jax2tf.ir.graph import Graph, Value, prune
 
 # Primitives that only call a jaxpr, with the parameters that may hold it.
@@ -38,7 +38,7 @@ DEEPEST_CONTROL_FLOW = 48
 _KEY_CASTS = {"random_wrap", "random_unwrap", "random_clone"}
 
 
-def physical(aval: Any) -> Result:
+def physical(aval: Any) -> TensorType:
     """The shape and dtype of the tensor that holds an array of this type."""
     if not hasattr(aval, "dtype"):
         return (), dtypes.BOOL  # A token, which carries no data.

@@ -18,7 +18,7 @@ from jax2tf.frontend.trees import (
     path_name,
     written_order,
 )
-from jax2tf.ir.builder import Result
+from jax2tf.ir.builder import TensorType
 
 Feeds = dict[str, np.ndarray]
 
@@ -64,7 +64,7 @@ class Inputs:
         keys = {name: jax.ShapeDtypeStruct(*physical(leaves[name])) for name in self.key_impls}
         self.specs = parse_inputs(leaves | keys, constraints)
         # Without x64, JAX computes in 32 bits whatever it is given.
-        self.types: dict[str, Result] = {
+        self.types: dict[str, TensorType] = {
             name: (spec.shape, np.dtype(jax.dtypes.canonicalize_dtype(spec.dtype)))
             for name, spec in self.specs.items()
         }

@@ -10,12 +10,12 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.errors import InputError
-from jax2tf.ir.builder import Result
+from jax2tf.ir.builder import TensorType
 
 _EXAMPLE = "as in ranges={'ids': (1, 999)}"
 
 
-class Range(NamedTuple):
+class InputRange(NamedTuple):
     """Both ends are included, and may be infinite."""
 
     low: float = -math.inf
@@ -38,17 +38,17 @@ class Range(NamedTuple):
         return np.where((values >= self.low) & (values <= self.high), values, others)
 
 
-def range_of(dtype: np.dtype) -> Range:
+def range_of(dtype: np.dtype) -> InputRange:
     if dtype == dtypes.BOOL:
-        return Range(0, 1)
+        return InputRange(0, 1)
     if dtypes.is_inexact(dtype):
-        return Range(-(largest := float(ml_dtypes.finfo(dtype).max)), largest)
+        return InputRange(-(largest := float(ml_dtypes.finfo(dtype).max)), largest)
     limits = ml_dtypes.iinfo(dtype)
     # Beyond this, the float64 in which values are drawn would round out of the type.
-    return Range(max(limits.min, -(2**53)), min(limits.max, 2**53))
+    return InputRange(max(limits.min, -(2**53)), min(limits.max, 2**53))
 
 
-def parse_ranges(given: object, types: Mapping[str, Result]) -> dict[str, Range]:
+def parse_ranges(given: object, types: Mapping[str, TensorType]) -> dict[str, InputRange]:
     if not isinstance(given, Mapping):
         raise InputError(f"`ranges` gives inputs their lowest and highest value, {_EXAMPLE}")
     if unknown := [name for name in given if name not in types]:
@@ -56,7 +56,7 @@ def parse_ranges(given: object, types: Mapping[str, Result]) -> dict[str, Range]
     return {name: _parse(name, ends, types[name][1]) for name, ends in given.items()}
 
 
-def _parse(name: str, ends: object, dtype: np.dtype) -> Range:
+def _parse(name: str, ends: object, dtype: np.dtype) -> InputRange:
     is_listed = isinstance(ends, tuple | list) or getattr(ends, "ndim", 0) == 1
     pair = [x.item() if getattr(x, "ndim", 1) == 0 else x for x in ends] if is_listed else []  # type: ignore[attr-defined]
     if len(pair) != 2 or not all(isinstance(x, Real) for x in pair) or not pair[0] <= pair[1]:
@@ -70,4 +70,4 @@ def _parse(name: str, ends: object, dtype: np.dtype) -> Range:
     if max(low, limits.low) > min(high, limits.high):
         raise InputError(f"the range {tuple(pair)} of {name} holds no {dtype}; widen it")
     ends = (np.clip(x, *limits) if math.isfinite(x) else x for x in (low, high))
-    return Range(*map(float, ends))
+    return InputRange(*map(float, ends))

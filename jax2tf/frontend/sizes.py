@@ -1,4 +1,4 @@
-"""Reading the free dimensions off the inputs, and checking the inputs against their specs."""
+"""Reading the dynamic dimensions off the inputs, and checking the inputs against their specs."""
 
 import operator
 import re
@@ -50,7 +50,7 @@ class Condition(NamedTuple):
 
 
 class Sizes:
-    """The value of each free dimension: an int where the inputs' shapes say, else a scalar."""
+    """The value of each dynamic dimension: an int where the inputs' shapes say, else a scalar."""
 
     def __init__(self, axes: Iterable[Axis], functions: dims.Functions = dims.ON_INTS) -> None:
         self.values: dict[str, Any] = {}
@@ -62,7 +62,7 @@ class Sizes:
             pass
         if unknown := set(dims.variables(axis.spec for axis in ordered)) - set(self.values):
             raise InputError(
-                f"the free dimensions {sorted(unknown)} cannot be worked out from the input "
+                f"the dynamic dimensions {sorted(unknown)} cannot be worked out from the input "
                 "shapes; each has to appear in some dimension as 'k*name + c', beside known names"
             )
 

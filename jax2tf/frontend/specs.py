@@ -69,7 +69,7 @@ _PARSE_ERRORS = (
 
 @dataclasses.dataclass(frozen=True)
 class InputSpec:
-    """One input of a model. Free dimensions are JAX's symbolic ones."""
+    """One input of a model. Dynamic dimensions are JAX's symbolic ones."""
 
     shape: Shape
     dtype: np.dtype
@@ -92,7 +92,7 @@ class _Draft(NamedTuple):
 def parse_inputs(
     inputs: Mapping[str, Tree], constraints: Sequence[str] = ()
 ) -> dict[str, InputSpec]:
-    """Reads named inputs into specs whose free dimensions all share one symbolic scope.
+    """Reads named inputs into specs whose dynamic dimensions all share one symbolic scope.
 
     Unnamed dimensions on the same axis of different inputs are one variable, until
     `unnamed.separated` finds that the model does not need that.
@@ -222,7 +222,7 @@ def _draft(value: Any) -> _Draft:
     if hasattr(shape, "as_list"):
         shape = None if shape.rank is None else shape.as_list()
     if shape is None:
-        raise InputError("its rank is unknown; give a shape, with None for each free dimension")
+        raise InputError("its rank is unknown; give a shape, with None for each dynamic dimension")
     return _Draft([None if isinstance(d, int) and d == -1 else d for d in shape], dtype)
 
 
@@ -299,7 +299,7 @@ def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Dim:
         raise unreadable
     if not export.is_symbolic_dim(size) and not 0 <= size <= _MAX_SIZE:
         raise InputError(
-            f"input '{name}': {text} is not a possible size; write ? or a name for a free dimension"
+            f"input '{name}': {text} is not a possible size; write ? or a name for a dynamic dimension"
         )
     return size
 
@@ -316,5 +316,5 @@ def _check_constrained_names(
         if unknown := sorted(set(_NAME.findall(constraint)) - known - functions):
             raise InputError(
                 f"the constraint {constraint!r} names {', '.join(unknown)}, which no input's shape "
-                f"has; the free dimensions are: {', '.join(sorted(known - functions)) or 'none'}"
+                f"has; the dynamic dimensions are: {', '.join(sorted(known - functions)) or 'none'}"
             )

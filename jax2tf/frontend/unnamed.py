@@ -50,8 +50,8 @@ def _namings(entry: Entry) -> tuple[Naming, Naming]:
     if not shared or any(not dims.is_static(*specs[n].shape) for n in entry.own_inputs.key_impls):
         return shared, shared
     # A constraint speaks of one size.
-    constrained = re.findall(r"\w+", " ".join(compat.constraints_of(entry.free_dims[0])))
-    taken, apart = dims.variables(entry.free_dims), dict[tuple[str, int], str]()
+    constrained = re.findall(r"\w+", " ".join(compat.constraints_of(entry.dynamic_dims[0])))
+    taken, apart = dims.variables(entry.dynamic_dims), dict[tuple[str, int], str]()
     for place, name in shared.items():
         if name not in constrained and name in apart.values():
             name = f"{name}_{place[0]}"
@@ -62,7 +62,7 @@ def _namings(entry: Entry) -> tuple[Naming, Naming]:
 
 
 def _renamed(entry: Entry, naming: Naming) -> dict[str, InputSpec]:
-    scope = entry.free_dims[0].scope
+    scope = entry.dynamic_dims[0].scope
     named = {place: jax.export.symbolic_shape(x, scope=scope)[0] for place, x in naming.items()}
     return {
         name: dataclasses.replace(

@@ -20,7 +20,7 @@ from jax2tf.frontend.trees import Tree, plain_containers
 
 
 class PolyShape(tuple):
-    """A shape with free dimensions, spelled as a tuple: `PolyShape("b", 28, ...)`."""
+    """A shape with dynamic dimensions, spelled as a tuple: `PolyShape("b", 28, ...)`."""
 
     def __new__(cls, *dim_specs: int | str | EllipsisType) -> "PolyShape":
         for spec in dim_specs:
@@ -78,7 +78,7 @@ def as_tensor(value: Any, aval: ShapedArray) -> Tensor:
     return tf.constant(np.asarray(physical_array(value, aval)).astype(dtype, copy=False))
 
 
-def with_free_dims(specs: Tree, shapes: Tree, constraints: Sequence[str], label: str) -> Tree:
+def with_dynamic_dims(specs: Tree, shapes: Tree, constraints: Sequence[str], label: str) -> Tree:
     """JAX's specs for a tree of arguments, given a prefix tree of shapes as text."""
 
     def is_shape(node: object) -> bool:

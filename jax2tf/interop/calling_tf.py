@@ -55,7 +55,7 @@ def call_tf(
       has_side_effects: Whether a call has to run even if its results are not used.
       ordered: Whether calls have to run in the program's order.
       output_shape_dtype: The results, as a pytree of objects with `shape` and `dtype`. Needed
-        where TensorFlow cannot infer their shapes, as with free dimensions.
+        where TensorFlow cannot infer their shapes, as with dynamic dimensions.
       call_tf_graph: Makes no difference, since `convert` always restores the original ops.
     """
     if not callable(callable_tf):

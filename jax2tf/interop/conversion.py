@@ -17,7 +17,7 @@ from jax2tf.errors import InputError, InputTypeError, Jax2TfError
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import physical, trace_flat
 from jax2tf.frontend.trees import Tree, plain_containers
-from jax2tf.interop.arguments import as_tensor, spec_of, with_free_dims
+from jax2tf.interop.arguments import as_tensor, spec_of, with_dynamic_dims
 from jax2tf.interop.calling_tf import STAND_INS, StandIns, variables_in
 from jax2tf.interop.program import Mode, Program
 
@@ -41,8 +41,8 @@ def convert(
     Args:
       fun_jax: Takes and returns pytrees of arrays.
       polymorphic_shapes: For each positional argument, None or a shape such as "b, 28, 28" or
-        "b, ...", in which names are free dimensions. A pytree prefix of the arguments will do.
-      polymorphic_constraints: Facts about the free dimensions, such as "t >= 8".
+        "b, ...", in which names are dynamic dimensions. A pytree prefix of the arguments will do.
+      polymorphic_constraints: Facts about the dynamic dimensions, such as "t >= 8".
       with_gradient: Whether TensorFlow can differentiate the result. If not, trying raises.
       enable_xla: If False, the graph has ordinary TensorFlow ops only.
       native_serialization: If True, the whole function is one op that holds StableHLO. Giving
@@ -95,7 +95,7 @@ def _traced(function: Callable[..., Tree], specs: Tree, mode: Mode) -> _Conversi
             with STAND_INS(StandIns(variables, values)):
                 return function(*args, **kwargs)
 
-        stand_ins = with_free_dims(list(map(spec_of, variables)), None, (), "variables")
+        stand_ins = with_dynamic_dims(list(map(spec_of, variables)), None, (), "variables")
         jaxpr, results = trace_flat(with_stand_ins, (*specs, stand_ins))
     names = [
         ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
@@ -117,8 +117,8 @@ def convert_in_mode(
         if (context, known) not in by_arguments:
             args, kwargs = tree.unflatten(known)
             specs = (
-                with_free_dims(args, shapes, constraints, "args"),
-                with_free_dims(kwargs, None, (), "kwargs"),
+                with_dynamic_dims(args, shapes, constraints, "args"),
+                with_dynamic_dims(kwargs, None, (), "kwargs"),
             )
             key = (context, *((str(s.shape), s.dtype, s.weak_type) for s in jax.tree.leaves(specs)))
             if key not in by_specs:
@@ -154,7 +154,7 @@ def eval_polymorphic_shape(
     """A function from specs of the arguments to the results' specs, and their shapes as text."""
 
     def evaluate(*args_specs: Tree) -> tuple[Tree, Tree]:
-        specs = with_free_dims(jax.tree.map(spec_of, args_specs), polymorphic_shapes, (), "args")
+        specs = with_dynamic_dims(jax.tree.map(spec_of, args_specs), polymorphic_shapes, (), "args")
         results = jax.eval_shape(fun_jax, *specs)
         return results, jax.tree.map(lambda result: str(result.shape), results)
 

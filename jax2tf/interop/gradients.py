@@ -111,7 +111,7 @@ def _cotangent(upstream: Tensor | None, output: Tensor) -> Tensor:
     upstream = tf.convert_to_tensor(upstream)
     if output.shape.is_fully_defined() or not is_last_saved():
         return upstream
-    # For a result that is not used, a reloaded model passes zeros with free dimensions of size 1.
+    # For a result that is not used, a reloaded model passes zeros with dynamic dimensions of size 1.
     return tf.broadcast_to(upstream, tf.shape(output))
 
 

@@ -235,7 +235,7 @@ OPS: dict[str, tuple[Meaning, tuple[int, ...]]] = {
     "OneHot": (_one_hot, (1,)),
 }
 
-# On NumPy arrays of integers and free sizes, so that a computed shape is known while tracing.
+# On NumPy arrays of integers and dynamic dimensions, so that a computed shape is known while tracing.
 ON_SIZES: dict[str, Meaning] = {
     "Const": lambda a: tf.make_ndarray(a["value"]),
     **{

@@ -13,7 +13,7 @@ from jax2tf.dims import Dim, Shape
 from jax2tf.ir import ops
 from jax2tf.ir.graph import Graph, Node, Value, prune
 
-Result = tuple[Shape, np.dtype]
+TensorType = tuple[Shape, np.dtype]
 # Returns the values that replace the node's results, or None for no match.
 Rewrite = Callable[["Builder", Node], Value | Sequence[Value] | None]
 ANY_OP = "*"
@@ -71,7 +71,7 @@ def params_key(params: Mapping[str, object]) -> Hashable | None:
     return key
 
 
-def types_of(values: Iterable[Value]) -> list[Result]:
+def types_of(values: Iterable[Value]) -> list[TensorType]:
     return [(value.shape, value.dtype) for value in values]
 
 
@@ -135,7 +135,7 @@ class Builder:
 
     def region(
         self,
-        inputs: Iterable[Result],
+        inputs: Iterable[TensorType],
         build: Callable[[Builder, list[Value]], Sequence[Value]],
         *,
         loop: bool = False,
@@ -148,7 +148,7 @@ class Builder:
         self,
         op: str,
         inputs: Sequence[Value],
-        results: Iterable[Result],
+        results: Iterable[TensorType],
         params: Mapping[str, object],
         regions: Sequence[Graph] = (),
         *,
@@ -209,7 +209,7 @@ class Builder:
             running.pop()
 
     def copy(
-        self, node: Node, inputs: Sequence[Value], results: Iterable[Result] | None = None
+        self, node: Node, inputs: Sequence[Value], results: Iterable[TensorType] | None = None
     ) -> list[Value]:
         """The same operation on other operands."""
         results = types_of(node.outputs) if results is None else results

@@ -23,7 +23,7 @@ class Role(enum.Enum):
 
 
 class Size:
-    """As a parameter's type: an int, or a free dimension."""
+    """As a parameter's type: an int, or a dynamic dimension."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def is_of_type(value: Dim, kind: Any) -> bool:
 
 
 def same(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    """Equal free sizes can be written in different ways, so only known sizes are compared."""
+    """Equal dynamic dimensions can be written in different ways, so only known sizes are compared."""
     return len(a) == len(b) and all(
         x == y or is_symbolic_dim(x) or is_symbolic_dim(y) for x, y in zip(a, b)
     )

@@ -11,7 +11,7 @@ from types import ModuleType
 import jax
 import numpy as np
 
-from jax2tf.backends import remote, scratch
+from jax2tf.backends.common import remote, scratch
 from jax2tf.errors import InputError, Jax2TfError, MissingDependencyError, listing, summary
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading import files

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax2tf.errors import InputError, listing, summary
-from jax2tf.frontend import misfit
+from jax2tf.frontend import shape_errors
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading import calling
 from jax2tf.loading.layouts import in_natural_order, layouts, sorted_levels
@@ -91,7 +91,7 @@ def accepted_layout(apply: Callable[..., Tree], checkpoint: Saved, request: Requ
     # A layout that got past the look-ups has the error that the user needs to see.
     if failures:
         error, model = min(failures, key=lambda failure: _is_lookup_failure(failure[0]))
-        blame_input(request, misfit.sizes_in(error), lambda other: traced(model, other))
+        blame_input(request, shape_errors.sizes_in(error), lambda other: traced(model, other))
     else:
         error = None
     held = listing(f"{'/'.join(k)} {describe_array(v)}" for k, v in checkpoint.arrays().items())

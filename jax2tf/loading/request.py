@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax2tf.errors import InputError, InputTypeError, listing
-from jax2tf.frontend import misfit, mutation
+from jax2tf.frontend import mutation, shape_errors
 from jax2tf.frontend.trees import Tree, in_order_of, path_name
 from jax2tf.loading.checkpoints import Checkpoint, Note, read_checkpoint
 from jax2tf.loading.weights import Saved, describe_array
@@ -104,7 +104,7 @@ def blame_input(
         return True
 
     whole = abstract_inputs(dataclasses.replace(request, vmap=False))
-    if cause := misfit.fitting_shape(dict(zip(request.inputs, whole)), sizes, fits):
+    if cause := shape_errors.fitting_shape(dict(zip(request.inputs, whole)), sizes, fits):
         raise InputTypeError(cause) from None
 
 

@@ -58,7 +58,7 @@ def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]
             yield (prefix + path_name(path)).rstrip("/"), leaf
 
 
-class MisfitError(InputError):
+class CheckpointMismatchError(InputError):
     """`sizes` are those in which the saved weights and the model's differ."""
 
     sizes: Sequence[int] = ()
@@ -240,7 +240,7 @@ class Saved:
                 "If the model does not need these, pass "
                 "params=jax2tf.Checkpoint(path, ignore_extra=True)."
             )
-        error = MisfitError("\n".join(lines))
+        error = CheckpointMismatchError("\n".join(lines))
         pairs = ((arrays[key].shape, x.shape) for key, x in wanted.items() if key in arrays)
         error.sizes = [
             k for saved, shape in pairs for n, m in zip(saved, shape) if n != m for k in (n, m)

@@ -3,8 +3,8 @@
 from jax2tf import dims
 from jax2tf.ir.builder import Builder, Rewrites, types_of
 from jax2tf.ir.graph import Node, Value
-from jax2tf.passes.draws import ON_KEYS
 from jax2tf.passes.loops import steps_in_turn
+from jax2tf.passes.merge_random import ON_KEYS
 
 CHUNKS = Rewrites()
 _FEWEST_STEPS, _MOST_STEPS, _FEWEST_ITERATIONS = 3, 32, 4

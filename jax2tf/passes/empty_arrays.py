@@ -1,6 +1,6 @@
 """Keeping empty arrays from the kernels that fail on them, or return one row where JAX has none.
 
-Only a free size that the specs allow to be too small is guarded, at the cost of two copies.
+Only a dynamic dimension that the specs allow to be too small is guarded, at the cost of two copies.
 """
 
 from collections.abc import Container, Sequence

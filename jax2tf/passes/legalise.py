@@ -156,7 +156,7 @@ class _Legaliser:
                 jaxpr = trace_unless_declined(candidate, node.inputs, node.outputs)
         except InconclusiveDimensionOperation as error:
             raise NotImplementedError(
-                f"it needs to know more about a free dimension ({str(error).splitlines()[0]}); "
+                f"it needs to know more about a dynamic dimension ({str(error).splitlines()[0]}); "
                 "give that dimension a fixed size, or add a constraint"
             ) from None
         self.traces[key] = jaxpr

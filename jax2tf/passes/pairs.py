@@ -10,7 +10,7 @@ import numpy as np
 
 from jax2tf import dims
 from jax2tf.ir import ops
-from jax2tf.ir.builder import ANY_OP, Builder, Result, Rewrites
+from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, TensorType
 from jax2tf.ir.graph import Graph, Node, Value
 
 # For each op that only moves elements, the operands that hold indices.
@@ -55,8 +55,8 @@ class Pairing:
     def flat(self, b: Builder, values: Iterable[Value]) -> list[Value]:
         return [y for x in values for y in (self.split(b, x) if x.dtype == self.dtype else [x])]
 
-    def flat_types(self, values: Iterable[Value]) -> list[Result]:
-        types: list[Result] = []
+    def flat_types(self, values: Iterable[Value]) -> list[TensorType]:
+        types: list[TensorType] = []
         for x in values:
             paired = x.dtype == self.dtype
             types += [(x.shape, self.part_dtype)] * 2 if paired else [(x.shape, x.dtype)]

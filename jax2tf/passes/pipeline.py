@@ -10,22 +10,22 @@ from jax2tf.ir.target import Target
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.chunks import CHUNKS
 from jax2tf.passes.complex_pairs import split_complex
-from jax2tf.passes.draws import join_draws
 from jax2tf.passes.effects import dropping_effects
 from jax2tf.passes.fold import FOLD
+from jax2tf.passes.fuse_layers import ACTIVATIONS, RECOVER
+from jax2tf.passes.fuse_linear import LINEAR
 from jax2tf.passes.guard import guard_inputs
 from jax2tf.passes.hoist import FENCE_LATER, LAST_STEP, hoisting
 from jax2tf.passes.layout import LAYOUT, WEIGHTS_LAST
 from jax2tf.passes.legalise import is_legal, legalise
-from jax2tf.passes.linear import LINEAR
 from jax2tf.passes.long_sums import split_long_sums
 from jax2tf.passes.loops import drop_dead_state
-from jax2tf.passes.merge import merge_products
+from jax2tf.passes.merge_matmuls import merge_matmuls
+from jax2tf.passes.merge_random import join_draws
 from jax2tf.passes.precompute import PRECOMPUTE
-from jax2tf.passes.recover import ACTIVATIONS, RECOVER
 from jax2tf.passes.simplify import SIMPLIFY
+from jax2tf.passes.split_uint32 import split_uint32
 from jax2tf.passes.vectorise import ALL_STEPS
-from jax2tf.passes.words import split_words
 
 Pass = tuple[str, Callable[[Graph], Graph]]
 CLEANUP = Rewrites(CANONICAL, FOLD, SIMPLIFY)
@@ -75,12 +75,12 @@ def _passes(target: Target, optimise: bool, frozen: bool) -> Iterator[Pass]:
         yield "vectorising", lambda graph: _on_scans(graph, Rewrites(CLEANUP, ALL_STEPS))
     yield "lowering layers", lambda graph: legalise(graph, target, layout, only=_LAYERS)
     yield "folding scales", lambda graph: rewrite(graph, Rewrites(CLEANUP, LINEAR, FENCE_LATER))
-    yield "merging products", lambda graph: merge_products(graph, target)
+    yield "merging products", lambda graph: merge_matmuls(graph, target)
     if target.slow_loops and frozen:
         yield "joining steps", lambda graph: _on_scans(graph, CHUNKS)
     if not target.compiled:
         yield "joining draws", lambda graph: _without_dead_state(join_draws(graph, target, CLEANUP))
-    yield "splitting words", lambda graph: split_words(graph, target, CLEANUP)
+    yield "splitting words", lambda graph: split_uint32(graph, target, CLEANUP)
     yield "legalising", lambda graph: legalise(graph, target, last)
 
 

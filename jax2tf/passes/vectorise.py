@@ -13,7 +13,7 @@ from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, types_of
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match
-from jax2tf.passes.draws import ON_KEYS, REARRANGING
+from jax2tf.passes.merge_random import ON_KEYS, REARRANGING
 
 ALL_STEPS = Rewrites()
 # In elements for one example: of one step's value, beyond which its op is worth starting; and of

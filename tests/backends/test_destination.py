@@ -16,7 +16,7 @@ import tensorflow as tf
 from helpers import normal
 
 import jax2tf
-from jax2tf.backends import destination, remote, scratch
+from jax2tf.backends.common import destination, remote, scratch
 from jax2tf.backends.savedmodel import origin
 
 pytestmark = pytest.mark.any_jax

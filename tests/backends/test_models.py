@@ -1,4 +1,4 @@
-"""Whole models with a free batch, on every runtime, against JAX."""
+"""Whole models with a dynamic batch, on every runtime, against JAX."""
 
 import functools
 

@@ -17,7 +17,8 @@ import pytest
 from safetensors.numpy import save
 
 import jax2tf
-from jax2tf.backends import FORMATS, destination, remote
+from jax2tf.backends import FORMATS
+from jax2tf.backends.common import destination, remote
 from jax2tf.loading.checkpoints import read_checkpoint
 
 pytestmark = pytest.mark.any_jax
@@ -145,7 +146,7 @@ def test_an_export_that_is_being_copied_is_left_alone(bucket, tmp_path, monkeypa
     address, other = bucket
     store = remote.location(address).fs
     copy = store.cp_file
-    monkeypatch.setattr("jax2tf.backends.upload._LONGEST_PAUSE", 0)
+    monkeypatch.setattr("jax2tf.backends.common.upload._LONGEST_PAUSE", 0)
 
     def overtaken(source, target):
         monkeypatch.setattr(store, "cp_file", copy)

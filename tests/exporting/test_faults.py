@@ -19,7 +19,7 @@ from jax.experimental import checkify
 
 import jax2tf
 from jax2tf import InputError
-from jax2tf.backends import destination
+from jax2tf.backends.common import destination
 from jax2tf.interop import gradients
 
 X, W = normal(2, 4), normal(4, 4)

@@ -14,8 +14,8 @@ from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.ir.builder import Rewrites, rewrite
 from jax2tf.ir.graph import Range
 from jax2tf.ir.ranges import range_of
+from jax2tf.passes.fuse_layers import RECOVER
 from jax2tf.passes.pipeline import CLEANUP
-from jax2tf.passes.recover import RECOVER
 
 pytestmark = pytest.mark.any_jax
 

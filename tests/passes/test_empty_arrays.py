@@ -76,7 +76,10 @@ def test_it_gives_jaxs_answer(to, name, axis, answers):
         return jnp.pad(CASES[name](lax.slice_in_dim(x, 1, None, axis=axis)), (0, 1))
 
     spec, shapes = "f32[b,h,w,4]", [(3, 7, 6), (1, 1, 6), (2, 3, 1)]
-    if name in ("scatter", "padded"):  # With more free sizes, JAX itself cannot place a scatter.
+    if name in (
+        "scatter",
+        "padded",
+    ):  # With more dynamic dimensions, JAX itself cannot place a scatter.
         spec, shapes = (
             ("f32[b,5,6,4]", "f32[2,h,6,4]")[axis],
             [(2, 5, 6), ((1, 5, 6), (2, 1, 6))[axis]],

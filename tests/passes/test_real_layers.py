@@ -1,4 +1,4 @@
-"""Seeded programs of Flax's layers go through every pass, at unit, equal and free sizes."""
+"""Seeded programs of Flax's layers go through every pass, at unit, equal and dynamic dimensions."""
 
 import dataclasses
 import itertools
@@ -74,7 +74,7 @@ def check(names, shape, seed, path, litert):
         lower(entry.frozen_graph(), dataclasses.replace(target, assume_finite=True), frozen=True)
     live = lower(import_jaxpr(entry.jaxpr), TENSORFLOW)
     weights = list(map(tf.constant, entry.parameters.arrays))
-    for sizes in [{"n": 1, "t": 1}, {"n": 4, "t": 3}][not entry.free_dims :]:
+    for sizes in [{"n": 1, "t": 1}, {"n": 4, "t": 3}][not entry.dynamic_dims :]:
         x = array(sizes)
         want = np.asarray(jax.jit(model.apply)(params, x))
         run = tf.function(

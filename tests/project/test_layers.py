@@ -16,11 +16,12 @@ LAYERS = [
     "frontend",
     "decompose",
     "passes",
-    "backends/format backends/interface backends/tether backends/remote backends/interrupts",
+    "quantise",
+    "backends/common",
     "backends/tensorflow",
     "interop",
     "backends/savedmodel backends/tfjs backends/tflite",
-    "backends/__init__ backends/destination",
+    "backends/__init__",
     "loading",
     "exporting",
     "__init__ cli __main__",
@@ -66,7 +67,7 @@ def test_imports_go_downward():
     ]
     assert upward == [
         # `convert_and_save_model` writes one format by itself, and `rule` names TensorFlow's ops.
-        ("backends/savedmodel/unverified.py", "jax2tf.backends.destination"),
+        ("backends/savedmodel/unverified.py", "jax2tf.backends.common.destination"),
         ("ir/extensions.py", "jax2tf.backends.tensorflow.op_names.OP_NAMES"),
     ]
 
@@ -88,7 +89,7 @@ def test_only_formats_that_are_tensorflow_graphs_import_tensorflow():
     assert set(map(part, users_of("tensorflow"))) == allowed
 
 
-@pytest.mark.parametrize("folder", ["ir", "passes", "exporting"])
+@pytest.mark.parametrize("folder", ["ir", "passes", "quantise", "exporting"])
 def test_no_format_is_named(folder):
     sources = {m: (PACKAGE / m).read_text() for m in MODULES if part(m) == folder}
     assert sources

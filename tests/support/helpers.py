@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import jax2tf
 from jax2tf.backends import FORMATS
-from jax2tf.backends.interface import Settings
+from jax2tf.backends.common.interface import Settings
 from jax2tf.backends.tensorflow.emit import emit
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE, Entry

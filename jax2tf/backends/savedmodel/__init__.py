@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import get_args
 
-from jax2tf.backends.format import Format, Option
+from jax2tf.backends.common.format import Format, Option
 from jax2tf.backends.savedmodel import origin
 from jax2tf.backends.tensorflow import NEEDS_TENSORFLOW
 from jax2tf.errors import InputError

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import (
+from jax2tf.backends.common.interface import (
     Backend,
     Runtime,
     Sample,

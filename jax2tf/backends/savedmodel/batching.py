@@ -14,7 +14,7 @@ from jax2tf.backends.tensorflow.context import ConcreteFunction
 from jax2tf.errors import listing
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.ir.builder import Result
+from jax2tf.ir.builder import TensorType
 
 # As in serving/config/batching.config.
 _MOST_ROWS = 64
@@ -63,7 +63,7 @@ def shape_obstacle(function: ConcreteFunction) -> str | None:
 def _leading_sizes(entry: Entry) -> tuple[dict[str, str], dict[str, str]]:
     """Those of the signature's inputs and of its outputs, where they are the model's own."""
 
-    def leading(side: str, ports: Mapping[str, Result], processing: object) -> dict[str, str]:
+    def leading(side: str, ports: Mapping[str, TensorType], processing: object) -> dict[str, str]:
         own = ports if processing is None else {}
         return {f"{side} {name!r}": str(shape[0]) for name, (shape, _) in own.items() if shape}
 
@@ -173,7 +173,7 @@ def conditions(
     if ragged := [name for name, shape in inputs.items() if shape.rank and None in shape[1:]]:
         yield (
             f"TF Serving can batch the signature {signature!r} only if requests agree on the"
-            f" free dimensions after the first of {', '.join(ragged)}. Pad them to one size in"
+            f" dynamic dimensions after the first of {', '.join(ragged)}. Pad them to one size in"
             " the client, or set pad_variable_length_inputs if padding cannot change the"
             " model's answer."
         )

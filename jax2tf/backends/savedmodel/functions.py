@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Ports
+from jax2tf.backends.common.interface import Ports
 from jax2tf.backends.savedmodel.files import Weights, read
 from jax2tf.backends.savedmodel.processing import narrowed, structured
 from jax2tf.backends.savedmodel.state import Body, HeldState

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends import tether
-from jax2tf.backends.interface import Samples, Written, samples_of
+from jax2tf.backends.common import child_process
+from jax2tf.backends.common.interface import Samples, Written, samples_of
 from jax2tf.backends.savedmodel import batching, files
 from jax2tf.backends.savedmodel.backend import SavedModel
 from jax2tf.backends.savedmodel.origin import WARMUP_FILE
@@ -20,7 +20,7 @@ from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import RESET_SIGNATURE
 
 _MOST_WARMUP_REQUESTS = 1000  # The server refuses to load a version with more.
-_TIME_LIMIT = tether.TimeLimit(120)
+_TIME_LIMIT = child_process.TimeLimit(120)
 _NOT_IN_JSON = {tf.float16, tf.bfloat16, tf.complex64, tf.complex128, tf.uint16}
 Request = tuple[str, Feeds]
 
@@ -116,10 +116,10 @@ def _running(path: Path) -> Iterator[Callable[[str, Feeds], Feeds | None]]:
 
     def answer(name: str, feeds: Feeds) -> Feeds | None:
         nonlocal is_stuck
-        with contextlib.suppress(ExportError), tether.limited(_TIME_LIMIT):
+        with contextlib.suppress(ExportError), child_process.limited(_TIME_LIMIT):
             try:
                 return None if is_stuck else files.run(load().signatures[name], feeds)
-            except tether.OutOfTime:
+            except child_process.OutOfTime:
                 is_stuck = True
         return None
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from jax2tf import dims
-from jax2tf.backends.interface import Ports, Sample, Settings
+from jax2tf.backends.common.interface import Ports, Sample, Settings
 from jax2tf.backends.savedmodel import files, functions
 from jax2tf.backends.savedmodel.plan import Plan
 from jax2tf.backends.savedmodel.state import HeldState
@@ -21,7 +21,7 @@ from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.made_up import random_feeds, two_sizes
+from jax2tf.frontend.random_inputs import random_feeds, two_sizes
 from jax2tf.frontend.sizes import constraints_hold
 
 _BATCHES, _OTHER_SIZE = (1, 8), 128
@@ -37,7 +37,7 @@ def _typical_inputs(entry: Entry, samples: Sequence[Sample]) -> list[Feeds]:
     # Other inputs might fail a check, or keep a loop from ending.
     if samples and any(node.op in ("check", "while") for node in import_jaxpr(entry.jaxpr).walk()):
         return [sample.feeds for sample in samples[:2]]
-    if not (free := entry.free_dims):
+    if not (free := entry.dynamic_dims):
         return [random_feeds(entry, {}, 0, gentle=True)]
     leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
     choices = [

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from jax2tf.backends import destination, remote
+from jax2tf.backends.common import destination, remote
 from jax2tf.backends.savedmodel import SAVED_MODEL, files, functions
 from jax2tf.errors import InputError
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE
@@ -34,7 +34,7 @@ def convert_and_save_model(
         raise InputError("input_signatures needs at least one TensorSpec")
     if polymorphic_shapes is not None and len(input_signatures) > 1:
         raise InputError(
-            "with polymorphic_shapes, give one input signature, with None for free sizes"
+            "with polymorphic_shapes, give one input signature, with None for dynamic dimensions"
         )
     path = remote.location(model_dir)
     destination.check_destination(path, SAVED_MODEL, overwrite=True)

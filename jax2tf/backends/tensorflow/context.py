@@ -35,7 +35,7 @@ class TensorFlowTarget(Target):
 
 
 class Context:
-    """The first argument of every rule: the node's result types, and the free dimensions."""
+    """The first argument of every rule: the node's result types, and the dynamic dimensions."""
 
     node: Node
 

@@ -11,7 +11,7 @@ from jax2tf.backends.tensorflow.checks import PASSED, enforced
 from jax2tf.backends.tensorflow.context import Context, Tensor, TensorFlowTarget
 from jax2tf.dims import Shape, is_static
 from jax2tf.frontend.source import scope_of
-from jax2tf.ir.builder import Builder, Result
+from jax2tf.ir.builder import Builder, TensorType
 from jax2tf.ir.extensions import USERS_RULES
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Target
@@ -38,7 +38,7 @@ def emit(
     sizes: Mapping[str, int | Tensor],
     store: Store = captured,
 ) -> list[Tensor]:
-    """`sizes` gives each free dimension, and `store` turns a weight into a tensor."""
+    """`sizes` gives each dynamic dimension, and `store` turns a weight into a tensor."""
     checked = with_failure(graph)
     return enforced(emit_as_it_is(checked.graph, arguments, target, sizes, store), checked.messages)
 
@@ -124,5 +124,5 @@ def tensor_spec(shape: Shape, dtype: np.dtype, name: str | None = None) -> tf.Te
     return tf.TensorSpec([n if is_static(n) else None for n in shape], dtype, name)
 
 
-def tensor_specs(inputs: Mapping[str, Result]) -> list[tf.TensorSpec]:
+def tensor_specs(inputs: Mapping[str, TensorType]) -> list[tf.TensorSpec]:
     return [tensor_spec(*result, name) for name, result in inputs.items()]

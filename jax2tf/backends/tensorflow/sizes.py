@@ -1,4 +1,4 @@
-"""Reading the free dimensions off the input tensors, and checking those when the graph runs."""
+"""Reading the dynamic dimensions off the input tensors, and checking those when the graph runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -14,7 +14,7 @@ Run = Callable[[Sequence[Tensor], Mapping[str, int | Tensor]], list[Tensor]]
 
 
 def sizes_of(names: Sequence[str], shapes: Sequence[Shape], tensors: Sequence[Tensor]) -> Sizes:
-    """Only the leading tensors have names, and free dimensions."""
+    """Only the leading tensors have names, and dynamic dimensions."""
 
     def real(tensor: Tensor, rank: int) -> list[int | Tensor]:
         known = [None] * rank if tensor.shape.rank is None else tensor.shape.as_list()
@@ -32,7 +32,7 @@ def run_checked(
     tensors: Sequence[Tensor],
     run: Run,
 ) -> list[Tensor]:
-    """Call `run(tensors, free dimensions)` so that it computes only on inputs that fit."""
+    """Call `run(tensors, dynamic dimensions)` so that it computes only on inputs that fit."""
     sizes = sizes_of(names, shapes, tensors)
     checks = [
         require(

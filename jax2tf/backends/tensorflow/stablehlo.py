@@ -72,7 +72,7 @@ def _own_overrides(
 
 def _keeping_nan(primitive: Primitive, function: Callable[..., Tree]) -> Callable[..., Tree]:
     def without_calls(*args: jax.Array, **params: object) -> Tree:
-        # A call would need the free dimensions, which a window's reducer does not have.
+        # A call would need the dynamic dimensions, which a window's reducer does not have.
         with jax.disable_jit():
             return function(*args, **params)
 
@@ -128,7 +128,7 @@ def call_module(b: Builder, node: Node, target: Target) -> list[Value]:
     """One equation as StableHLO."""
     function, inputs, outputs = node.primitive, node.inputs, node.outputs
     free = [dim for value in (*inputs, *outputs) for dim in value.shape if not dims.is_static(dim)]
-    # The module reads each free dimension from the shape of an empty extra operand.
+    # The module reads each dynamic dimension from the shape of an empty extra operand.
     sizes = [jax.export.symbolic_shape(name, scope=free[0].scope) for name in dims.variables(free)]
     operands = [*inputs, *(b.broadcast(b.constant(0, np.int32), (0, *size)) for size in sizes)]
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]

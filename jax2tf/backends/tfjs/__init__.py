@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from jax2tf.backends.format import Format
+from jax2tf.backends.common.format import Format
 from jax2tf.backends.tensorflow import NEEDS_TENSORFLOW
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.interface import QuantisingBackend, Runtime, Samples, Settings, Written
+from jax2tf.backends.common.interface import QuantisingBackend, Runtime, Samples, Settings, Written
 from jax2tf.backends.tensorflow.checks import PASSED
 from jax2tf.backends.tensorflow.context import Tensor, TensorFlowTarget
 from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, with_failure
@@ -24,7 +24,7 @@ from jax2tf.frontend.inputs import Feeds
 from jax2tf.ir.builder import rewrite
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.pipeline import checked_as_legal
-from jax2tf.passes.quantise.precision import Precision
+from jax2tf.quantise.precision import Precision
 
 _WASM_HEAP = 2**32
 
@@ -40,7 +40,7 @@ class Tfjs(QuantisingBackend):
 
     def lowered(self, entry: Entry) -> Graph:
         graph = super().lowered(entry)
-        graph = rewrite(graph, NEVER_EMPTY) if entry.free_dims else graph
+        graph = rewrite(graph, NEVER_EMPTY) if entry.dynamic_dims else graph
         return checked_as_legal(graph, "TF.js's own passes", self.target)
 
     def write_as(

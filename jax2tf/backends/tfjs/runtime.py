@@ -10,7 +10,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from jax2tf.backends import tether
+from jax2tf.backends.common import child_process
 from jax2tf.backends.tfjs.graph import to_storage
 from jax2tf.errors import ExportError, InputError, MissingDependencyError
 
@@ -85,14 +85,14 @@ class Node:
         """Stops node."""
         if self._process is not None:
             process, self._process = self._process, None
-            tether.stop(process)
+            child_process.stop(process)
             self._log.close()
 
     def _start(self) -> None:
         self.close()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         command = ["node", "--expose-gc", str(_SCRIPT), *map(str, self._packages.values())]
-        self._process = tether.start(command, self._log)
+        self._process = child_process.start(command, self._log)
 
     def _ask(
         self, path: Path, feeds: Mapping[str, np.ndarray], backend: str, rounds: int
@@ -110,13 +110,13 @@ class Node:
         }
         if self._process is None or self._process.poll() is not None:
             self._start()
-        seconds = self._timeout or tether.seconds_allowed(_SLOWNESS[backend])
+        seconds = self._timeout or child_process.seconds_allowed(_SLOWNESS[backend])
         try:
-            with tether.watched(self._process, seconds):
+            with child_process.watched(self._process, seconds):
                 reply, outputs = self._exchange(request, arrays)
         except (OSError, EOFError):
             reply, outputs = {"error": self._last_words(), "fatal": True}, {}
-        except tether.OutOfTime as error:
+        except child_process.OutOfTime as error:
             self.close()
             if not self._timeout:
                 raise

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.ir import arrays
-from jax2tf.passes.quantise.rounding import Grid
+from jax2tf.quantise.rounding import Grid
 
 SHARD_BYTES = 4 * 2**20
 

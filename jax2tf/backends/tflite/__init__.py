@@ -1,6 +1,6 @@
 """A LiteRT flatbuffer of builtin ops, written straight from our graph."""
 
-from jax2tf.backends.format import Format
+from jax2tf.backends.common.format import Format
 from jax2tf.backends.tflite.origin import IDENTIFIER, is_export
 
 __all__ = ["IDENTIFIER", "TFLITE"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import (
+from jax2tf.backends.common.interface import (
     QuantisingBackend,
     Runtime,
     Sample,
@@ -16,7 +16,7 @@ from jax2tf.backends.interface import (
     Written,
     samples_of,
 )
-from jax2tf.backends.tflite import gpu, reach, runtime, state, webgpu, writer
+from jax2tf.backends.tflite import compatibility, gpu, runtime, state, webgpu, writer
 from jax2tf.backends.tflite.emit import emit
 from jax2tf.backends.tflite.encode import INTEGER_OPS, encode
 from jax2tf.backends.tflite.gpu_forms import FOR_GPU, GPU_RULES
@@ -25,12 +25,12 @@ from jax2tf.backends.tflite.passes import NEVER_EMPTY
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.backends.tflite.target import TARGET
 from jax2tf.frontend.entry import Entry
-from jax2tf.frontend.made_up import small_sizes
+from jax2tf.frontend.random_inputs import small_sizes
 from jax2tf.ir.builder import rewrite
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.loops import STACKED_LAYERS
 from jax2tf.passes.pipeline import checked_as_legal
-from jax2tf.passes.quantise.precision import Precision
+from jax2tf.quantise.precision import Precision
 
 
 class Tflite(QuantisingBackend):
@@ -60,12 +60,12 @@ class Tflite(QuantisingBackend):
             signatures = [state.hold(signature, pairs, first) for signature in signatures]
         webgpu.avoid_wrong_forms(signatures)
         counts = writer.write(signatures, path)
-        limits = {"LiteRT.js": reach.in_browsers(signatures, path.stat().st_size)}
+        limits = {"LiteRT.js": compatibility.in_browsers(signatures, path.stat().st_size)}
         limits["GPU delegate"] = (
             gpu.fallbacks(signatures) if self.settings.delegate else [gpu.NOT_ASKED_FOR]
         )
         if precision.ports:
-            limits["integer-only hardware"] = reach.float_arithmetic(signatures)
+            limits["integer-only hardware"] = compatibility.float_arithmetic(signatures)
         return Written(counts, limits=limits)
 
     def _signature(self, entry: Entry, samples: Samples, precision: Precision) -> Signature:

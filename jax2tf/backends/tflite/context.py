@@ -28,7 +28,7 @@ class Context:
         self.subgraph, self.target = Subgraph(name), target
         self._rules, self._parent = rules, parent
         self.known: dict[Value, Tensor] = {}
-        # Free sizes by their text, and int32 vectors by theirs.
+        # Dynamic dimensions by their text, and int32 vectors by theirs.
         self.sizes: dict[str, Size] = {}
         self._vectors: dict[tuple[str, ...], Tensor] = {}
         # From the parent's tensors to those that stand for them here.
@@ -197,7 +197,7 @@ def _method(code: str, *, reflected: bool = False) -> Callable[[Size, Size | int
 
 @dataclass(eq=False)
 class Size:
-    """A free size. Arithmetic on it adds operators."""
+    """A dynamic dimension. Arithmetic on it adds operators."""
 
     ctx: Context
     tensor: Tensor

@@ -1,7 +1,7 @@
 """A lowered graph as one signature of a model."""
 
 from jax2tf import dims
-from jax2tf.backends.interface import Ports
+from jax2tf.backends.common.interface import Ports
 from jax2tf.backends.tflite.checks import fail_if, replaced_if
 from jax2tf.backends.tflite.context import ON_SIZES, Context
 from jax2tf.backends.tflite.model import Signature, Tensor

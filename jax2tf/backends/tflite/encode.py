@@ -17,10 +17,10 @@ from jax2tf.backends.tflite.model import (
 )
 from jax2tf.backends.tflite.rules.layers import BIAS_PLACES
 from jax2tf.dims import Shape
-from jax2tf.passes.quantise import rounding
-from jax2tf.passes.quantise.precision import Layer, Precision
-from jax2tf.passes.quantise.recipe import HALF
-from jax2tf.passes.quantise.rounding import Coded, Grid
+from jax2tf.quantise import rounding
+from jax2tf.quantise.precision import Layer, Precision
+from jax2tf.quantise.recipe import HALF
+from jax2tf.quantise.rounding import Grid, QuantisedMatrix
 
 INT8, INT16 = map(np.dtype, ("int8", "int16"))
 _IN_BOTH = frozenset(
@@ -64,7 +64,7 @@ def _grid_of(x: Tensor) -> Grid:
     return Grid(float(x.encoding.scales[0]), x.encoding.zero, x.dtype)
 
 
-def _stored(coded: Coded, like: Tensor, *, channels_last: bool = False) -> Tensor:
+def _stored(coded: QuantisedMatrix, like: Tensor, *, channels_last: bool = False) -> Tensor:
     codes = (coded.codes.T if channels_last else coded.codes).reshape(like.shape)
     scales = coded.scales if coded.scales.shape[1] > 1 else coded.scales[:, 0]
     encoding = Encoding(scales, 0, len(like.shape) - 1 if channels_last else 0)
@@ -155,7 +155,7 @@ class _Encoder:
     def _reshaped(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
         return self._add("RESHAPE", [x, constant(shape, np.int32)], Tensor(shape, x.dtype))
 
-    def _by_blocks(self, coded: Coded) -> Tensor:
+    def _by_blocks(self, coded: QuantisedMatrix) -> Tensor:
         """With any scales and block size, for which there is no kernel."""
         codes = coded.codes.reshape(coded.scales.size, -1)
         unit = Encoding(np.ones(1, np.float32))
@@ -165,7 +165,7 @@ class _Encoder:
         scales = constant(coded.scales.reshape(-1, 1))
         return self._add("MUL", [numbers, scales], Tensor(codes.shape, numbers.dtype))
 
-    def _look_up(self, operator: Operator, coded: Coded) -> None:
+    def _look_up(self, operator: Operator, coded: QuantisedMatrix) -> None:
         """Only the rows that are read are expanded. A tied embedding shares these codes."""
         (table, rows), (result,) = operator.inputs, operator.outputs
         assert table and rows
@@ -257,7 +257,7 @@ def _encode_layer(code: str, inputs: list[Tensor | None], layer: Layer, data: Gr
     least = (np.abs(amounts)[:, None] / data.scale / _LARGEST_BIAS).astype(np.float32)
     if (least > coded.scales).any():
         scales = np.maximum(least, coded.scales)
-        coded = Coded(np.rint(coded.numbers() / scales).astype(INT8), scales)
+        coded = QuantisedMatrix(np.rint(coded.numbers() / scales).astype(INT8), scales)
     inputs[1] = _stored(coded, weights, channels_last=code == "DEPTHWISE_CONV_2D")
     scales = coded.scales[:, 0] * np.float32(data.scale)
     codes = np.rint(amounts / scales).astype(np.int32 if data.dtype == INT8 else np.int64)

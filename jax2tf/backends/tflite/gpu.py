@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax2tf import dims, dtypes
-from jax2tf.backends.tflite import reach
+from jax2tf.backends.tflite import compatibility
 from jax2tf.backends.tflite.model import Operator, Signature
 
 _COMPARISONS = {"EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"}
@@ -43,8 +43,8 @@ NOT_ASKED_FOR = 'export with delegate="gpu" to keep more ops there, and to list 
 
 
 def fallbacks(signatures: Sequence[Signature]) -> list[str]:
-    reasons = ((operator, _obstacle(operator)) for operator in reach.operators(signatures))
-    return reach.by_line((operator, reason) for operator, reason in reasons if reason)
+    reasons = ((operator, _obstacle(operator)) for operator in compatibility.operators(signatures))
+    return compatibility.by_line((operator, reason) for operator, reason in reasons if reason)
 
 
 def _obstacle(operator: Operator) -> str | None:

@@ -86,7 +86,7 @@ class Signature(NamedTuple):
     subgraph: Subgraph
     inputs: list[str]
     outputs: list[str]
-    # The sizes of the free dimensions until the caller resizes the inputs.
+    # The sizes of the dynamic dimensions until the caller resizes the inputs.
     first_sizes: dict[str, int]
 
 

@@ -11,8 +11,8 @@ from typing import Self
 
 import numpy as np
 
-from jax2tf.backends import tether
-from jax2tf.backends.format import is_installed
+from jax2tf.backends.common import child_process
+from jax2tf.backends.common.format import is_installed
 from jax2tf.errors import ExportError, MissingDependencyError
 
 _SCRIPT = Path(__file__).with_name("worker.py")
@@ -60,7 +60,7 @@ class LiteRt:
 
     def _stop(self) -> None:
         if self._process is not None:
-            tether.stop(self._process)
+            child_process.stop(self._process)
         self._process = None
 
     def run(
@@ -69,11 +69,13 @@ class LiteRt:
         """The outputs of one signature, by name."""
         if self._process is None:
             env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-            self._process = tether.start([sys.executable, "-P", str(_SCRIPT)], self._log, env)
+            self._process = child_process.start(
+                [sys.executable, "-P", str(_SCRIPT)], self._log, env
+            )
         process, arrays = self._process, {n: np.asarray(x, order="C") for n, x in feeds.items()}
         assert process.stdin and process.stdout
         try:
-            with tether.watched(process, tether.seconds_allowed()):
+            with child_process.watched(process, child_process.seconds_allowed()):
                 request = os.path.abspath(path), signature, arrays, self._cache_for(path)
                 pickle.dump(request, process.stdin)
                 process.stdin.flush()
@@ -84,7 +86,7 @@ class LiteRt:
             last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise ExportError(
                 f"LiteRT crashed (exit status {process.returncode}, after '{last_words:.200}'); if "
-                "memory did not run out, try fixed sizes in place of free dimensions, "
+                "memory did not run out, try fixed sizes in place of dynamic dimensions, "
                 "or export a SavedModel"
             ) from None
         except BaseException:

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 
 from jax2tf.errors import InputError, Jax2TfError, listing
-from jax2tf.frontend import compat, misfit, mutation
+from jax2tf.frontend import compat, mutation, shape_errors
 from jax2tf.frontend.trees import Tree, path_name
 from jax2tf.loading import calling
 from jax2tf.loading.request import INFERENCE_FLAGS, Request, blame_input, declared
-from jax2tf.loading.weights import MisfitError, Saved, is_weight, key_of
+from jax2tf.loading.weights import CheckpointMismatchError, Saved, is_weight, key_of
 
 
-class FreeWeightError(InputError):
-    """The shape of a weight would depend on a free dimension."""
+class DynamicWeightError(InputError):
+    """The shape of a weight would depend on a dynamic dimension."""
 
 
 class Adapter(abc.ABC):
@@ -119,17 +119,19 @@ def fitted(fill: Callable[[Request], Tree], request: Request, saved: Saved | Non
     """For a library that shapes its weights after the inputs, either may be what is wrong."""
     try:
         return fill(request)
-    except MisfitError as error:
+    except CheckpointMismatchError as error:
         blame_input(request, error.sizes, fill)
         if error.sizes:
             error.args = (f"{error}\nThe inputs are declared as {declared(request)}.",)
         raise
-    except FreeWeightError:
+    except DynamicWeightError:
         arrays = saved.arrays().values() if saved else ()
         blame_input(request, [x.shape[-2] for x in arrays if len(x.shape) > 1], fill)
         raise
     except Exception as error:
-        blame_input(request, [] if isinstance(error, Jax2TfError) else misfit.sizes_in(error), fill)
+        blame_input(
+            request, [] if isinstance(error, Jax2TfError) else shape_errors.sizes_in(error), fill
+        )
         raise
 
 

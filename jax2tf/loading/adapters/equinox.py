@@ -11,7 +11,7 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from jax2tf.errors import InputError
-from jax2tf.frontend import misfit
+from jax2tf.frontend import shape_errors
 from jax2tf.frontend.trees import Tree, path_name
 from jax2tf.frontend.values import check_range
 from jax2tf.loading.adapters.base import (
@@ -89,7 +89,7 @@ class Equinox(Adapter):
             request.note(f"{request.name} takes one example, so it is mapped over the first axis")
             return vmapped(model).fn
         for each, failure in ((vmapped(model), mapped_error), (model, error)):
-            blame_input(request, misfit.sizes_in(failure), functools.partial(traced, each))
+            blame_input(request, shape_errors.sizes_in(failure), functools.partial(traced, each))
         return apply
 
 

@@ -13,7 +13,7 @@ from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading.adapters.base import (
     Adapter,
-    FreeWeightError,
+    DynamicWeightError,
     fitted,
     in_cells,
     method_call,
@@ -140,7 +140,7 @@ def _for_inference(module: Any, error: Exception, request: Request) -> Any:
 def _check_is_static(expected: Tree, request: Request) -> None:
     for name, leaf in leaves_with_names(expected.get("params")):
         if any(jax.export.is_symbolic_dim(size) for size in leaf.shape):
-            raise FreeWeightError(
+            raise DynamicWeightError(
                 f"the weight {name} would be {describe_array(leaf)}, which depends on a free "
                 f"dimension of {declared(request)}; give that dimension its size in `inputs`"
             )
@@ -168,8 +168,8 @@ def _initial(model: Any, request: Request, concrete: bool) -> Tree:
         frames = traceback.extract_tb(error.__traceback__)
         if not any(frame.filename.endswith("initializers.py") for frame in frames):
             raise
-        raise FreeWeightError(
-            f"a weight of {request.name} would depend on a free dimension of {declared(request)}; "
+        raise DynamicWeightError(
+            f"a weight of {request.name} would depend on a dynamic dimension of {declared(request)}; "
             "give that dimension its size in `inputs`"
         ) from None
 

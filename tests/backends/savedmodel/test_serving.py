@@ -21,7 +21,8 @@ import yaml
 from places import ROOT
 
 import jax2tf
-from jax2tf.backends import FORMATS, destination
+from jax2tf.backends import FORMATS
+from jax2tf.backends.common import destination
 from jax2tf.backends.savedmodel import batching, serving
 from jax2tf.errors import InputError, MissingDependencyError
 

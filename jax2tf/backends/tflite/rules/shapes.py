@@ -53,7 +53,7 @@ def slice_(
     limit_indices: Sequence[Dim],
     strides: Sequence[int],
 ) -> Tensor:
-    # A free axis that runs to its end needs no size, which spares computing one.
+    # A dynamic axis that runs to its end needs no size, which spares computing one.
     to_end = [end == n and not dims.is_static(n) for end, n in zip(limit_indices, x.shape)]
     starts = ctx.vector(start_indices)
     if set(strides) <= {1}:

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jax2tf.backends import FORMATS, Format, remote, scratch, upload
+from jax2tf.backends import FORMATS, Format
+from jax2tf.backends.common import remote, scratch, upload
 from jax2tf.errors import ExportError, InputError, listing
 
 _CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2

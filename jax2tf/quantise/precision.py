@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.passes.quantise.rounding import Coded, Grid
+from jax2tf.quantise.rounding import Grid, QuantisedMatrix
 
 
 class Layer(NamedTuple):
-    weights: Coded
+    weights: QuantisedMatrix
     # Whether the data is rounded to int8 at run time, by its own range.
     is_dynamic: bool = False
     # For a layer on codes: what to add to its bias, so that the mean of its results stays.

@@ -9,11 +9,11 @@ import numpy as np
 from jax2tf import dtypes
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.graph import Graph, Node, Value, prune
-from jax2tf.passes.evaluate import Watch
-from jax2tf.passes.quantise import integers, layers, rounding
-from jax2tf.passes.quantise.calibrate import Calibration
-from jax2tf.passes.quantise.precision import Layer, Precision
-from jax2tf.passes.quantise.recipe import (
+from jax2tf.quantise import integers, layers, rounding
+from jax2tf.quantise.calibrate import Calibration
+from jax2tf.quantise.evaluate import Watch
+from jax2tf.quantise.precision import Layer, Precision
+from jax2tf.quantise.recipe import (
     BITS,
     CALIBRATED,
     FULL,
@@ -23,9 +23,9 @@ from jax2tf.passes.quantise.recipe import (
     Recipe,
     chosen_for,
 )
-from jax2tf.passes.quantise.rescale import rescale
-from jax2tf.passes.quantise.rounding import Coded, Grid
-from jax2tf.passes.quantise.weights import Weight, find_weights, is_large
+from jax2tf.quantise.rescale import rescale
+from jax2tf.quantise.rounding import Grid, QuantisedMatrix
+from jax2tf.quantise.weights import Weight, find_weights, is_large
 
 _ROOM_IF_RESCALED = 1.6
 
@@ -116,7 +116,7 @@ class Plan:
         self._seen, self._is_fitted = Calibration([], []), False
         self._ranges: dict[Value, tuple[float, float]] = {}
         self._users: dict[Value, Node] = {}
-        self._codes: dict[tuple[Weight, int], Coded] = {}
+        self._codes: dict[tuple[Weight, int], QuantisedMatrix] = {}
         self.error, self._shift = functools.cache(self._error), functools.cache(self._mean_error)
 
     def _part(self, weight: Weight, last: Collection[Node]) -> Part:
@@ -216,7 +216,7 @@ class Plan:
         span = self._ranges.get(value)
         return span and Grid.spanning(*span, self._everywhere)
 
-    def _coded(self, weight: Weight, level: str) -> Coded:
+    def _coded(self, weight: Weight, level: str) -> QuantisedMatrix:
         if (key := (weight, BITS[level])) not in self._codes:
             origin = weight.uses[0].value.origin
             found = None

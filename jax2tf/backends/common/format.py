@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from jax2tf.errors import MissingDependencyError
 
 if TYPE_CHECKING:
-    from jax2tf.backends.interface import Backend, Settings
+    from jax2tf.backends.common.interface import Backend, Settings
 
 Option = Literal[
     "jit_compile",

@@ -45,7 +45,7 @@ class Grid(NamedTuple):
         return np.asarray((codes.astype(np.float32) - self.zero) * self.scale, np.float32)
 
 
-class Coded(NamedTuple):
+class QuantisedMatrix(NamedTuple):
     codes: np.ndarray
     # For each row, one scale, or one for each of its blocks.
     scales: np.ndarray
@@ -68,7 +68,7 @@ def fits_float16(array: np.ndarray) -> bool:
     return bool(largest == 0 or _FLOAT16.smallest_normal <= largest <= _FLOAT16.max)
 
 
-def by_channel(matrix: np.ndarray, rows: np.ndarray | None = None) -> Coded:
+def by_channel(matrix: np.ndarray, rows: np.ndarray | None = None) -> QuantisedMatrix:
     """In int8. `rows` are inputs of the layer, on which its results should stay as they are."""
     largest = np.maximum(matrix.max(1, keepdims=True), -matrix.min(1, keepdims=True))
     scales = np.maximum(largest.astype(np.float32) / 127, np.float32(1e-20))
@@ -76,7 +76,9 @@ def by_channel(matrix: np.ndarray, rows: np.ndarray | None = None) -> Coded:
     for part in stretches(matrix):
         codes[part] = np.rint(matrix[part] / scales[part])
     return (
-        Coded(codes, scales) if rows is None else _compensated(matrix, rows, Coded(codes, scales))
+        QuantisedMatrix(codes, scales)
+        if rows is None
+        else _compensated(matrix, rows, QuantisedMatrix(codes, scales))
     )
 
 
@@ -92,7 +94,7 @@ def _nibbles(x: np.ndarray) -> np.ndarray:
 
 def by_block(
     matrix: np.ndarray, rows: np.ndarray | None = None, *, compensate: bool = True
-) -> Coded:
+) -> QuantisedMatrix:
     """In int4."""
     energy = np.ones(matrix.shape[1], np.float32) if rows is None else _energy(rows)
     codes = np.empty(matrix.shape, np.int8)
@@ -104,7 +106,7 @@ def by_block(
         )
         scales[part] = _best_scales(blocks, energy.reshape(-1, BLOCK).T[:, None])
         codes[part] = _nibbles(blocks / scales[part]).transpose(1, 2, 0).reshape(codes[part].shape)
-    nearest = Coded(codes, scales, 4)
+    nearest = QuantisedMatrix(codes, scales, 4)
     return _compensated(matrix, rows, nearest) if rows is not None and compensate else nearest
 
 
@@ -137,7 +139,7 @@ def _second_moments(rows: np.ndarray) -> np.ndarray:
     return ((1 - share) * moments + share * np.eye(width)) * np.outer(sizes, sizes)
 
 
-def _compensated(matrix: np.ndarray, rows: np.ndarray, nearest: Coded) -> Coded:
+def _compensated(matrix: np.ndarray, rows: np.ndarray, nearest: QuantisedMatrix) -> QuantisedMatrix:
     """GPTQ: the columns that are not yet rounded make up for the error of each one that is."""
     (codes, scales, bits), moments = nearest, _second_moments(rows)
     block, ends = matrix.shape[1] // scales.shape[1], (-8, 7) if bits == 4 else (-127, 127)
@@ -159,7 +161,7 @@ def _compensated(matrix: np.ndarray, rows: np.ndarray, nearest: Coded) -> Coded:
     return nearest
 
 
-def recovered(matrix: np.ndarray, dtype: np.dtype) -> Coded | None:
+def recovered(matrix: np.ndarray, dtype: np.dtype) -> QuantisedMatrix | None:
     """The codes again, of weights that were integers of this dtype times scales."""
     bits, width = max(dtypes.bits(dtype), 4), matrix.shape[1]
     for size in [width, *(n for n in (256, 128, 64, 32, 16) if n < width and width % n == 0)]:
@@ -170,7 +172,7 @@ def recovered(matrix: np.ndarray, dtype: np.dtype) -> Coded | None:
                 and (steps := _steps(blocks, stored)) is not None
             ):
                 codes = np.rint(blocks / steps).astype(np.int8).reshape(matrix.shape)
-                return Coded(codes, steps.reshape(len(matrix), -1), stored)
+                return QuantisedMatrix(codes, steps.reshape(len(matrix), -1), stored)
     return None
 
 

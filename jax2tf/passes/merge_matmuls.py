@@ -11,13 +11,13 @@ from jax2tf.passes.fold import is_own_constant, joined_origin
 _ACTIVATIONS = ("relu", "relu6", "gelu")
 
 
-def merge_products(graph: Graph, target: Target, *, in_region: bool = False) -> Graph:
+def merge_matmuls(graph: Graph, target: Target, *, in_region: bool = False) -> Graph:
     """In place. The use counts have to be current."""
     follower = {node.inputs[0]: node for node in graph.nodes if node.inputs}
     siblings: defaultdict[tuple[Value, bool], list[list[Node]]] = defaultdict(list)
     for node in graph.nodes:
         for region in node.regions:
-            merge_products(region, target, in_region=True)
+            merge_matmuls(region, target, in_region=True)
         if node.op != "matmul" or node.output.ndim != 2 or any(node.params.values()):
             continue
         if not is_own_constant(node.inputs[1]) or not target.merging_pays(

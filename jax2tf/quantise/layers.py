@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jax2tf.passes.quantise import rounding
-from jax2tf.passes.quantise.recipe import BITS, CALIBRATED, HALF
-from jax2tf.passes.quantise.rounding import Coded, Grid
+from jax2tf.quantise import rounding
+from jax2tf.quantise.recipe import BITS, CALIBRATED, HALF
+from jax2tf.quantise.rounding import Grid, QuantisedMatrix
 
 _MOST_CHANNELS_COMPARED, _MOST_ROWS_COMPARED = 256, 256
 _LONGEST_ROW = 3
@@ -33,7 +33,9 @@ def product(rows: np.ndarray, matrix: np.ndarray, groups: int) -> np.ndarray:
     return results.transpose(1, 0, 2).reshape(count, -1)
 
 
-def coded(matrix: np.ndarray, level: str, rows: np.ndarray | None, *, quick: bool = False) -> Coded:
+def coded(
+    matrix: np.ndarray, level: str, rows: np.ndarray | None, *, quick: bool = False
+) -> QuantisedMatrix:
     if rows is not None:
         rows = evened(rows).reshape(len(rows), -1)
     if BITS[level] == 4:

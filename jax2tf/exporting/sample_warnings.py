@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.interface import Backend, Sample, Samples
+from jax2tf.backends.common.interface import Backend, Sample, Samples
 from jax2tf.frontend.entry import Entry
 
 

@@ -5,14 +5,14 @@ from collections.abc import Hashable
 import jax
 
 from jax2tf import dtypes
-from jax2tf.decompose.words import ARITHMETIC, Word
+from jax2tf.decompose.uint32_halves import ARITHMETIC, Word
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import inline_jaxpr, trace
 from jax2tf.ir.builder import Builder, Rewrites, params_key, rewrite
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.target import Target
-from jax2tf.passes.draws import ON_KEYS
 from jax2tf.passes.legalise import legalise
+from jax2tf.passes.merge_random import ON_KEYS
 from jax2tf.passes.pairs import MOVES, Pairing
 
 _HALVES = Pairing(
@@ -29,7 +29,7 @@ _GENERATORS = ON_KEYS | frozenset(
 )
 
 
-def split_words(graph: Graph, target: Target, cleanup: Rewrites) -> Graph:
+def split_uint32(graph: Graph, target: Target, cleanup: Rewrites) -> Graph:
     if not target.integers_in_floats or not _HALVES.occurs_in(graph):
         return graph
     graph = legalise(graph, target, cleanup, only=_GENERATORS)

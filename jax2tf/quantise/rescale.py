@@ -12,10 +12,10 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from jax2tf.ir.graph import Graph, Node, Value, prune
-from jax2tf.passes.quantise import layers
-from jax2tf.passes.quantise.calibrate import Calibration
-from jax2tf.passes.quantise.recipe import CALIBRATED, FULL, HALF
-from jax2tf.passes.quantise.weights import Weight
+from jax2tf.quantise import layers
+from jax2tf.quantise.calibrate import Calibration
+from jax2tf.quantise.recipe import CALIBRATED, FULL, HALF
+from jax2tf.quantise.weights import Weight
 
 # The share of a channel's excess that is taken from it, as a power.
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)

@@ -41,7 +41,9 @@ def in_browsers(signatures: Sequence[Signature], size: int) -> list[str]:
             "export with exact_dtypes=False, or take or return one of those and cast in the model"
         )
     if free := [name for name, x in ports if not dims.is_static(*x.shape)]:
-        reasons.append(f"it cannot resize the free dimensions of {listing(free)}; give fixed sizes")
+        reasons.append(
+            f"it cannot resize the dynamic dimensions of {listing(free)}; give fixed sizes"
+        )
     if 2 * size > _WASM_HEAP:
         reasons.append(
             f"its heap of 2 GiB has to hold the file's {size / 1e9:.1f} GB and a packed copy of "

@@ -12,10 +12,10 @@ from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.fold import NARROW
 from jax2tf.passes.pipeline import lower
-from jax2tf.passes.quantise import float16, rounding
-from jax2tf.passes.quantise.precision import Layer, Precision
-from jax2tf.passes.quantise.recipe import HALF
-from jax2tf.passes.quantise.weights import Weight, find_weights, is_large
+from jax2tf.quantise import float16, rounding
+from jax2tf.quantise.precision import Layer, Precision
+from jax2tf.quantise.recipe import HALF
+from jax2tf.quantise.weights import Weight, find_weights, is_large
 
 
 def lower_widened(graph: Graph, target: Target, *, halves: bool) -> Graph:

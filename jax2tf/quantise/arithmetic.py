@@ -1,7 +1,7 @@
 """What a recipe means for the passes that run before quantisation."""
 
 from jax2tf.ir.target import Arithmetic
-from jax2tf.passes.quantise.recipe import CALIBRATED, Recipe, precisions_in
+from jax2tf.quantise.recipe import CALIBRATED, Recipe, precisions_in
 
 
 def arithmetic_of(recipe: Recipe | None) -> Arithmetic:

@@ -17,15 +17,15 @@ from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import output_name
-from jax2tf.ir.builder import Result
+from jax2tf.ir.builder import TensorType
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.pipeline import lower
-from jax2tf.passes.quantise import narrow
-from jax2tf.passes.quantise.arithmetic import arithmetic_of
-from jax2tf.passes.quantise.precision import Precision
-from jax2tf.passes.quantise.recipe import Recipe, chosen_for
 from jax2tf.passes.widen import round_inputs
+from jax2tf.quantise import narrow
+from jax2tf.quantise.arithmetic import arithmetic_of
+from jax2tf.quantise.precision import Precision
+from jax2tf.quantise.recipe import Recipe, chosen_for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,8 +85,8 @@ def in_sequence(
 class Ports(NamedTuple):
     """An entry's inputs and outputs as the file has them, in the user's order."""
 
-    inputs: dict[str, Result]
-    outputs: dict[str, Result]
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
 
 
 @dataclasses.dataclass
@@ -153,7 +153,7 @@ class Backend(abc.ABC):
         held = {*entry.state.initial, *entry.state_outputs} if entry.state.held else set()
         hidden = set() if with_state else held
 
-        def stored(name: str, shape: Shape, dtype: np.dtype, declared: np.dtype) -> Result:
+        def stored(name: str, shape: Shape, dtype: np.dtype, declared: np.dtype) -> TensorType:
             # No caller sees held state, and casting it would cost every call.
             is_kept = self.settings.exact_dtypes and declared in self.exact and name not in held
             return shape, declared if is_kept else self.target.physical(dtype)

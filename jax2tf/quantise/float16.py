@@ -13,8 +13,8 @@ import numpy as np
 from jax2tf import dtypes
 from jax2tf.ir import ops
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.passes.quantise import rounding
-from jax2tf.passes.quantise.weights import Use, Weight
+from jax2tf.quantise import rounding
+from jax2tf.quantise.weights import Use, Weight
 
 _FLOAT16 = np.finfo(np.float16)
 # A layer's input is divided by the scale, and has to stay far from float32's smallest numbers.

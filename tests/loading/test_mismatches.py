@@ -98,7 +98,9 @@ def test_inputs_are_named_where_no_one_change_fits():
 
 
 def test_a_weight_of_a_free_size():
-    with pytest.raises(jax2tf.InputError, match=r"free dimension of 'image': float32\[b,h,w,3\]"):
+    with pytest.raises(
+        jax2tf.InputError, match=r"dynamic dimension of 'image': float32\[b,h,w,3\]"
+    ):
         jax2tf.check(*MODELS["linen flat"](), inputs={"image": "f32[b,h,w,3]"})
 
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jax2tf.passes.quantise.plan import Levels, Part, Plan
-from jax2tf.passes.quantise.recipe import BITS, FULL
+from jax2tf.quantise.plan import Levels, Part, Plan
+from jax2tf.quantise.recipe import BITS, FULL
 
 # The trials that blame parts write this many weights in all, within these numbers of trials.
 _WEIGHTS_TRIED, _FEWEST_TRIALS, _MOST_TRIALS = 4e9, 16, 160

@@ -12,7 +12,7 @@ from jax import Array
 
 from jax2tf.decompose import bits
 from jax2tf.decompose.approximation import choose
-from jax2tf.decompose.bits import BYTE, HALF, small_divmod, small_product
+from jax2tf.decompose.bits import BYTE, HALF, small_divmod, small_matmul
 from jax2tf.frontend.trees import Tree
 from jax2tf.ir.table import Table
 
@@ -51,9 +51,9 @@ def _subtract(x: Word, y: Word) -> Word:
 
 
 def _product_of_halves(a: Array, b: Array) -> Word:
-    upper, lower = (small_product(a, byte) for byte in small_divmod(b, BYTE))
+    upper, lower = (small_matmul(a, byte) for byte in small_divmod(b, BYTE))
     high, middle = small_divmod(upper, BYTE)
-    return _carried(high, small_product(middle, BYTE) + lower)
+    return _carried(high, small_matmul(middle, BYTE) + lower)
 
 
 def _multiply(x: Word, y: Word) -> Word:
@@ -89,7 +89,7 @@ def _bitwise(common_weight: int, own_weight: int) -> Callable[[Word, Word], Word
     """`and`, `or` and `xor` are each a weighted sum of `a & b` and `a + b`."""
 
     def of_halves(a: Array, b: Array) -> Array:
-        common = small_product(bits.and_of_halves(a, b), common_weight)
+        common = small_matmul(bits.and_of_halves(a, b), common_weight)
         return common + a + b if own_weight else common
 
     return lambda x, y: Word(*map(of_halves, x, y))
@@ -111,14 +111,14 @@ def _moved(halves: Array, staying: Array, leading: Array) -> tuple[Array, Array]
 def _shift_left(x: Word, count: Word) -> Word:
     halves, factor, kept = _shift_amounts(count)
     spilled, low = small_divmod(x.low, kept)
-    high = small_product(small_divmod(x.high, kept)[1], factor) + spilled
-    return Word(*_moved(halves, high, small_product(low, factor)))
+    high = small_matmul(small_divmod(x.high, kept)[1], factor) + spilled
+    return Word(*_moved(halves, high, small_matmul(low, factor)))
 
 
 def _shift_right(x: Word, count: Word) -> Word:
     halves, divisor, kept = _shift_amounts(count)
     high, spilled = small_divmod(x.high, divisor)
-    low = small_divmod(x.low, divisor)[0] + small_product(spilled, kept)
+    low = small_divmod(x.low, divisor)[0] + small_matmul(spilled, kept)
     return Word(*_moved(halves, low, high)[::-1])
 
 

@@ -36,9 +36,9 @@ def test_an_export_leaves_no_process(to, tmp_path):
 
 PARENT = """
 import sys, time
-from jax2tf.backends import tether
+from jax2tf.backends.common import child_process
 
-child = tether.start([sys.executable, "-c", "print(flush=True)\\nwhile True: pass"], sys.stderr)
+child = child_process.start([sys.executable, "-c", "print(flush=True)\\nwhile True: pass"], sys.stderr)
 child.stdout.readline()
 print(child.pid, flush=True)
 time.sleep(60)

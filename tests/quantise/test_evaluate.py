@@ -10,11 +10,11 @@ from jax2tf import Signature
 from jax2tf.backends.tfjs.target import TARGET as TFJS
 from jax2tf.backends.tflite.target import TARGET as TFLITE
 from jax2tf.frontend.entry import Entry
-from jax2tf.frontend.made_up import random_feeds, two_sizes
 from jax2tf.frontend.parameters import Parameters
+from jax2tf.frontend.random_inputs import random_feeds, two_sizes
 from jax2tf.ir import ops
-from jax2tf.passes import evaluate
 from jax2tf.passes.pipeline import lower
+from jax2tf.quantise import evaluate
 
 pytestmark = pytest.mark.any_jax
 

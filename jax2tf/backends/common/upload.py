@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax2tf.backends import remote, scratch
+from jax2tf.backends.common import remote, scratch
 from jax2tf.errors import ExportError, InputError, summary
 
 # The goal's name, the machine, the time, and the scratch folder that is locked there meanwhile.

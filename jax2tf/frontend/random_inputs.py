@@ -22,7 +22,7 @@ def sizes_text(sizes: Assignment) -> str:
 
 
 def inner_dims(entry: Entry, primitives: tuple[str, ...] = ("",)) -> list[Dim]:
-    """The free dimensions of the results of the primitives whose names start so."""
+    """The dynamic dimensions of the results of the primitives whose names start so."""
     found = {
         str(dim): dim
         for equation in compat.equations(entry.jaxpr)
@@ -38,7 +38,7 @@ def _assignments(
     entry: Entry, rng: random.Random, *, ones_first: bool = False
 ) -> Iterator[Assignment]:
     """Sizes that meet the constraints and leave no array empty, small ones first."""
-    free = entry.free_dims
+    free = entry.dynamic_dims
     names, constraints = dims.variables(free), compat.constraints_of(free[0])
     inner = inner_dims(entry)
     numbers = [int(n) for text in constraints for n in re.findall(r"\d+", text)]
@@ -68,15 +68,15 @@ def _assignments(
 
 
 def small_sizes(entry: Entry) -> Assignment | None:
-    """Each free dimension is 1, unless that breaks a constraint or leaves an array empty."""
-    if not entry.free_dims:
+    """Each dynamic dimension is 1, unless that breaks a constraint or leaves an array empty."""
+    if not entry.dynamic_dims:
         return {}
     return next(_assignments(entry, random.Random(0), ones_first=True), None)
 
 
 def two_sizes(entry: Entry) -> list[Assignment]:
-    """Two choices that differ in every free dimension, as far as the constraints allow."""
-    if not entry.free_dims:
+    """Two choices that differ in every dynamic dimension, as far as the constraints allow."""
+    if not entry.dynamic_dims:
         return [{}, {}]
     found = _assignments(entry, random.Random(0))
     if (first := next(found, None)) is None:

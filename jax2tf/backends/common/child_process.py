@@ -2,7 +2,7 @@
 
 Native code can also hang, so a call has a time limit, in such a process or in a thread.
 
-As a script: `tether.py PARENT_ID COMMAND...` becomes the command.
+As a script: `child_process.py PARENT_ID COMMAND...` becomes the command.
 """
 
 import contextlib

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jax2tf.ir.graph import Node, Value
-from jax2tf.passes.quantise.weights import Weight
+from jax2tf.quantise.weights import Weight
 
 _FEWEST_ROWS, _MOST_ROWS, _ELEMENTS_IN_ALL_ROWS = 128, 4096, 2**26
 # A bin for each sign, exponent and first three bits of a float32.

@@ -42,11 +42,29 @@ def _keys_from_bits(x: Array) -> list[Array]:
 
 
 def _keys_from_values(x: Array) -> list[Array]:
-    """One finite key, since TF.js compares by subtracting. Every NaN counts as positive."""
+    """Two finite keys: the class of a float, then its value. Every NaN counts as positive.
+
+    TF.js has no bitcast, and its top-k compares by subtracting, which fails on infinities.
+    """
+    finite = lax.is_finite(x)
+    kind = where(finite, np.int32(1), where(jnp.isnan(x), np.int32(3), np.int32(2)))
+    return [where(is_negative(x), -kind, kind), where(finite, x, like(x, 0))]
+
+
+def _key_from_values(x: Array) -> list[Array]:
+    """One finite key, so that one top-k is enough. Every NaN counts as positive.
+
+    Each value moves two floats toward zero, which frees the two largest for infinity and NaN.
+    Only the three smallest subnormals lose their order, and JAX's sort takes those for zero.
+    """
     limits = np.finfo(x.dtype)
-    beyond = where(jnp.isnan(x), 0.45 * limits.max, lax.sign(x) * (0.35 * limits.max))
-    key = where(lax.is_finite(x), 0.25 * x, beyond.astype(x.dtype))
-    return [where((x == 0) & is_negative(x), -limits.tiny / 8, key)]
+    # A product with the float just below 1 is the next float toward zero, down to `tiny`.
+    below_one, unit = np.nextafter(like(x, 1), like(x, 0)), limits.smallest_subnormal
+    size = lax.abs(x)
+    is_small = size <= limits.tiny + unit
+    size = where(is_small, where(size > 2 * unit, size - 2 * unit, 0), size * below_one * below_one)
+    size = where(lax.is_finite(x), size, where(jnp.isnan(x), limits.max, limits.max * below_one))
+    return [where(is_negative(x), where(size > 0, -size, -unit), size)]
 
 
 def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
@@ -57,7 +75,9 @@ def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
         return [x.astype(np.int32) if x.dtype.itemsize < 4 else x]
     x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
     if not total_order:
-        x = where(jnp.isnan(x), like(x, np.nan), where(x == 0, like(x, 0), x))
+        # JAX's sort compares floats, so zeros of either sign tie, and on the CPU subnormals too.
+        is_zero = lax.abs(x) < np.finfo(x.dtype).tiny
+        x = where(jnp.isnan(x), like(x, np.nan), where(is_zero, like(x, 0), x))
     return float_keys(x)
 
 
@@ -137,6 +157,7 @@ def approx_top_k(
 for _function in (sort, top_k, approx_top_k):
     for _float_keys, _when in (
         (_keys_from_values, None),
+        (_key_from_values, lambda _, target: target.assume_finite),
         (_keys_from_bits, has("bitcast_convert_type")),
     ):
         decomposition(_function.__name__, when=_when)(functools.partial(_function, _float_keys))

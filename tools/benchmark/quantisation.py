@@ -1,20 +1,17 @@
 """Size and quality of quantised exports of trained models, on data held out from calibration.
 
-    python tools/quantisation_benchmark.py resnet50 minilm smollm2 --peer VENV/bin/python
+    python -m tools.benchmark quantisation resnet50 minilm smollm2 --peer VENV/bin/python
 
 `--peer` names a Python with `litert-quantizer`, which pins an older LiteRT and so needs its own
 environment. It quantises our float32 file by its default recipe for each precision. Needs jax 0.10
 for transformers' Flax models, and scikit-image for its photographs.
 """
 
-import argparse
 import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax
@@ -23,8 +20,8 @@ from ai_edge_litert.interpreter import Interpreter
 
 import jax2tf
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-sys.path += [str(EXAMPLES), str(EXAMPLES / "smollm2")]
+from .tables import print_header, print_row
+
 TEXT = "\n".join(topics.values())
 PEERS_RECIPES = {
     "dynamic": "dynamic_wi8_afp32",
@@ -42,17 +39,18 @@ tool.quantize(ranges).export_model(goal)
 
 
 def runner(path):
-    """In floats, whatever the file takes and gives."""
+    """Runs a file on float inputs and returns a float output, even where it has integer ones."""
     call = Interpreter(str(path), num_threads=os.cpu_count()).get_signature_runner(
         "serving_default"
     )
 
-    def coded(x, detail):
+    def quantised(x, detail):
         scale, zero = detail["quantization"]
         return np.clip(np.rint(x / scale) + zero, -128, 127).astype(np.int8) if scale else x
 
     def run(**feeds):
-        (y,) = call(**{n: coded(feeds[n], x) for n, x in call.get_input_details().items()}).values()
+        inputs = {n: quantised(feeds[n], x) for n, x in call.get_input_details().items()}
+        (y,) = call(**inputs).values()
         ((scale, zero),) = (x["quantization"] for x in call.get_output_details().values())
         return (y.astype(np.float32) - zero) * scale if scale else y
 
@@ -160,10 +158,7 @@ def measure(name, folder, peer):
     def show(label, path, note=""):
         size = path.stat().st_size
         share = size / whole.stat().st_size
-        print(
-            f"| {name} | {label} | {size / 1e6:.1f} MB, {share:.3f} | {score(path)} | {note} |",
-            flush=True,
-        )
+        print_row(name, label, f"{size / 1e6:.1f} MB, {share:.3f}", score(path), note)
 
     show("float32", whole)
     for precision in precisions:
@@ -179,21 +174,16 @@ def measure(name, folder, peer):
                 done.check_returncode()
                 show(f"LiteRT's `{recipe}`", path)
             except (subprocess.CalledProcessError, RuntimeError, ValueError) as error:
-                print(f"| {name} | LiteRT's `{recipe}` | fails | | |")
+                print_row(name, f"LiteRT's `{recipe}`", "fails", "", "")
                 print(done.stderr.decode()[-500:], str(error)[-300:], file=sys.stderr)
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+def add_arguments(parser):
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--peer", help="a Python that has litert-quantizer")
-    options = parser.parse_args()
+
+
+def run(options, folder):
+    print_header("precision", "size", "quality", "export")
     for name in options.models:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(name, Path(folder), options.peer)
-
-
-if __name__ == "__main__":
-    main()
+        measure(name, folder / name, options.peer)

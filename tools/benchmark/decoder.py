@@ -1,31 +1,29 @@
 """Time SmolLM2-135M on LiteRT beside `jax.jit` and llama.cpp: a decoded token, and a prefill.
 
-    python tools/decoder_benchmark.py out/decoder --llama-cpp BIN
-    python tools/decoder_benchmark.py out/decoder --context 4096 --precision dynamic
+    python -m tools.benchmark decoder --llama-cpp BIN
+    python -m tools.benchmark decoder --context 4096 --precision dynamic
 
 `--llama-cpp` names the folder of its programs, and needs the `gguf` package. Weights are rounded
 without calibration and without a budget, which change the numbers and hardly the work.
 """
 
-import argparse
 import functools
 import json
 import os
 import statistics
 import subprocess
-import sys
-import time
 from pathlib import Path
 
+import generate
 import numpy as np
+from smollm2_model import pretrained
 
 import jax2tf
 
-sys.path.append(str(Path(__file__).parents[1] / "examples" / "smollm2"))
-import generate
-from smollm2_model import pretrained
+from .tables import print_header, print_row
+from .timing import milliseconds
 
-PROMPT, ROUNDS, THREADS = 128, 3, os.cpu_count()
+PROMPT, THREADS = 128, os.cpu_count()
 PEERS = {"float32": "F32", "dynamic": "Q8_0", "int4": "Q4_0"}
 GGUF_NAMES = {
     "input_layernorm": "attn_norm",
@@ -37,28 +35,24 @@ GGUF_NAMES = {
 
 
 def median_ms(run, count):
-    times = []
-    for number in range(count + 1):
-        start = time.perf_counter()
-        run(number)
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times[1:])
+    """The median time of `run(1)` to `run(count)`, after `run(0)` to warm up."""
+    return statistics.median([milliseconds(run, number) for number in range(count + 1)][1:])
 
 
-def timed(size, call):
+def time_decoder(size, call):
     (whole,) = generate.chunks(range(PROMPT))
     token = median_ms(lambda n: call("decode", generate.step(n, PROMPT + n)), 60)
     return size, token, median_ms(lambda _: call("prefill", whole), 3)
 
 
 def bandwidth():
-    """In bytes a millisecond: a matrix far larger than any cache, times a vector."""
+    """The bytes a millisecond at which a matrix far larger than any cache multiplies a vector."""
     matrix, vector = np.ones((2**17, 2**11), np.float32), np.ones(2**11, np.float32)
     return matrix.nbytes / median_ms(lambda _: matrix @ vector, 7)
 
 
 def write_gguf(model, path):
-    """Only for timing: it has no vocabulary, and its keys are not in llama.cpp's order."""
+    """Writes a file fit only for timing: it has no vocabulary, and its keys are out of order."""
     import gguf
 
     config, file = model.config, gguf.GGUFWriter(path, "llama")
@@ -84,7 +78,7 @@ def write_gguf(model, path):
     file.close()
 
 
-def in_llama_cpp(programs, folder, kind):
+def time_llama_cpp(programs, folder, kind):
     def run(name, *arguments):
         command = [programs / name, *map(str, arguments)]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -98,51 +92,40 @@ def in_llama_cpp(programs, folder, kind):
     return decode["model_size"], 1e3 / decode["avg_ts"], PROMPT * 1e3 / prefill["avg_ts"]
 
 
-def prepared(model, options):
-    """Each contender's label, and what gives its size and the times of a token and a prefill."""
+def contenders(model, options, folder):
+    """Yields labels, each with a function that gives the size, a token's time and a prefill's."""
     for precision in options.precision:
         recipe = None if precision == "float32" else jax2tf.Recipe(precision, budget=10)
-        path = options.folder / f"{precision}.tflite"
+        path = folder / f"{precision}.tflite"
         size = generate.export(model, path, options.context, quantize=recipe).size_bytes
         if precision == "float32":
-            yield (
-                "`jax.jit`",
-                functools.partial(timed, size, generate.in_jax(model, options.context)),
-            )
-        yield (
-            f"LiteRT, {precision}",
-            functools.partial(timed, size, generate.in_export(path, THREADS)),
-        )
+            call = generate.in_jax(model, options.context)
+            yield "`jax.jit`", functools.partial(time_decoder, size, call)
+        call = generate.in_export(path, THREADS)
+        yield f"LiteRT, {precision}", functools.partial(time_decoder, size, call)
         if options.llama_cpp:
-            where = options.llama_cpp, options.folder, PEERS[precision]
-            yield f"llama.cpp, {PEERS[precision]}", functools.partial(in_llama_cpp, *where)
+            where = options.llama_cpp, folder, PEERS[precision]
+            yield f"llama.cpp, {PEERS[precision]}", functools.partial(time_llama_cpp, *where)
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--llama-cpp", type=Path)
+def add_arguments(parser):
+    parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--precision", nargs="+", choices=PEERS, default=list(PEERS))
-    options = parser.parse_args()
+    parser.add_argument("--rounds", type=int, default=3)
+
+
+def run(options, folder):
     generate.CHUNK, model = PROMPT, pretrained()
-    options.folder.mkdir(parents=True, exist_ok=True)
     if options.llama_cpp:
-        write_gguf(model, options.folder / "F32.gguf")
-    contenders = dict(prepared(model, options))
-    # In rounds, since a shared machine's pace drifts.
-    rounds = [(bandwidth(), [run() for run in contenders.values()]) for _ in range(ROUNDS)]
+        write_gguf(model, folder / "F32.gguf")
+    timers = dict(contenders(model, options, folder))
+    # In rounds, since a shared machine's speed drifts.
+    rounds = [(bandwidth(), [time() for time in timers.values()]) for _ in range(options.rounds)]
     rate = max(rate for rate, _ in rounds)
-    print(f"Memory reads at {rate / 1e6:.0f} GB/s\n")
-    print("| | MB | token, ms | share of bandwidth | prefill, ms |")
-    print("| --- | --: | --: | --: | --: |")
+    print(f"Memory reads at {rate / 1e6:.0f} GB/s")
+    print_header("MB", "token, ms", "share of bandwidth", "prefill, ms")
     medians = np.median([figures for _, figures in rounds], axis=0)
-    for label, (size, token, prefill) in zip(contenders, medians):
-        cells = f"{size / 1e6:.0f} | {token:.1f} | {size / token / rate:.0%} | {prefill:.0f}"
-        print(f"| {label} | {cells} |")
-
-
-if __name__ == "__main__":
-    main()
+    for label, (size, token, prefill) in zip(timers, medians):
+        share = size / token / rate
+        print_row(label, f"{size / 1e6:.0f}", f"{token:.1f}", f"{share:.0%}", f"{prefill:.0f}")

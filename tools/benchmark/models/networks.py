@@ -1,11 +1,12 @@
-"""The benchmark's networks: each in Flax, and again in TensorFlow ops on the same weights."""
+"""Networks in Flax, and again in TensorFlow ops on the same weights."""
 
 import flax.linen as nn
 import jax
-import numpy as np
 import tensorflow as tf
 
-VOCABULARY, TOKENS, WIDTH, HEADS = 8000, 128, 384, 12
+from .model import VOCABULARY, Model, random_input
+
+TOKENS, WIDTH, HEADS = 128, 384, 12
 RESNET_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))
 MOBILENET_WIDTHS = (64, 128, 128, 256, 256, 512, 512, 512, 512, 512, 512, 1024, 1024)
 
@@ -35,7 +36,7 @@ class FlaxOps:
     relu, relu6 = staticmethod(nn.relu), staticmethod(nn.relu6)
 
     def conv(self, x, name, width, size, stride=1):
-        """With batch norm; depthwise where `width` is None."""
+        """A convolution and its batch norm. It is depthwise where `width` is None."""
         options = {"feature_group_count": 1 if width else x.shape[-1], "use_bias": False}
         x = nn.Conv(width or x.shape[-1], (size, size), stride, name=name, **options)(x)
         return nn.BatchNorm(use_running_average=True, name=f"{name}_norm")(x)
@@ -147,17 +148,9 @@ def lstm_by_hand(variables, x):
     return tf.while_loop(lambda t, *_: t < steps, step, (0, blank, blank))[-1]
 
 
-def example(shape, dtype, batch):
-    rng = np.random.default_rng(batch)
-    size = (batch, *shape)
-    return (
-        rng.integers(VOCABULARY, size=size) if dtype == "int32" else rng.normal(size=size)
-    ).astype(dtype)
-
-
 def initialised(module, by_hand, shape, dtype="float32"):
-    variables = jax.jit(module.init)(jax.random.key(0), example(shape, dtype, 1))
-    return module.apply, variables, by_hand, shape, dtype
+    variables = jax.jit(module.init)(jax.random.key(0), random_input(shape, dtype, 1))
+    return Model(module.apply, variables, shape, dtype, by_hand)
 
 
 def convolutional(layout):
@@ -168,25 +161,25 @@ def pretrained_resnet():
     from transformers import FlaxResNetForImageClassification
 
     model = FlaxResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    return lambda p, x: model(x, params=p).logits, model.params, None, (3, 224, 224), "float32"
+    return Model(lambda p, x: model(x, params=p).logits, model.params, (3, 224, 224))
 
 
 def pretrained_minilm():
     from transformers import FlaxBertModel
 
     model = FlaxBertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    return lambda p, x: model(x, params=p).last_hidden_state, model.params, None, (TOKENS,), "int32"
+    return Model(
+        lambda p, x: model(x, params=p).last_hidden_state, model.params, (TOKENS,), "int32"
+    )
 
 
-# Each gives: the JAX function, its weights, the hand-written one or None, input shape and dtype.
-MODELS = {
+NETWORKS = {
     "resnet50": lambda: convolutional(resnet),
     "mobilenet": lambda: convolutional(mobilenet),
     "encoder": lambda: initialised(Encoder(), encoder_by_hand, (TOKENS,), "int32"),
     "lstm": lambda: initialised(Lstm(), lstm_by_hand, (100, 128)),
-    "microsoft/resnet-50": pretrained_resnet,
-    "all-MiniLM-L6-v2": pretrained_minilm,
 }
+PRETRAINED = {"microsoft/resnet-50": pretrained_resnet, "all-MiniLM-L6-v2": pretrained_minilm}
 
 
 def repeated(layer, shape):
@@ -196,7 +189,7 @@ def repeated(layer, shape):
 
 
 KERNELS = {
-    "product": lambda: repeated(lambda: nn.Dense(1024), (128, 1024)),
+    "matmul": lambda: repeated(lambda: nn.Dense(1024), (128, 1024)),
     "convolution": lambda: repeated(lambda: nn.Conv(128, (3, 3)), (28, 28, 128)),
     "depthwise": lambda: repeated(
         lambda: nn.Conv(128, (3, 3), feature_group_count=128), (56, 56, 128)

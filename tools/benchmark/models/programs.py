@@ -1,9 +1,20 @@
-"""Programs of loops and small ops. Each gives `fn(params, x)`, its weights, and one input."""
+"""Programs of loops and small ops."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
+
+
+class Program(NamedTuple):
+    """`fn(params, x)`, and its one input."""
+
+    fn: Callable
+    params: dict
+    x: np.ndarray
 
 
 def _weights(**shapes):
@@ -33,11 +44,11 @@ def diffusion(steps=50):
         return lax.scan(step, (x, _key_from(x)), rows, reverse=True)[0][0]
 
     params = _weights(first=(16, 64), middle=(64, 64), last=(64, 16), frequencies=(64,))
-    return sample, params, np.ones((4, 16), np.float32)
+    return Program(sample, params, np.ones((4, 16), np.float32))
 
 
 def mamba(length=256, width=64, order=16):
-    """One block, with its selective scan."""
+    """One Mamba block, with its selective scan."""
 
     def block(p, x):
         u, gate = jnp.split(x @ p["wide"], 2, -1)
@@ -58,11 +69,11 @@ def mamba(length=256, width=64, order=16):
         wide=(width, 2 * inner), taps=(4, inner), delta=(inner, inner), narrow=(inner, width)
     )
     params |= _weights(b=(inner, order), c=(inner, order), decay=(inner, order))
-    return block, params, _weights(x=(length, width))["x"]
+    return Program(block, params, _weights(x=(length, width))["x"])
 
 
 def nuts(depth=6):
-    """One step that doubles its path until it turns, with multinomial choice among its points."""
+    """One step of the No-U-Turn sampler, with a multinomial choice among the path's points."""
 
     def draw(p, q):
         energy = jax.value_and_grad(lambda q: jax.nn.softplus(p["data"] @ q).sum() + q @ q / 2)
@@ -98,7 +109,7 @@ def nuts(depth=6):
             goes_on, double, (0, (q, v), (q, v), q, -energy(q)[0] - v @ v / 2, key)
         )[3]
 
-    return draw, _weights(data=(100, 10)), np.ones(10, np.float32)
+    return Program(draw, _weights(data=(100, 10)), np.ones(10, np.float32))
 
 
 PROGRAMS = {each.__name__: each for each in (diffusion, mamba, nuts)}

@@ -1,5 +1,6 @@
-"""Telling arrays by their contents, without a whole copy of one."""
+"""Reading and comparing large arrays without making a whole copy of one."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
@@ -7,11 +8,12 @@ from typing import Generic, TypeVar
 import numpy as np
 
 _BLOCK = 2**20
+_SAMPLED_ELEMENTS = 64
 _Item = TypeVar("_Item")
 
 
 def blocks(array: np.ndarray, dtype: np.dtype | None = None) -> Iterator[memoryview]:
-    """Its bytes in row-major order and little-endian, as they would be in `dtype`."""
+    """Yield the array's bytes a block at a time: row-major, little-endian, cast to `dtype`."""
     stored = (dtype or array.dtype).newbyteorder("<")
     for part in _parts(np.atleast_1d(array)):
         yield np.ascontiguousarray(part, stored).reshape(-1).view(np.uint8).data
@@ -25,6 +27,41 @@ def _parts(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from _parts(row)
     else:
         yield from (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+class ArrayKey:
+    """A dictionary key that is equal for arrays with the same bytes. It de-duplicates weights.
+
+    The hash samples a few elements, so only arrays that agree in those are read whole.
+
+    Args:
+      array: It must not change while the key is in use.
+      dtype: Compare the array as it would be after a cast to this.
+      any_shape: Let arrays of different shapes be equal.
+    """
+
+    def __init__(
+        self, array: np.ndarray, dtype: np.dtype | None = None, *, any_shape: bool = False
+    ) -> None:
+        # Whoever keeps a copy of the array may replace this, so that the original is freed.
+        self.read: Callable[[], np.ndarray] = lambda: array
+        self._dtype = dtype or array.dtype
+        sample = array.flat[:: max(array.size // _SAMPLED_ELEMENTS, 1)].astype(self._dtype)
+        self._summary = array.size if any_shape else array.shape, self._dtype, sample.tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self._summary)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ArrayKey) or self._summary != other._summary:
+            return False
+        first, second = self.read(), other.read()
+        is_same_memory = first.__array_interface__ == second.__array_interface__
+        return is_same_memory or self._digest == other._digest
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        return digest(self.read(), self._dtype)
 
 
 def digest(array: np.ndarray, dtype: np.dtype | None = None) -> bytes:

@@ -1,126 +1,107 @@
-"""Runtimes run in a process of their own, since native code can crash. It ends with its parent.
+"""Running a runtime in a child process, so that its crash or hang is an error that we can report.
 
-Native code can also hang, so a call has a time limit, in such a process or in a thread.
-
-As a script: `child_process.py PARENT_ID COMMAND...` becomes the command.
+The child runs a worker: a script that loads models and answers the requests of `protocol.py`.
 """
 
 import contextlib
-import ctypes
 import os
-import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextvars import ContextVar
-from typing import IO, NamedTuple, TypeVar
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Self
 
-_SET_PARENT_DEATH_SIGNAL = 1
-_T = TypeVar("_T")
+import numpy as np
 
+from jax2tf.backends.common import protocol, timeouts
+from jax2tf.backends.common.timeouts import OutOfTime as OutOfTime
+from jax2tf.backends.common.timeouts import TimeLimit as TimeLimit
+from jax2tf.backends.common.timeouts import limited as limited
+from jax2tf.errors import ExportError
 
-class TimeLimit(NamedTuple):
-    """For one call of a runtime."""
-
-    seconds: float
-    # Further seconds for the model's work, of which a slow runtime gets a multiple.
-    for_work: float = 0.0
+_DIE_WITH_PARENT = Path(__file__).with_name("die_with_parent.py")
 
 
-class OutOfTime(Exception):
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"no answer in {seconds:.3g} s")
-        self.seconds = seconds
+def python_command(worker: Path) -> list[str]:
+    """The command that runs a worker written in Python, which calls `protocol.serve`."""
+    return [sys.executable, "-P", str(worker)]
 
 
-_LIMIT: ContextVar[TimeLimit | None] = ContextVar("time_limit", default=None)
+class RuntimeProcess:
+    """A worker process, started on first use and again after a crash. Use it in a `with` block.
 
-
-@contextlib.contextmanager
-def limited(limit: TimeLimit) -> Iterator[None]:
-    token = _LIMIT.set(limit)
-    try:
-        yield
-    finally:
-        _LIMIT.reset(token)
-
-
-def seconds_allowed(slowness: float = 1.0) -> float | None:
-    limit = _LIMIT.get()
-    return limit and min(limit.seconds + slowness * limit.for_work, threading.TIMEOUT_MAX)
-
-
-@contextlib.contextmanager
-def watched(process: subprocess.Popen[bytes], seconds: float | None) -> Iterator[None]:
-    """Kills the process once the time is up, and then raises `OutOfTime` for what that broke."""
-    killed = threading.Event()
-
-    def kill() -> None:
-        killed.set()
-        process.kill()
-
-    timer = threading.Timer(seconds or 0, kill)
-    if seconds:
-        timer.start()
-    try:
-        yield
-    except Exception:
-        if not killed.is_set():
-            raise
-    finally:
-        timer.cancel()
-    if killed.is_set():
-        raise OutOfTime(seconds or 0)
-
-
-def in_time(call: Callable[[], _T], cancel: Callable[[], None]) -> _T:
-    """`call()`, in a thread. One that ignores `cancel` is left behind, and delays no exit."""
-    if (seconds := seconds_allowed()) is None:
-        return call()
-    outcome = Future[_T]()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="jax2tf verification", daemon=True).start()
-    try:
-        outcome.exception(seconds)
-    except TimeoutError:
-        raise OutOfTime(seconds) from None
-    finally:
-        if not outcome.done():
-            cancel()
-    return outcome.result()
-
-
-def start(
-    command: Sequence[str], log: IO[bytes], env: Mapping[str, str] | None = None
-) -> subprocess.Popen[bytes]:
-    """The command has to end when its input closes; on Linux it is also killed while busy.
-
-    That happens as soon as the calling thread ends.
+    `name` and `crash_advice` go into error messages.
     """
-    if sys.platform == "linux":
-        command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), *command]
-    return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env
-    )
 
+    def __init__(self, name: str, command: Sequence[str], crash_advice: str) -> None:
+        self._name, self._command, self._crash_advice = name, command, crash_advice
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes]
 
-def stop(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
-    for stream in filter(None, (process.stdin, process.stdout)):
-        with contextlib.suppress(OSError):
-            stream.close()
+    def __enter__(self) -> Self:
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self.stop()
 
-if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    if os.getppid() == int(sys.argv[1]):
-        os.execvp(sys.argv[2], sys.argv[2:])
+    def call(
+        self, path: Path, inputs: Mapping[str, np.ndarray], seconds: float | None, **options: object
+    ) -> protocol.Message:
+        """Run the model at `path`. Raises `OutOfTime` after `seconds`, or `ExportError`."""
+        process = self._process = self._process or self._start()
+        request = {"path": os.path.abspath(path), **options}
+        arrays = {name: np.asarray(x) for name, x in inputs.items()}
+
+        def exchange() -> protocol.Message:
+            assert process.stdin and process.stdout
+            protocol.send(process.stdin, request, arrays)
+            return protocol.receive(process.stdout)
+
+        try:
+            reply = timeouts.call_with_limit(exchange, process.kill, seconds)
+        except (EOFError, OSError):
+            printed = self._last_error_printed()
+            self.stop()
+            raise ExportError(
+                f"{self._name} crashed (exit status {process.returncode}, after '{printed:.300}'); "
+                f"{self._crash_advice}"
+            ) from None
+        except BaseException:
+            self.stop()  # An interrupted exchange would leave its reply for the next call.
+            raise
+        if reply.header.get("fatal"):
+            self.stop()
+        if "error" in reply.header:
+            reason = " ".join(str(reply.header["error"]).split())
+            raise ExportError(f"{self._name} could not run the model: {reason:.600}")
+        return reply
+
+    def stop(self) -> None:
+        if self._process is None:
+            return
+        process, self._process = self._process, None
+        process.kill()
+        process.wait()
+        for stream in filter(None, (process.stdin, process.stdout, self._log)):
+            with contextlib.suppress(OSError):
+                stream.close()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        # An idle worker ends when its input closes. On Linux a busy one is killed too.
+        guard = [sys.executable, "-I", "-S", str(_DIE_WITH_PARENT), str(os.getpid())]
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
+        return subprocess.Popen(
+            [*guard, *self._command] if sys.platform == "linux" else self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+
+    def _last_error_printed(self) -> str:
+        """The worker's last line that mentions an error, or else its last line."""
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if "error" in line.lower()]
+        return (errors or lines or [""])[-1].strip()

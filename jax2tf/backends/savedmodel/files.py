@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.common import child_process
+from jax2tf.backends.common import timeouts
 from jax2tf.backends.tensorflow import compat
 from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
 from jax2tf.backends.tensorflow.op_names import CALLS
@@ -123,7 +123,7 @@ def run(
             return {name: np.asarray(tensor.numpy()) for name, tensor in outputs.items()}
 
     try:
-        return child_process.in_time(call, manager.start_cancel)
+        return timeouts.call_with_limit(call, manager.start_cancel, timeouts.seconds_allowed())
     except tf.errors.OpError as error:
         reason = " ".join(error.message.strip().splitlines()[-3:])
         raise ExportError(f"TensorFlow could not run the export: {reason[:600]}") from error

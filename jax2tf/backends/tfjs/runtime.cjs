@@ -1,11 +1,9 @@
-// Runs TF.js models for runtime.py. Usage: node --expose-gc runtime.cjs TFJS_DIR [WASM_BACKEND_DIR]
-//
-// A message, in either direction, is one line of JSON and then the bytes of its `tensors`.
+// The worker that runs models on TF.js. ../common/protocol.py describes its messages.
+// Usage: node runtime.cjs TFJS_DIR [WASM_BACKEND_DIR]
 "use strict";
 
 const fs = require("fs");
 const path = require("path");
-const weights = require("./weights.cjs");
 
 // Standard output carries the replies, so nothing else may print there.
 console.log = console.info = console.warn = console.error;
@@ -15,51 +13,42 @@ const tf = require(tfjsDir);
 
 const ARRAYS = { float32: Float32Array, int32: Int32Array, bool: Uint8Array, complex64: Float32Array };
 const ASYNC_OPS = /^(Stateless)?(If|While)$|^(Where|Merge|ListDiff)$|^NonMaxSuppression|^TensorList/;
-const CACHED_MODELS = 4;
+// Loaded models, by file and version. Two, so that a benchmark can alternate between a pair.
 const models = new Map();
-weights.dropAfterEachKernel(tf.engine());
+const MOST_MODELS = 2;
 
-function forget(key) {
-  const { model, close } = models.get(key) ?? {};
-  model?.dispose();
-  close?.();
-  models.delete(key);
-}
-
-// From `large` bytes of weights on, they stay on disk, and serve both backends.
-async function load(folder, backend, large) {
-  const file = path.join(folder, "model.json");
-  const { ino, mtimeNs, size } = fs.statSync(file, { bigint: true });
-  const version = [ino, mtimeNs, size].join();
-  const keys = [backend, ...(large === null ? [] : ["disk"])].map((place) => [place, file].join());
-  let key = keys.find((key) => models.get(key)?.version === version);
-  if (!key) {
-    keys.forEach(forget);
-    if (models.size === CACHED_MODELS) forget(models.keys().next().value);
-    const json = JSON.parse(fs.readFileSync(file, "utf8"));
-    const shards = json.weightsManifest.flatMap((group) => group.paths.map((name) => path.join(folder, name)));
-    const weightSpecs = tf.io.getWeightSpecs(json.weightsManifest);
-    const isLarge = large !== null && 4 * tf.util.sum(weightSpecs.map(({ shape }) => tf.util.sizeFromShape(shape))) >= large;
-    key = keys[Number(isLarge)];
-    const artifacts = { ...json, weightSpecs, getWeightStream: () => weights.stream(tf, shards, weightSpecs) };
-    const read = () => tf.loadGraphModel({ load: async () => artifacts });
-    await select(isLarge ? "cpu" : backend);
-    const loaded = isLarge ? await weights.onDisk(tf.backend(), folder, read) : { model: await read() };
-    models.set(key, { version, ...loaded });
+function unloadAllBut(count) {
+  for (const [key, model] of [...models].slice(0, Math.max(models.size - count, 0))) {
+    model.dispose();
+    models.delete(key);
   }
-  await select(backend);
-  return models.get(key).model;
 }
 
 async function select(backend) {
+  if (tf.getBackend() === backend) return;
+  unloadAllBut(0);
   if (backend === "wasm") require(wasmDir);
-  if (tf.getBackend() !== backend && !(await tf.setBackend(backend))) {
-    throw new Error(`the ${backend} backend did not start`);
-  }
+  if (!(await tf.setBackend(backend))) throw new Error("the backend did not start");
 }
 
-function toTensor({ dtype, shape }, bytes) {
-  const values = new ARRAYS[dtype](new Uint8Array(bytes).buffer);
+async function load(folder) {
+  const file = path.join(folder, "model.json");
+  const { ino, mtimeNs, size } = fs.statSync(file, { bigint: true });
+  const key = [file, ino, mtimeNs, size].join();
+  if (models.has(key)) return models.get(key);
+  unloadAllBut(MOST_MODELS - 1);
+  const readShard = (name) => new Uint8Array(fs.readFileSync(path.join(folder, name))).buffer;
+  const artifacts = await tf.io.getModelArtifactsForJSON(JSON.parse(fs.readFileSync(file, "utf8")), (manifest) => [
+    tf.io.getWeightSpecs(manifest),
+    manifest.flatMap((group) => group.paths.map(readShard)),
+  ]);
+  models.set(key, tf.loadGraphModelSync(tf.io.fromMemorySync(artifacts)));
+  delete artifacts.weightData; // The tensors have their own copy.
+  return models.get(key);
+}
+
+function toTensor({ dtype, shape, data }) {
+  const values = new ARRAYS[dtype](data.buffer);
   if (dtype !== "complex64") return tf.tensor(values, shape, dtype);
   const part = (offset) => tf.tensor(values.filter((_, i) => i % 2 === offset), shape);
   return tf.tidy(() => tf.complex(part(0), part(1)));
@@ -68,69 +57,70 @@ function toTensor({ dtype, shape }, bytes) {
 async function predict(model, feeds) {
   const names = model.outputNodes;
   const isAsync = model.artifacts.modelTopology.node.some((node) => ASYNC_OPS.test(node.op));
-  const result = isAsync ? await model.executeAsync(feeds, names) : model.execute(feeds, names);
-  const tensors = [result].flat();
+  const tensors = [isAsync ? await model.executeAsync(feeds, names) : model.execute(feeds, names)].flat();
   const outputs = [];
   for (const [i, tensor] of tensors.entries()) {
     const { dtype, shape } = tensor;
-    const bytes = Buffer.from(new ARRAYS[dtype](await tensor.data()).buffer);
-    outputs.push([{ name: names[i], dtype, shape, bytes: bytes.length }, bytes]);
+    const data = new Uint8Array(new ARRAYS[dtype](await tensor.data()).buffer);
+    outputs.push({ name: names[i], dtype, shape, data });
   }
   tf.dispose(tensors);
   return outputs;
 }
 
-async function answer({ folder, backend, large, rounds, tensors }, buffers) {
-  const model = await load(folder, backend, large);
-  const feeds = Object.fromEntries(tensors.map((spec, i) => [spec.name, toTensor(spec, buffers[i])]));
+// With `rounds`, the reply has the seconds of that many further calls.
+async function answer({ path: folder, backend, rounds, arrays }) {
+  await select(backend);
+  const model = await load(folder);
+  const feeds = Object.fromEntries(arrays.map((array) => [array.name, toTensor(array)]));
   try {
-    const outputs = await predict(model, feeds);
-    const seconds = [];
-    while (seconds.length < rounds) {
+    const reply = { arrays: await predict(model, feeds), seconds: [] };
+    while (reply.seconds.length < rounds) {
       const start = performance.now();
       await predict(model, feeds);
-      seconds.push((performance.now() - start) / 1000);
+      reply.seconds.push((performance.now() - start) / 1000);
     }
-    return [{ seconds, tensors: outputs.map(([spec]) => spec) }, outputs.map(([, bytes]) => bytes)];
+    return reply;
   } finally {
     tf.dispose(feeds);
   }
 }
 
-async function serve() {
-  const chunks = process.stdin[Symbol.asyncIterator]();
-  let pending = Buffer.alloc(0);
-
-  // Reads until `end` finds where the wanted bytes stop; null once the caller has gone.
-  async function read(end) {
-    const parts = [];
-    for (let taken = 0; ; ) {
-      const stop = end(pending, taken);
-      parts.push(stop < 0 ? pending : pending.subarray(0, stop));
-      if (stop >= 0) {
-        pending = pending.subarray(stop);
-        return Buffer.concat(parts);
-      }
-      taken += pending.length;
-      const next = await chunks.next();
-      if (next.done) return null;
-      pending = next.value;
-    }
+function read(count) {
+  const bytes = Buffer.alloc(count);
+  for (let done = 0; done < count; ) {
+    const received = fs.readSync(0, bytes, done, Math.min(count - done, 2 ** 30));
+    if (!received) process.exit(); // The parent has gone.
+    done += received;
   }
-  const readLine = () => read((chunk) => (chunk.includes(10) ? chunk.indexOf(10) + 1 : -1));
-  const readBytes = (count) => read((chunk, taken) => (taken + chunk.length < count ? -1 : count - taken));
+  return bytes;
+}
 
-  for (let line; (line = await readLine()); ) {
-    const request = JSON.parse(line);
-    const buffers = [];
-    for (const { bytes } of request.tensors) buffers.push(await readBytes(bytes));
-    const [reply, payload] = await answer(request, buffers).catch((error) => [
+function receive() {
+  const header = JSON.parse(read(read(4).readUInt32LE()));
+  return { ...header, arrays: header.arrays.map((spec) => ({ ...spec, data: read(spec.bytes) })) };
+}
+
+async function send({ arrays, ...header }) {
+  const specs = arrays.map(({ data, ...spec }) => ({ ...spec, bytes: data.length }));
+  const text = Buffer.from(JSON.stringify({ ...header, arrays: specs }));
+  const length = Buffer.alloc(4);
+  length.writeUInt32LE(text.length);
+  for (const bytes of [length, text, ...arrays.map(({ data }) => data)]) {
+    await new Promise((resolve) => process.stdout.write(bytes, resolve));
+  }
+}
+
+async function serve() {
+  for (;;) {
+    const request = receive();
+    const reply = await answer(request).catch((error) => ({
+      error: `on the ${request.backend} backend, ${error?.message ?? error}`,
       // After a trap, the WebAssembly heap cannot be trusted.
-      { error: String(error?.message ?? error), fatal: !(error instanceof Error) || error instanceof WebAssembly.RuntimeError, tensors: [] },
-      [],
-    ]);
-    process.stdout.write(JSON.stringify(reply) + "\n");
-    for (const bytes of payload) process.stdout.write(bytes);
+      fatal: !(error instanceof Error) || error instanceof WebAssembly.RuntimeError,
+      arrays: [],
+    }));
+    await send(reply);
   }
 }
 

@@ -48,7 +48,7 @@ def test_a_plain_saved_model_passes_the_stock_converter(converter, tmp_path):
     command = [converter, "--input_format=tf_saved_model", saved, web]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
-    with tfjs_runtime.Node(timeout=120) as node:
+    with tfjs_runtime.TfjsRuntime(timeout=120) as node:
         for backend in node.backends:
             (scores,) = node.run(web, {"image": image}, backend).values()
             np.testing.assert_allclose(scores, Network().apply(params, image)["scores"], atol=1e-5)

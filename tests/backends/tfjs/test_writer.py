@@ -1,11 +1,6 @@
 """The TF.js writer and runner, on TensorFlow graphs written by hand."""
 
-import functools
 import json
-import operator
-import re
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +8,6 @@ import tensorflow as tf
 from helpers import normal
 
 import jax2tf
-from jax2tf.backends.tfjs import runtime as tfjs_runtime
 from jax2tf.backends.tfjs import weights as tfjs_weights
 from jax2tf.backends.tfjs import writer
 from jax2tf.errors import ExportError, InputError
@@ -33,7 +27,7 @@ def check(node, tmp_path):
         counts = writer.write(function, tmp_path, **options)
         expected = fn(*map(tf.constant, feeds.values()))
         # Twice, because a weight that is freed by mistake is missed only on the next call.
-        for backend in node.backends * 2:
+        for backend in sorted(node.backends * 2):
             actual = node.run(tmp_path, feeds, backend)
             assert actual.keys() == expected.keys()
             for name, value in expected.items():
@@ -151,14 +145,14 @@ def test_the_runtime_outlives_errors_and_the_death_of_node(node, tmp_path):
     with pytest.raises(ExportError, match="shape"):
         node.run(tmp_path, {"x": normal(2, 4)})
     node._process.kill()
-    node._process.wait()
+    with pytest.raises(ExportError, match=r"TF.js crashed \(exit status -9.*verify=False"):
+        node.run(tmp_path, feeds)
     np.testing.assert_array_equal(node.run(tmp_path, feeds)["y"], -feeds["x"])
     assert node.run(tmp_path, {"x": normal(0, 3)})["y"].shape == (0, 3)
     assert len(node.time(tmp_path, feeds, "cpu", 3)) == 3
 
 
-def test_weights_that_stay_on_disk_give_the_same_answers(check, monkeypatch, tmp_path):
-    monkeypatch.setattr(tfjs_runtime, "LARGE_MODEL", 0)
+def test_a_model_is_read_from_many_shards_and_again_once_replaced(check, monkeypatch, tmp_path):
     monkeypatch.setattr(tfjs_weights, "SHARD_BYTES", 1000)
     table = np.arange(2000, dtype=np.int32)
 
@@ -179,28 +173,3 @@ def test_weights_that_stay_on_disk_give_the_same_answers(check, monkeypatch, tmp
     weights = normal(40, 40, seed=1).astype(np.float16).astype(np.float32)
     check(fn, {"x": normal(3, 40)}, narrowed={tfjs_weights.fingerprint(weights): "float16"})
     assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".bin"}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_node_never_holds_a_large_models_weights_together(tmp_path):
-    layers = [normal(1024, 1024, seed=i) / 32 for i in range(48)]
-    x = normal(1, 1024)
-
-    def peak_after(node, count):
-        path = tmp_path / str(count)
-        inputs = {"x": x}
-        jax2tf.export(
-            lambda ws, x: functools.reduce(operator.matmul, ws, x),
-            layers[:count],
-            path,
-            inputs=inputs,
-            to="tfjs",
-        )
-        for backend in node.backends:
-            node.run(path, inputs, backend)
-        status = Path(f"/proc/{node._process.pid}/status").read_text()
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
-
-    with tfjs_runtime.Node() as node:
-        small, large = (peak_after(node, count) for count in (1, len(layers)))
-    assert large - small < sum(w.nbytes for w in layers) / 2

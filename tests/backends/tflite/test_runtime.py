@@ -6,11 +6,10 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import assert_trees_close, normal
+from helpers import normal
 from litert_files import export
 
 import jax2tf
-from jax2tf.backends.tflite import runtime
 
 pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
@@ -54,22 +53,3 @@ def test_the_command_works_without_tensorflow(tmp_path):
     assert done.returncode == 0, done.stderr
     assert '"verified": true' in done.stdout and '"SIN"' not in done.stdout
     assert "pip install tensorflow" in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("spec", "is_cached"),
-    [("f32[2,3,8]", True), ("f32[b,3,8]", True), ("f32[b,t,8]", False), ("i16[b,3,8]", False)],
-)
-def test_a_large_model_runs_from_a_cache_of_packed_weights(spec, is_cached, tmp_path, monkeypatch):
-    monkeypatch.setattr(runtime, "LARGE_MODEL", 0)
-    fn, weights = lambda w, x: {"y": x @ w, "any": (x > 0).any()}, normal(8, 8)
-    report = export(fn, weights, tmp_path, {"x": spec}, exact_dtypes=True)
-    assert report.verified and list(tmp_path.iterdir()) == [report.path]
-    if is_cached:
-        from jax2tf.backends.tflite import worker
-
-        x = normal(2, 3, 8)
-        got = worker._WithWeightCache(str(report.path), str(tmp_path / "cache"))(
-            "serving_default", {"x": x}
-        )
-        assert_trees_close(got, fn(weights, x))

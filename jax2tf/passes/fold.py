@@ -1,16 +1,20 @@
-"""Computing with NumPy what depends only on constants."""
+"""Constant folding: computing at export what depends only on constants.
+
+`FOLD` uses NumPy, and is cheap enough to join every pass. `PRECOMPUTE` uses JAX, for all other ops.
+"""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
-from jax2tf.dims import Shape
 from jax2tf.ir.builder import ANY_OP, Builder, Rewrites
 from jax2tf.ir.graph import Node, Origin, Value
+from jax2tf.passes.evaluate import evaluate_with_jax, evaluate_with_numpy
 
-FOLD = Rewrites()
+FOLD, PRECOMPUTE = Rewrites(), Rewrites()
+Evaluate = Callable[[Node, Sequence[np.ndarray]], list[np.ndarray] | None]
+
 # In elements. Up to this size a constant is not worth sharing, or keeping in a smaller form.
 SMALL = 1024
 _SMALL_BROADCAST = 8
@@ -22,87 +26,22 @@ NARROW = (
 _TOO_LARGE_TO_WIDEN = 2**22
 
 
-def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray | None:
-    if x.dtype.kind == "c" or (dtypes.is_float(x.dtype) and dtypes.is_integer(new_dtype)):
-        return None  # JAX saturates, where NumPy's result is undefined.
-    return x.astype(new_dtype)
-
-
-def _slice(
-    x: np.ndarray, start_indices: Shape, limit_indices: Shape, strides: Sequence[int]
-) -> np.ndarray | None:
-    if not dims.is_static(*start_indices, *limit_indices):
-        return None
-    return x[tuple(map(slice, start_indices, limit_indices, strides))]
-
-
-def _real_only(
-    function: Callable[..., ArrayLike | None],
-) -> Callable[..., ArrayLike | None]:
-    return lambda x, *rest: function(x, *rest) if dtypes.is_float(x.dtype) else None
-
-
-# Only where NumPy means exactly what JAX does.
-_NUMPY: dict[str, Callable[..., ArrayLike | None]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "small_mul": np.multiply,
-    "floor_div": np.floor_divide,
-    "neg": np.negative,
-    "abs": np.abs,
-    "square": np.square,
-    **dict.fromkeys(("max", "maximum"), np.maximum),
-    **dict.fromkeys(("min", "minimum"), np.minimum),
-    "div": _real_only(np.divide),
-    "sqrt": _real_only(np.sqrt),
-    "rsqrt": _real_only(lambda x: 1 / np.sqrt(x.astype(np.float64))),
-    "exp": _real_only(np.exp),
-    "log": _real_only(np.log),
-    "floor": np.floor,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "not": np.invert,
-    "select": np.where,
-    "convert_element_type": _convert,
-    "transpose": lambda x, permutation: x.transpose(permutation),
-    "slice": _slice,
-    "rev": lambda x, dimensions: np.flip(x, dimensions),
-    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
-    "take": lambda x, indices, axis: np.take(x, indices, axis, mode="clip"),
-}
-# These take what they need from the result's type.
-_NUMPY_TO: dict[str, Callable[..., ArrayLike | None]] = {
-    "reshape": lambda result, x: x.reshape(result.shape),
-    "cast": lambda result, x: x.astype(result.dtype),
-    "range": lambda result: np.arange(result.shape[0]),
-    "broadcast": lambda result, x: np.broadcast_to(x, result.shape),
-}
-
-
 def is_own_constant(value: Value) -> bool:
     """Whether a changed copy of the constant would replace it, rather than be stored beside it."""
     return value.const is not None and (value.uses <= 1 or value.const.size <= SMALL)
+
+
+def joined_origin(parts: Sequence[Value]) -> Origin:
+    """The origin of the concatenation of these constants."""
+    origins = [x.first_form for x in parts]
+    return Origin(tuple(name for origin in origins for name in origin.names), origins[0].dtype)
 
 
 def _widens(node: Node) -> bool:
     return any(node.output.dtype.itemsize > x.dtype.itemsize for x in node.inputs[:1])
 
 
-def largest_operand(node: Node) -> Value | None:
-    return max(node.inputs, key=lambda x: dims.static_size(x.shape), default=None)
-
-
-def worth_folding(node: Node) -> bool:
-    if node.effect or node.regions or not all(value.const is not None for value in node.inputs):
-        return False
+def _is_worth_folding(node: Node) -> bool:
     size = sum(dims.static_size(value.shape) for value in node.outputs)
     if node.op == "broadcast":
         return size <= _SMALL_BROADCAST
@@ -115,34 +54,34 @@ def worth_folding(node: Node) -> bool:
     return size <= SMALL or (size <= held and all(map(is_own_constant, node.inputs)))
 
 
-@FOLD.on(ANY_OP)
-def fold(b: Builder, node: Node) -> Value | None:
-    if (node.op not in _NUMPY and node.op not in _NUMPY_TO) or not worth_folding(node):
+def _fold(b: Builder, node: Node, evaluate: Evaluate) -> list[Value] | None:
+    arrays = [x.const for x in node.inputs if x.const is not None]
+    if len(arrays) < len(node.inputs) or node.effect or node.regions:
         return None
-    if any(value.dtype not in dtypes.STANDARD for value in node.inputs + node.outputs):
+    if not _is_worth_folding(node) or (results := evaluate(node, arrays)) is None:
         return None
-    arrays = [value.const for value in node.inputs]
-    with np.errstate(all="ignore"):
-        if node.op in _NUMPY:
-            result = _NUMPY[node.op](*arrays, **node.params)
-        else:
-            result = _NUMPY_TO[node.op](node.output, *arrays)
-        if result is None:
-            return None
-        folded = b.constant(result, node.output.dtype, like=largest_operand(node))
-    if node.op == "concatenate" and folded.origin:
-        folded.origin = joined_origin(node.inputs)
+    largest = max(node.inputs, key=lambda x: dims.static_size(x.shape), default=None)
+    folded = [b.constant(y, like=largest) for y in results]
+    if node.op == "concatenate" and folded[0].origin:
+        folded[0].origin = joined_origin(node.inputs)
     return folded
 
 
-def joined_origin(parts: Sequence[Value]) -> Origin:
-    origins = [x.first_form for x in parts]
-    return Origin(tuple(name for origin in origins for name in origin.names), origins[0].dtype)
+@FOLD.on(ANY_OP)
+def fold_with_numpy(b: Builder, node: Node) -> list[Value] | None:
+    """Fold an op that NumPy has: op(constants) -> constant."""
+    return _fold(b, node, evaluate_with_numpy)
+
+
+@PRECOMPUTE.on(ANY_OP)
+def fold_with_jax(b: Builder, node: Node) -> list[Value] | None:
+    """Fold any primitive that has operands: op(constants) -> constants."""
+    return _fold(b, node, evaluate_with_jax) if node.inputs else None
 
 
 @FOLD.on("transpose", "reshape")
 def move_before_widening(b: Builder, node: Node) -> Value | None:
-    """So that a weight which stays narrow is still laid out beforehand."""
+    """Lay a narrow weight out at export: transpose(cast(w)) -> cast(transpose(w))."""
     wide = node.inputs[0].made_by("convert_element_type", "cast")
     if not wide or wide.output.uses > 1 or not is_own_constant(x := wide.inputs[0]):
         return None

@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jax2tf.errors import (
     ExportError,
@@ -71,7 +71,7 @@ _HOMES_WITH_TENSORFLOW = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     for module, names in (_HOMES | _HOMES_WITH_TENSORFLOW).items():
         if name in names.split():
             if module not in _HOMES and importlib.util.find_spec("tensorflow") is None:

@@ -14,9 +14,12 @@ from jax.errors import InconclusiveDimensionOperation
 
 from jax2tf.errors import InputError
 
-Dim = Any  # An int, or one of JAX's symbolic expressions.
+# An int, or one of JAX's symbolic expressions, which have no public type.
+Dim = Any  # type: ignore[explicit-any]
+# An int, or a runtime's scalar tensor with Python's arithmetic operators.
+RuntimeSize = Any  # type: ignore[explicit-any]
 Shape = tuple[Dim, ...]
-Functions = Mapping[str, Callable[[Any, Any], Any]]
+Functions = Mapping[str, Callable[[RuntimeSize, RuntimeSize], RuntimeSize]]
 
 ON_INTS: Functions = {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min}
 _MOST_FACTORS = 6  # Every subset of them is multiplied out.
@@ -41,22 +44,22 @@ def is_empty(shape: Shape) -> bool:
 
 
 def may_be_empty(shape: Shape) -> bool:
-    """As `x[1:]` is, where the dynamic length of `x` is 1."""
+    """Whether the shape is empty at some size, as that of `x[1:]` is where `x` has one row."""
     return not all(at_least(dim, 1) for dim in shape)
 
 
 def doubted_products(shapes: Iterable[Shape]) -> list[Dim]:
-    """Of these arrays' sizes. None is negative, which JAX cannot tell of `b * (t - 1)`."""
-    free: Counter[Dim] = Counter()
+    """Returns the products of dimensions that JAX cannot prove non-negative: `b * (t - 1)`."""
+    dynamic: Counter[Dim] = Counter()
     for shape in shapes:
-        free |= Counter(dim for dim in shape if not is_static(dim))
-    sizes = list(free.elements())[:_MOST_FACTORS]
+        dynamic |= Counter(dim for dim in shape if not is_static(dim))
+    sizes = list(dynamic.elements())[:_MOST_FACTORS]
     choices = (x for n in range(len(sizes)) for x in itertools.combinations(sizes, n + 1))
     return [size for size in dict.fromkeys(map(math.prod, choices)) if not at_least(size, 0)]
 
 
 def static_size(shape: Shape) -> float:
-    """The number of elements, or infinity where it depends on a dynamic dimension."""
+    """Returns the number of elements, or infinity where it depends on a dynamic dimension."""
     return math.prod(shape) if is_static(*shape) else math.inf
 
 
@@ -79,7 +82,7 @@ def _names(tree: ast.expr) -> list[str]:
 
 
 def variables(dims: Iterable[Dim]) -> list[str]:
-    """The names of the dynamic dimensions that appear in `dims`, sorted."""
+    """Returns the names of the dynamic dimensions that appear in `dims`, sorted."""
     return sorted({name for dim in dims if not is_static(dim) for name in _names(_parse(str(dim)))})
 
 
@@ -101,10 +104,12 @@ def is_linear_in(dim: Dim, name: str) -> bool:
     return degree(_parse(str(dim))) == 1
 
 
-def evaluate(dim: Dim, sizes: Mapping[str, Any], functions: Functions = ON_INTS) -> Any:
-    """The value of `dim`, given a size for each name: ints, or tensors with fitting `functions`."""
+def evaluate(
+    dim: Dim, sizes: Mapping[str, RuntimeSize], functions: Functions = ON_INTS
+) -> RuntimeSize:
+    """Computes `dim` from a size for each name: ints, or tensors with `functions` for them."""
 
-    def walk(tree: ast.expr) -> Any:
+    def walk(tree: ast.expr) -> RuntimeSize:
         match tree:
             case ast.Constant(int() as value):
                 return value
@@ -130,7 +135,7 @@ def evaluate(dim: Dim, sizes: Mapping[str, Any], functions: Functions = ON_INTS)
 
 
 def for_one_example(dim: Dim) -> float:
-    """Its value when each dynamic dimension is 1, or infinity if it then has none. Only a guide."""
+    """Estimates a size: its value when each dynamic dimension is 1, or infinity if undefined."""
     try:
         return float(evaluate(dim, dict.fromkeys(variables([dim]), 1)))
     except ZeroDivisionError:

@@ -55,13 +55,14 @@ class UnsupportedError(Jax2TfError, NotImplementedError):
 
 
 def summary(error: BaseException) -> str:
-    """The type and the first lines of someone else's exception."""
+    """Returns the type and the first lines of another library's exception."""
     lines = [line[:_MAX_LINE_LENGTH] for line in str(error).splitlines() if line.strip()]
     text = "\n".join(lines[:_MAX_LINES])
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def listing(items: Iterable[str]) -> str:
+    """Returns the first few items, with commas, and how many more there are."""
     items = list(items)
     more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
     return ", ".join(items[:_MAX_LISTED]) + more

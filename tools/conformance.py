@@ -234,8 +234,8 @@ def _exported(target: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
     """Through export's own writers, without the inputs that export would make up."""
     import jax
 
-    from jax2tf.backends import format_named
     from jax2tf.backends.common.interface import Settings
+    from jax2tf.backends.selection import format_named
     from jax2tf.errors import UnsupportedError
     from jax2tf.frontend.entry import Entry, Signature
     from jax2tf.frontend.parameters import Parameters

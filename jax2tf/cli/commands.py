@@ -2,21 +2,18 @@
 
 import argparse
 import json
-from typing import Any, Literal
+from collections.abc import Mapping
 
 import numpy as np
 
-from jax2tf.backends import DEFAULT_FORMAT, FORMATS, check_choices
-from jax2tf.backends.common import remote
-from jax2tf.backends.common.destination import check_destination
-from jax2tf.backends.common.format import Option
-from jax2tf.cli import locate, wording
-from jax2tf.cli.arguments import UsageError, named_literals, named_ranges, named_texts
+from jax2tf.backends import FORMATS, selection
+from jax2tf.cli import format_flags, locate, wording
 from jax2tf.cli.console import Console
 from jax2tf.cli.examples import read_example
 from jax2tf.cli.failures import obstacle_fields, reworded
+from jax2tf.cli.values import UsageError, named_literals, named_ranges, named_texts
 from jax2tf.errors import InputError
-from jax2tf.exporting import html
+from jax2tf.exporting import api, html
 from jax2tf.frontend.specs import InputSpec, parse_inputs
 from jax2tf.loading.checkpoints import Checkpoint, located
 from jax2tf.loading.files import UnnamedArrays
@@ -28,39 +25,23 @@ Example = dict[str, np.ndarray]
 
 
 def export(options: argparse.Namespace, console: Console) -> int:
-    path = remote.location(options.output)
-    by_suffix = (form.name for form in FORMATS.values() if form.suffix == path.suffix.lower())
-    to = options.to or next(by_suffix, DEFAULT_FORMAT)
-    check_destination(path, FORMATS[to], options.overwrite)
-    page = options.html_report and html.checked_path(options.html_report, path, options.overwrite)
-    jit_compile: bool | Literal["auto"]
-    jit_compile = "auto" if options.jit_compile == "auto" else options.jit_compile == "true"
-    used: dict[Option, object] = {
-        "jit_compile": jit_compile,
-        "trainable": options.trainable,
-        "buckets": options.bucket,
-        "delegate": options.delegate,
-    }
-    recipe = _recipe(options)
-    check_choices(FORMATS[to], used, recipe, bool(options.example))
-    buckets = {
-        name: sizes if isinstance(sizes, tuple | list) else [sizes]
-        for name, sizes in named_literals("--bucket", options.bucket).items()
-    }
-    pad_values = named_literals("--pad-value", options.pad_value)
+    destination = selection.checked_destination(options.output, options.to, options.overwrite)
+    form, page = destination.form, None
+    if options.html_report:
+        page = html.checked_path(options.html_report, destination.path, options.overwrite)
+    recipe, format_options = _recipe(options), format_flags.keywords(options)
+    selection.parsed_options(form, format_options)
+    selection.check_quantization(form, recipe, has_examples=bool(options.example))
+    selection.check_installed(form)
     ranges = named_ranges(options.range)
     inputs, examples = _read_inputs(options, console)
     model = _load(options, inputs, console)
-    from jax2tf import exporting
-
-    report = exporting.export(
+    report = api.export(
         model.fn,
         model.params,
         options.output,
         inputs=inputs,
-        to=to,
-        jit_compile=jit_compile,
-        trainable=options.trainable,
+        to=form.name,
         overwrite=options.overwrite,
         examples=examples,
         ranges=ranges,
@@ -70,10 +51,8 @@ def export(options: argparse.Namespace, console: Console) -> int:
         assume_finite=options.assume_finite,
         exact_dtypes=options.exact_dtypes,
         explicit_state=options.explicit_state,
-        delegate=options.delegate,
-        buckets=buckets,
-        pad_values=pad_values,
         progress=console.progress,
+        **format_options,
     )
     report = wording.report_for_command(report, console.typed)
     if page:
@@ -93,9 +72,7 @@ def _recipe(options: argparse.Namespace) -> Recipe | None:
 def check(options: argparse.Namespace, console: Console) -> int:
     inputs, _ = _read_inputs(options, console)
     model = _load(options, inputs, console)
-    from jax2tf import exporting
-
-    found = exporting.check(
+    found = api.check(
         model.fn,
         model.params,
         inputs=inputs,
@@ -117,21 +94,22 @@ def check(options: argparse.Namespace, console: Console) -> int:
     return int((any if options.to else all)(found.values()))
 
 
-def _as_json(fields: dict[str, Any], console: Console) -> str:
-    notes = [*console.notes, *fields.get("notes", ())]
-    return json.dumps({**fields, "notes": notes}, indent=2)
+def _as_json(fields: Mapping[str, object], console: Console) -> str:
+    return json.dumps({**fields, "notes": console.notes}, indent=2)
 
 
 def _read_inputs(
     options: argparse.Namespace, console: Console
 ) -> tuple[dict[str, InputSpec], list[Example]]:
-    inputs: dict[str, Any] = named_texts("--input", options.input, "image=float32[b,224,224,3]")
+    inputs: Mapping[str, object] = named_texts(
+        "--input", options.input, "image=float32[b,224,224,3]"
+    )
     examples = [_read_example(file, list(inputs), console) for file in options.example]
     if not inputs and not examples:
         raise UsageError("describe each input, as in --input 'image=float32[b,224,224,3]'")
     if not inputs:
         console.note(f"no --input, so the shapes are fixed to those in {options.example[0]}")
-        inputs = dict(examples[0])
+        inputs = examples[0]
     return parse_inputs(inputs, options.constraint), examples
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from jax2tf.cli import wording
-from jax2tf.cli.arguments import UsageError
+from jax2tf.cli.values import UsageError
 from jax2tf.errors import InputError, Jax2TfError, Obstacle, UnsupportedError, summary
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 
 from jax2tf.backends.common import interrupts
 from jax2tf.cli import failures, wording
-from jax2tf.cli.arguments import UsageError, build_parser
+from jax2tf.cli.arguments import build_parser
 from jax2tf.cli.console import Console, Terminated, open_console
+from jax2tf.cli.values import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

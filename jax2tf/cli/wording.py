@@ -49,7 +49,7 @@ _PHRASES = {
 
 
 def for_command(text: str, verbatim: Iterable[str] = ()) -> str:
-    """`text` in the command's words, except within any of `verbatim`."""
+    """Returns `text` with flags for Python's arguments, except within any of `verbatim`."""
     kept = [m.span() for x in set(verbatim) if x for m in re.finditer(re.escape(x), text)]
 
     def reworded(found: re.Match[str]) -> str:
@@ -84,24 +84,24 @@ def _as_flag(found: re.Match[str]) -> str | None:
 
 
 def _flag(spelling: str) -> str | None:
-    """A flag that may be repeated has a singular name."""
+    """Returns the flag of this name, or of its singular, which repeated flags have."""
     return next((x for x in (spelling, spelling.removesuffix("s")) if x in flags()), None)
 
 
 @functools.cache
 def flags() -> frozenset[str]:
-    """The long options of `jax2tf export`."""
+    """Returns the long options of `jax2tf export`."""
     (commands,) = (x.choices for x in build_parser()._actions if isinstance(x.choices, dict))
     return frozenset(x for x in commands["export"]._option_string_actions if x.startswith("--"))
 
 
 def typed(arguments: Sequence[str]) -> list[str]:
-    """The user's text on a command line: each argument, and both sides of a NAME=VALUE."""
+    """Returns the user's own text: each argument, and both sides of a NAME=VALUE."""
     return [*arguments, *(side for each in arguments for side in each.split("=", 1))]
 
 
 def quoted(error: BaseException | None) -> Iterator[str]:
-    """The lines of other code's exceptions that led to this one, as far as messages show them."""
+    """Yields the lines of other libraries' exceptions behind this one, as messages quote them."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -1,4 +1,4 @@
-"""`export`: trace, lower, write, reload and compare with JAX."""
+"""`export`: trace, lower, write, reload and compare with JAX. `api.py` has the steps in order."""
 
 from jax2tf.exporting.api import check, export
 from jax2tf.exporting.report import Report

@@ -1,30 +1,25 @@
 """`export`, and `check`, which says whether it would work."""
 
 import dataclasses
+import functools
+import inspect
 import os
-import string
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal
 
-from jax2tf.backends import FORMATS, quantization_choices
-from jax2tf.backends.common import destination, interrupts, remote
-from jax2tf.backends.common.interface import Settings
+from jax2tf.backends import FORMATS, selection
+from jax2tf.backends.common import interrupts
+from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
-from jax2tf.exporting import html, memory, samples, weights
-from jax2tf.exporting.job import Job
-from jax2tf.exporting.options import (
-    all_signatures,
-    check_found_state,
-    check_options,
-    check_time_limit,
-    chosen_format,
-    misleading_suffix,
-)
+from jax2tf.exporting import diagnosis, html, memory, options, reporting, samples, weights
+from jax2tf.exporting.quantised_export import write_quantised
+from jax2tf.exporting.reference import with_format_options
 from jax2tf.exporting.report import Report
+from jax2tf.exporting.tolerances import default_tolerances
+from jax2tf.exporting.verifier import Verifier
+from jax2tf.exporting.workspace import Workspace
 from jax2tf.frontend import mutation, notices
-from jax2tf.frontend.buckets import Buckets
-from jax2tf.frontend.entry import Entry, Signature
+from jax2tf.frontend.entry import Entry, Reset, Signature
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.state import State
 from jax2tf.frontend.tracing import trace_all
@@ -33,15 +28,14 @@ from jax2tf.loading.signatures import as_functions
 from jax2tf.quantise.recipe import Recipe, as_recipe, check_names
 
 
+@with_format_options
 def export(
-    fn: Any,
+    fn: Tree,
     params: Tree,
     path: str | os.PathLike[str],
     *,
     inputs: Mapping[str, Tree] = MappingProxyType({}),
     to: str | None = None,
-    jit_compile: bool | Literal["auto"] = False,
-    trainable: bool = False,
     overwrite: bool = False,
     constraints: Sequence[str] = (),
     examples: Sequence[Mapping[str, Tree]] = (),
@@ -52,16 +46,13 @@ def export(
     assume_finite: bool = True,
     exact_dtypes: bool = True,
     signatures: Mapping[str, Signature] | None = None,
-    preprocess: Any = None,
+    preprocess: Callable[..., Tree] | None = None,
     postprocess: Callable[[Tree], Tree] | None = None,
     state: Tree = None,
     explicit_state: bool = False,
-    delegate: str | None = None,
-    buckets: Mapping[str, Sequence[int]] | None = None,
-    pad_values: Mapping[str, float] | None = None,
-    save_options: object = None,
     html_report: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
+    **format_options: object,
 ) -> Report:
     """Export `fn(params, *inputs)`, reload it, and compare it with JAX.
 
@@ -75,9 +66,6 @@ def export(
         an example array; or a pytree of these.
       to: One of $FORMATS. By default the one that the suffix of `path`
         names, or else the first.
-      jit_compile: True compiles the graph with XLA, for TPUs and GPUs. "auto" times the
-        candidates on this machine and keeps the fastest.
-      trainable: Keep the weights as named variables, with JAX's gradient.
       overwrite: Replace an earlier export at `path`.
       constraints: Facts about the dynamic dimensions, such as "t <= 512".
       examples: Dicts of real inputs, on which the export is verified, timed and calibrated.
@@ -100,60 +88,54 @@ def export(
         `fn(params, state, *inputs) -> (outputs, new_state)`.
       explicit_state: Make the state pairs of inputs and outputs. By default the export holds it,
         and a signature "reset" restores it.
-      delegate: "gpu" keeps to the ops of a phone's GPU delegate, and reports those that cannot.
-      buckets: By dynamic dimension, the sizes to which inputs are padded, as in {"b": [1, 8, 32]}.
-      pad_values: By input, what it is padded with. A batch needs none.
-      save_options: TensorFlow's `SaveOptions`.
       html_report: A file to which the report is written as a page, with a plot of error by layer.
       progress: Called with a line of text as each step begins.
     """
-    goal = remote.location(path)
-    form = chosen_format(to, goal)
-    destination.check_destination(goal, form, overwrite)
-    page = html.checked_path(html_report, goal, overwrite) if html_report else None
+    destination = selection.checked_destination(path, to, overwrite)
+    form = destination.form
+    page = html.checked_path(html_report, destination.path, overwrite) if html_report else None
+    own_options = selection.parsed_options(form, format_options, _KEYWORDS)
     settings = Settings(
-        jit_compile=jit_compile,
-        trainable=trainable,
         quantize=as_recipe(quantize),
         assume_finite=assume_finite,
         exact_dtypes=exact_dtypes,
-        buckets=Buckets(buckets, pad_values),
-        save_options=save_options,
-        delegate=delegate,
         progress=progress or _silent,
     )
-    options = {"preprocess": preprocess, "postprocess": postprocess, "ranges": ranges}
-    default = Signature(fn, inputs, constraints=constraints, examples=examples, **options)
-    wanted = all_signatures(default, signatures or {})
+    default = Signature(
+        fn,
+        inputs,
+        constraints=constraints,
+        examples=examples,
+        ranges=ranges,
+        preprocess=preprocess,
+        postprocess=postprocess,
+    )
+    wanted = options.all_signatures(default, signatures or {})
     initial = State(state, explicit=explicit_state)
-    check_options(form, settings, wanted, initial, tolerance)
-    check_time_limit(time_limit)
+    options.check_limits(tolerance, time_limit)
+    options.check_format_fits(form, wanted, initial, settings.quantize)
 
     with interrupts.guarded() as guard, notices.collecting() as warnings:
-        backend = form.load(dataclasses.replace(settings, progress=guard.before(settings.progress)))
-        entries = _traced(wanted, params, initial, backend.settings.progress, warnings)
-        check_found_state(form, settings, wanted, entries[0].state)
-        settings.buckets.check(entries)
-        if settings.quantize:
-            check_names(settings.quantize, entries[0].parameters.names)
-        script = samples.Script(entries, backend, time_limit)
-        suspects = weights.check_weights(entries)
-        # Every obstacle is listed before JAX spends time on answers, or runs a callback.
-        if found := [obstacle for entry in entries for obstacle in backend.obstacles(entry)]:
-            raise UnsupportedError(backend.target.name, found)
-        backend.settings.progress("Computing JAX's answers")
-        cases = script.run()
-        memory.release()
-        warnings += weights.check_effect(suspects, cases, assume_finite)
-        warnings += misleading_suffix(goal, form)
-        with destination.workspace(goal, form) as folder:
-            report = Job(form, backend, entries, script, folder).run(tolerance)
+        settings = dataclasses.replace(settings, progress=guard.before(settings.progress))
+        backend = form.load(settings, own_options)
+        entries = _traced(wanted, params, initial, settings.progress, warnings)
+        options.check_found_state(form, wanted, entries[0].state)
+        script = _answered_by_jax(backend, entries, time_limit, warnings)
+        warnings += selection.misleading_suffix(destination.path, form)
+        with destination.staging() as folder:
+            workspace = Workspace(folder, destination.staged_name)
+            report = _written_and_verified(
+                form.name, backend, entries, script, workspace, tolerance
+            )
             report.warnings = list(dict.fromkeys(warnings + report.warnings))
             guard.commit()
-            report.path = destination.put_in_place(report.path, goal, form, overwrite)
+            report.path = destination.put(report.path)
             if page:
                 html.write(report, page, overwrite)
     return report
+
+
+_KEYWORDS = [*inspect.signature(export).parameters]
 
 
 def _traced(
@@ -163,6 +145,7 @@ def _traced(
     progress: Callable[[str], None],
     warnings: list[str],
 ) -> list[Entry]:
+    """Loads the model's weights, and traces each signature."""
     signatures, params = as_functions(signatures, params, state.given, warnings.append)
     progress("Tracing")
     parameters = Parameters(params)
@@ -174,9 +157,57 @@ def _traced(
     return trace_all(signatures, parameters, state)
 
 
-export.__doc__ = string.Template(export.__doc__ or "").substitute(
-    FORMATS=", ".join(f'"{name}"' for name in FORMATS), QUANTIZATIONS=quantization_choices()
-)
+def _answered_by_jax(
+    backend: Backend, entries: Sequence[Entry], time_limit: float | None, warnings: list[str]
+) -> samples.Script:
+    """Returns the calls that verify the export, with JAX's outputs. Cheap refusals come first."""
+    settings = backend.settings
+    backend.buckets.check(entries)
+    if settings.quantize:
+        check_names(settings.quantize, entries[0].parameters.names)
+    script = samples.Script(entries, backend, time_limit)
+    suspects = weights.check_weights(entries)
+    if found := [obstacle for entry in entries for obstacle in backend.obstacles(entry)]:
+        raise UnsupportedError(backend.target.name, found)
+    settings.progress("Computing JAX's answers")
+    script.run()
+    memory.release()
+    warnings += weights.check_effect(suspects, script.samples, settings.assume_finite)
+    return script
+
+
+def _written_and_verified(
+    to: str,
+    backend: Backend,
+    entries: Sequence[Entry],
+    script: samples.Script,
+    workspace: Workspace,
+    tolerance: float | None,
+) -> Report:
+    """Writes the export into the workspace, and compares it with JAX on its own runtime."""
+    tolerance = None if tolerance is None else float(tolerance)
+    recipe = backend.settings.quantize
+    tolerances = defaults = default_tolerances(entries)
+    if tolerance is not None and not recipe:
+        tolerances = {entry: dict.fromkeys(entry.outputs, tolerance) for entry in entries}
+    own = (tolerances[entry] for entry in entries if not isinstance(entry, Reset))
+    loosest = max(limit for each in own for limit in each.values())
+
+    # A quantised model is first verified in floats, since its error budget would hide a fault.
+    in_floats, verifier = backend.unquantised(), None
+    path, written = workspace.write(in_floats, entries, script.samples)
+    report = reporting.describe(to, in_floats, entries, path, written)
+    if report.verified:
+        cause = functools.partial(diagnosis.likely_cause, backend, script, workspace)
+        verifier = Verifier(in_floats, script, tolerances, defaults, cause)
+        verifier.run(path)
+        reporting.add_errors(report, verifier, loosest)
+    if recipe:
+        report = write_quantised(
+            report, backend, entries, script, verifier, workspace, tolerance, loosest
+        )
+    reporting.add_caveats(report, backend, entries, script, verifier)
+    return report
 
 
 def _silent(step: str) -> None:
@@ -184,7 +215,7 @@ def _silent(step: str) -> None:
 
 
 def check(
-    fn: Any,
+    fn: Tree,
     params: Tree,
     *,
     inputs: Mapping[str, Tree],
@@ -192,13 +223,13 @@ def check(
     state: Tree = None,
     progress: Callable[[str], None] | None = None,
 ) -> dict[str, tuple[Obstacle, ...]]:
-    """By format, what stands in the way of an export to it; empty where nothing does.
+    """Returns, by format, what stands in the way of an export to it; empty where nothing does.
 
     Nothing is written. The arguments are `export`'s, and an obstacle has a `primitive`, a `source`
     and a `reason`.
     """
     progress = progress or _silent
-    wanted = all_signatures(Signature(fn, inputs, constraints=constraints), {})
+    wanted = options.all_signatures(Signature(fn, inputs, constraints=constraints), {})
     (entry,) = _traced(wanted, params, State(state, explicit=True), progress, [])
     weights.check_weights([entry])
     found: dict[str, tuple[Obstacle, ...]] = {}

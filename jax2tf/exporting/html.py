@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from jax2tf.backends.common import destination, remote, scratch
+from jax2tf.backends.common import atomic, remote, scratch
 from jax2tf.errors import ExportError, InputError
 from jax2tf.exporting.report import Report, size_text
 
@@ -65,9 +65,9 @@ def write(report: Report, path: Path, overwrite: bool = False) -> None:
             parent.mkdir(parents=True, exist_ok=True)
         with scratch.folder(parent, path.name) as folder, remote.reaching(path):
             (staged := folder / "page").write_text(_page(report), "utf-8", "replace")
-            if not destination.add(staged, path):
+            if not atomic.add(staged, path):
                 _check_contents(path, overwrite)
-                destination.replace(staged, path)
+                atomic.replace(staged, path)
     except InputError as error:
         raise InputError(f"{report.path} is exported, but without its page: {error}") from None
     except (OSError, ExportError) as error:

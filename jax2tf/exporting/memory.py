@@ -5,6 +5,6 @@ import sys
 
 
 def release() -> None:
-    """glibc keeps what other threads have freed, where a runtime's own process cannot use it."""
+    """Returns freed memory to the system. glibc would keep it from the runtime's process."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

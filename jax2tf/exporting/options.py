@@ -2,32 +2,22 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Number, Real
-from pathlib import Path
 
 import jax
 
-from jax2tf.backends import DEFAULT_FORMAT, FORMATS, Format, check_choices, format_named
-from jax2tf.backends.common.format import Option
-from jax2tf.backends.common.interface import Settings
+from jax2tf.backends import selection
+from jax2tf.backends.common.format import Format
 from jax2tf.errors import InputError, listing
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE, Signature
 from jax2tf.frontend.state import State
 from jax2tf.frontend.trees import check_depth
-
-_SUFFIXES_OF_MODELS = {
-    *(each.suffix for each in FORMATS.values()),
-    *(".onnx", ".h5", ".keras", ".pb", ".pt", ".pth", ".mlmodel", ".mlpackage", ".gguf"),
-}
-
-
-def chosen_format(to: str | None, path: Path) -> Format:
-    by_suffix = (form.name for form in FORMATS.values() if form.suffix == path.suffix.lower())
-    return format_named(next(by_suffix, DEFAULT_FORMAT) if to is None else to)
+from jax2tf.quantise.recipe import Recipe
 
 
 def all_signatures(default: Signature, others: Mapping[str, Signature]) -> dict[str, Signature]:
+    """Returns the signatures by name, the default one first, each with a list of examples."""
     if not isinstance(others, Mapping):
         raise InputError("signatures is a dict from names to jax2tf.Signature(fn, inputs)")
     for name, signature in others.items():
@@ -48,6 +38,10 @@ def all_signatures(default: Signature, others: Mapping[str, Signature]) -> dict[
         del every[DEFAULT_SIGNATURE]
     for signature in every.values():
         check_depth(signature.inputs, "inputs")
+        if signature.postprocess is not None and not callable(signature.postprocess):
+            raise InputError(
+                "postprocess is a function from the model's outputs to the signature's"
+            )
     return {name: _with_listed_examples(signature) for name, signature in every.items()}
 
 
@@ -59,70 +53,56 @@ def _with_listed_examples(signature: Signature) -> Signature:
     return dataclasses.replace(signature, examples=listed)
 
 
-def check_options(
-    form: Format,
-    settings: Settings,
-    signatures: Mapping[str, Signature],
-    state: State,
-    tolerance: object,
-) -> None:
-    if not isinstance(state.explicit, bool):
-        raise InputError(f"explicit_state is True or False, not {state.explicit!r}")
-    if settings.jit_compile != "auto" and not isinstance(settings.jit_compile, bool):
-        raise InputError(f"jit_compile is True, False or 'auto', not {settings.jit_compile!r}")
-    if not isinstance(settings.exact_dtypes, bool):
-        raise InputError(f"exact_dtypes is True or False, not {settings.exact_dtypes!r}")
+def check_limits(tolerance: object, seconds: object) -> None:
     if tolerance is not None and not (isinstance(tolerance, Real) and float(tolerance) >= 0):
         raise InputError(f"tolerance is a number, 0 or more, not {tolerance!r}")
-    if not callable(settings.progress):
-        raise InputError("progress is a function that takes a line of text, such as print")
-    if any(s.postprocess is not None and not callable(s.postprocess) for s in signatures.values()):
-        raise InputError("postprocess is a function from the model's outputs to the signature's")
-    used: dict[Option, object] = {
-        "jit_compile": settings.jit_compile,
-        "trainable": settings.trainable,
-        "preprocess": any(s.preprocess is not None for s in signatures.values()),
-        "postprocess": any(s.postprocess is not None for s in signatures.values()),
-        "signatures": len(signatures) > 1,
-        "state": state.held,
-        "buckets": settings.buckets,
-        "save_options": settings.save_options is not None,
-        "delegate": settings.delegate,
-    }
-    if state.explicit and state.initial and (used["preprocess"] or used["postprocess"]):
-        raise InputError(
-            "preprocess and postprocess need the state in the export; drop explicit_state"
-        )
-    check_choices(form, used, settings.quantize, all(map(_has_real_inputs, signatures.values())))
-
-
-def check_time_limit(seconds: object) -> None:
-    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
-    if seconds is not None and not (is_number and float(seconds) > 0):  # type: ignore[arg-type]
+    is_positive = isinstance(seconds, Real) and float(seconds) > 0
+    if seconds is not None and (isinstance(seconds, bool) or not is_positive):
         raise InputError(f"time_limit is a number of seconds above 0, not {seconds!r}")
 
 
-def _has_real_inputs(signature: Signature) -> bool:
-    """Arrays that stand in for the specs count as an example."""
-    specs = jax.tree.leaves(signature.inputs)
-    arrays = (getattr(spec, "example", spec) for spec in specs)
-    return bool(signature.examples) or all(
-        hasattr(x, "__array__") or isinstance(x, Number) for x in arrays
-    )
-
-
-def check_found_state(
-    form: Format, settings: Settings, signatures: Mapping[str, Signature], state: State
+def check_format_fits(
+    form: Format, signatures: Mapping[str, Signature], state: State, recipe: Recipe | None
 ) -> None:
-    """What a module changes is known only once it is traced."""
+    """Raises unless the format can hold this model, and can be written here."""
+    for each in signatures.values():
+        if each.preprocess is not None:
+            selection.check_capability(form, "preprocess")
+        if each.postprocess is not None:
+            selection.check_capability(form, "postprocess")
+    if len(signatures) > 1:
+        selection.check_capability(form, "signatures")
+    _check_state(form, signatures, state)
+    has_examples = all(map(_has_real_inputs, signatures.values()))
+    selection.check_quantization(form, recipe, has_examples=has_examples)
+    selection.check_installed(form)
+
+
+def _check_state(form: Format, signatures: Mapping[str, Signature], state: State) -> None:
+    if not isinstance(state.explicit, bool):
+        raise InputError(f"explicit_state is True or False, not {state.explicit!r}")
+    if state.held:
+        selection.check_capability(form, "state")
+    steps = (step for each in signatures.values() for step in (each.preprocess, each.postprocess))
+    if state.explicit and state.initial and any(step is not None for step in steps):
+        raise InputError(
+            "preprocess and postprocess need the state in the export; drop explicit_state"
+        )
+
+
+def check_found_state(form: Format, signatures: Mapping[str, Signature], state: State) -> None:
+    """Checks the state that tracing found: the variables that a module changes."""
     try:
-        if state.found:
-            check_options(form, settings, signatures, state, None)
+        _check_state(form, signatures, state)
     except InputError as error:
         names = listing(name.removeprefix("state_") for name in state.found.values())
         raise InputError(f"the model changes {names}, and {error}") from None
 
 
-def misleading_suffix(path: Path, form: Format) -> Iterator[str]:
-    if (suffix := path.suffix.lower()) in _SUFFIXES_OF_MODELS and suffix != form.suffix:
-        yield f"{path.name} is a {form.title}, whatever its suffix says; `to` chooses the format"
+def _has_real_inputs(signature: Signature) -> bool:
+    """Whether there are examples, or arrays in the place of all the specs."""
+    specs = jax.tree.leaves(signature.inputs)
+    arrays = (getattr(spec, "example", spec) for spec in specs)
+    return bool(signature.examples) or all(
+        hasattr(x, "__array__") or isinstance(x, Number) for x in arrays
+    )

@@ -9,13 +9,13 @@ from typing import Any
 from jax2tf import dtypes
 from jax2tf.backends.common.child_process import TimeLimit
 from jax2tf.backends.common.interface import (
-    QuantisingBackend,
     Runtime,
     Sample,
     Samples,
     Written,
     in_sequence,
 )
+from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.errors import InputError, VerificationError
 from jax2tf.exporting import memory, time_limits, verification
 from jax2tf.exporting.budget import Tally

@@ -13,7 +13,6 @@ from jax2tf.backends.common.interface import (
     Backend,
     Sample,
     Samples,
-    Settings,
     in_sequence,
     samples_of,
 )
@@ -24,6 +23,7 @@ from jax2tf.exporting.oracle import Answer, FailedCheck, Oracle
 from jax2tf.exporting.probes import Probes
 from jax2tf.exporting.probing import Probe, Probing, as_sample
 from jax2tf.frontend import compat
+from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.random_inputs import Assignment, random_feeds, sizes_text, two_sizes
@@ -73,7 +73,7 @@ class Script:
     ) -> None:
         self._entries = [entry for entry in entries if not isinstance(entry, Reset)]
         self.reset = next((entry for entry in entries if isinstance(entry, Reset)), None)
-        self._settings, self._state = backend.settings, entries[0].state
+        self._buckets, self._state = backend.buckets, entries[0].state
         self._is_run, self._seconds = not backend.missing_runtime(), time_limit
         self._answers = {entry: Answers(entry) for entry in entries}
         self.oracles = {entry: answers.oracle for entry, answers in self._answers.items()}
@@ -86,15 +86,15 @@ class Script:
             self._examples[entry] = [(raw, _checked_example(entry, x)) for raw, x in prepared]
             if backend.settings.quantize:
                 _check_for_calibration(entry, [feeds for _, feeds in self._examples[entry]])
-            self._sizes[entry] = _sizes_to_try(entry, backend.settings)
+            self._sizes[entry] = _sizes_to_try(entry, backend.buckets)
             given = [entry.sizes_of(feeds) for _, feeds in self._examples[entry]]
             if not self._sizes[entry] and not given:
                 raise InputError(
-                    "found no sizes of the dynamic dimensions that meet the constraints; check them, "
-                    "or give example inputs that do"
+                    "found no sizes of the dynamic dimensions that meet the constraints; check "
+                    "them, or give example inputs that do"
                 )
             for sizes in {str(sizes): sizes for sizes in given + self._sizes[entry]}.values():
-                limits.check_sizes(entry, sizes, compiled=backend.settings.jit_compile is True)
+                limits.check_sizes(entry, sizes, compiled=backend.is_compiled)
             for name, array in entry.given_arrays.items():
                 check_range(f"the input {name}", array)
         self.samples: list[Sample] = []
@@ -145,8 +145,7 @@ class Script:
         return self.samples
 
     def _add_probes(self, entry: Entry, samples: Samples) -> None:
-        buckets = self._settings.buckets
-        probing = Probing(self._draws[entry], self._answers[entry], buckets, self._weights)
+        probing = Probing(self._draws[entry], self._answers[entry], self._buckets, self._weights)
         self.probes[entry] = [*probing.of_values(samples), *probing.of_sizes(samples)]
         self.warnings += probing.warnings
 
@@ -197,7 +196,7 @@ class Script:
         is_given = bool(given) and len(given) == len(entry.own_inputs.types)
         best = None
         for number, feeds in enumerate(self._candidates(entry, sizes, turn)):
-            feeds = self._settings.buckets.without_padding(feeds) | given
+            feeds = self._buckets.without_padding(feeds) | given
             try:
                 best = feeds, self._answers[entry].to_made_up(feeds | self._values, self._weights)
             except (FailedCheck, Endless) as error:
@@ -216,10 +215,10 @@ class Script:
         yield from (draw.feeds for draw in self._draws[entry].at(sizes) if draw.is_mild)
 
 
-def _sizes_to_try(entry: Entry, settings: Settings) -> list[Assignment]:
+def _sizes_to_try(entry: Entry, buckets: Buckets) -> list[Assignment]:
     if not (choices := two_sizes(entry)) or not entry.dynamic_dims:
         return choices
-    padded = [choices[0] | sizes for sizes in settings.buckets.needing_padding(entry)]
+    padded = [choices[0] | sizes for sizes in buckets.needing_padding(entry)]
     constraints = compat.constraints_of(entry.dynamic_dims[0])
     return choices + [sizes for sizes in padded if constraints_hold(constraints, sizes)]
 

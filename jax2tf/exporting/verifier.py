@@ -64,7 +64,7 @@ class Verifier:
             self._runtimes = list(runtimes)
             for where, runtime in runtimes.items():
                 seconds = self._run_samples(runtime, where)
-                if self._backend.settings.trainable:
+                if runtime.gradient:
                     self._verify_gradients(runtime)
                 # The last runtime is the quickest.
                 fewest = probing.FEWEST if where == self._runtimes[-1] else 0

@@ -16,7 +16,7 @@ import tensorflow as tf
 from helpers import normal
 
 import jax2tf
-from jax2tf.backends.common import destination, remote, scratch
+from jax2tf.backends.common import atomic, remote, scratch
 from jax2tf.backends.savedmodel import origin
 
 pytestmark = pytest.mark.any_jax
@@ -34,7 +34,7 @@ def snapshot(folder):
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_an_export_is_replaced_only_on_request(tmp_path, monkeypatch, can_swap):
     if not can_swap:
-        monkeypatch.setattr(destination, "_swap", lambda a, b: False)
+        monkeypatch.setattr(atomic, "_swap", lambda a, b: False)
     path = tmp_path / "new" / "model"
     export(path)
     with pytest.raises(jax2tf.InputError, match="overwrite=True"):
@@ -192,10 +192,10 @@ def test_other_tools_models_are_never_replaced(tmp_path):
 )
 def test_of_two_exports_to_a_new_path_one_is_refused(tmp_path, monkeypatch, to, has_links):
     """The rival arrives at the last moment: after every check."""
-    path, add, theirs = tmp_path / "model", destination.add, {}
+    path, add, theirs = tmp_path / "model", atomic.add, {}
 
     def overtaken(staged, goal):
-        monkeypatch.setattr(destination, "add", add)
+        monkeypatch.setattr(atomic, "add", add)
         export(path, np.float32([3, 4]), to=to)
         theirs.update(
             {x: text for x, text in snapshot(tmp_path).items() if "jax2tf-" not in str(x)}
@@ -205,7 +205,7 @@ def test_of_two_exports_to_a_new_path_one_is_refused(tmp_path, monkeypatch, to, 
     def no_link(*_):
         raise PermissionError
 
-    monkeypatch.setattr(destination, "add", overtaken)
+    monkeypatch.setattr(atomic, "add", overtaken)
     if not has_links:
         monkeypatch.setattr(os, "link", no_link)
     with pytest.raises(jax2tf.InputError, match="holds an export"):

@@ -17,8 +17,8 @@ import pytest
 from safetensors.numpy import save
 
 import jax2tf
-from jax2tf.backends import FORMATS
-from jax2tf.backends.common import destination, remote
+from jax2tf.backends import selection
+from jax2tf.backends.common import remote
 from jax2tf.loading.checkpoints import read_checkpoint
 
 pytestmark = pytest.mark.any_jax
@@ -73,7 +73,7 @@ def staged_model(folder, text):
 
 
 def put(staged, address, to, overwrite=False):
-    return destination.put_in_place(staged, remote.location(address), FORMATS[to], overwrite)
+    return selection.checked_destination(address, to, overwrite).put(staged)
 
 
 @pytest.mark.parametrize("name", ["run[1]", "run*", "ru??", "run#1 %20é"])
@@ -198,11 +198,12 @@ def test_a_half_copied_export_goes_with_the_next(bucket, tmp_path, monkeypatch, 
 
 KILLED = """
 import json, os, pathlib, sys, fsspec
-from jax2tf.backends import FORMATS, destination, remote
+from jax2tf.backends import selection
+from jax2tf.backends.common import remote
 fsspec.config.conf["s3"] = json.loads(sys.argv[1])
 goal = remote.location(sys.argv[2])
 goal.fs.cp_file = lambda *_: os.kill(os.getpid(), 9)
-destination.put_in_place(pathlib.Path(sys.argv[3]), goal, FORMATS["tfjs"], False)
+selection.checked_destination(goal, "tfjs", False).put(pathlib.Path(sys.argv[3]))
 """
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax2tf import __version__
-from jax2tf.cli.arguments import named_literals
+from jax2tf.cli.values import named_literals
 from jax2tf.cli.main import main
 
 pytestmark = pytest.mark.any_jax

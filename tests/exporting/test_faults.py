@@ -19,7 +19,7 @@ from jax.experimental import checkify
 
 import jax2tf
 from jax2tf import InputError
-from jax2tf.backends.common import destination
+from jax2tf.backends.common import atomic
 from jax2tf.interop import gradients
 
 X, W = normal(2, 4), normal(4, 4)
@@ -89,7 +89,7 @@ def test_an_interrupt_that_a_finaliser_swallows_still_stops_the_export(tmp_path)
 
 
 def test_a_late_interrupt_says_that_the_export_is_in_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(destination, "_sync", lambda path: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(atomic, "sync", lambda path: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt, match="put in place"):
         jax2tf.export(dense, {"w": W}, tmp_path / "m", inputs=INPUTS)
     assert_trees_close(tf.saved_model.load(tmp_path / "m")(X), X @ W)

@@ -6,12 +6,15 @@ import re
 import pytest
 from places import ROOT
 
+from jax2tf.backends import FORMATS
+
 pytestmark = pytest.mark.any_jax
 
 PACKAGE = ROOT / "jax2tf"
 MODULES = sorted(path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py"))
+FORMAT_FOLDERS = {"/".join(each.backend.split(".")[1:3]) for each in FORMATS.values()}
 LAYERS = [
-    "errors dtypes dims arrays",
+    "errors dtypes dims",
     "ir",
     "frontend",
     "decompose",
@@ -20,7 +23,7 @@ LAYERS = [
     "backends/common",
     "backends/tensorflow",
     "interop",
-    "backends/savedmodel backends/tfjs backends/tflite",
+    " ".join(FORMAT_FOLDERS),
     "backends/__init__",
     "loading",
     "exporting",
@@ -65,11 +68,8 @@ def test_imports_go_downward():
         and HEIGHT.get(part(name.removeprefix("jax2tf.").replace(".", "/")), 0)
         > HEIGHT[part(module)]
     ]
-    assert upward == [
-        # `convert_and_save_model` writes one format by itself, and `rule` names TensorFlow's ops.
-        ("backends/savedmodel/unverified.py", "jax2tf.backends.common.destination"),
-        ("ir/extensions.py", "jax2tf.backends.tensorflow.op_names.OP_NAMES"),
-    ]
+    # `rule` checks the name of a TensorFlow op.
+    assert upward == [("ir/extensions.py", "jax2tf.backends.tensorflow.op_names.OP_NAMES")]
 
 
 def test_the_root_holds_only_vocabulary_and_the_public_names():

@@ -111,5 +111,7 @@ def written(fn, inputs, path, to, *, params=None, constraints=(), **settings):
     """Writes `fn(params, *inputs)` as export does, without running it: backend, entry and ops."""
     signature = jax2tf.Signature(fn, inputs, constraints=constraints)
     entry = Entry(DEFAULT_SIGNATURE, signature, Parameters(params))
-    backend = FORMATS[to].load(Settings(**settings))
+    form = FORMATS[to]
+    own = {x.name: settings.pop(x.name) for x in form.options.declared() if x.name in settings}
+    backend = form.load(Settings(**settings), form.options(**own))
     return backend, entry, backend.write([entry], (), path).op_counts

@@ -2,67 +2,68 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from jax2tf.backends.common.options import FormatOptions
 from jax2tf.errors import MissingDependencyError
 
 if TYPE_CHECKING:
     from jax2tf.backends.common.interface import Backend, Settings
 
-Option = Literal[
-    "jit_compile",
-    "trainable",
-    "preprocess",
-    "postprocess",
-    "signatures",
-    "state",
-    "buckets",
-    "save_options",
-    "delegate",
-]
+# What a model may have that not every format can hold.
+Capability = Literal["signatures", "state", "preprocess", "postprocess"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
-    # As `to` takes it, and as messages call it.
+    """A format's name, its options, what it can hold, and the shape of its exports on disk."""
+
+    # The value of `to`.
     name: str
+    # The name in messages.
     title: str
-    # The class that does the work, as "module:name".
+    # Its `Backend` class, as "module:name", which is imported on first use.
     backend: str
-    options: frozenset[Option]
+    # The modules that writing needs, each with the way to install it.
+    needs: tuple[tuple[str, str], ...]
+    options: type[FormatOptions] = FormatOptions
+    capabilities: frozenset[Capability] = frozenset()
+    # The values of `quantize`.
     quantizations: tuple[str, ...] = ()
-    # For a format of one file, the end of its name.
-    suffix: str | None = None
-    # For a format of several files, the one by which a loader knows that all are there.
-    last_file: str | None = None
-    delegates: tuple[str, ...] = ()
-    # Whether each export is a new numbered folder under the path.
-    versioned: bool = False
+
     # Whether this file or folder holds a model of this format that an export wrote.
     is_export: Callable[[Path], bool]
-    # Those of the names in such a folder that the export did not write.
-    added_files: Callable[[Path, Sequence[str]], list[str]] = lambda path, names: list(names)
     # Raises for a path that only this format cannot use.
     check_path: Callable[[Path], None] = lambda path: None
-    # What writing needs: modules of which one has to be installed, and the way to get one.
-    needs: tuple[tuple[tuple[str, ...], str], ...]
+
+    # For an export that is a file: its suffix, and the names of the files beside it to which it
+    # refers, such as external weights.
+    suffix: str | None = None
+    sidecars: Callable[[Path], Sequence[str]] = lambda path: ()
+
+    # For an export that is a folder: the file by which a loader knows that it is whole.
+    last_file: str | None = None
+    # Given such a folder and the names in it, those that the export did not write.
+    added_files: Callable[[Path, Sequence[str]], list[str]] = lambda path, names: list(names)
+    # Whether each export is a new numbered folder under the path.
+    versioned: bool = False
 
     def missing(self) -> str | None:
-        """None if the format can be written here, else what to install."""
-        absent = (way for modules, way in self.needs if not any(map(is_installed, modules)))
+        """Returns what to install to write this format, or None if all is there."""
+        absent = (way for module, way in self.needs if not is_installed(module))
         return next((f"an export to {self.name} needs {way}" for way in absent), None)
 
-    def load(self, settings: Settings) -> Backend:
-        module, name = self.backend.split(":")
+    def load(self, settings: Settings, options: FormatOptions | None = None) -> Backend:
         try:
-            return getattr(importlib.import_module(module), name)(settings)
+            backend: type[Backend] = pkgutil.resolve_name(self.backend)
         except ModuleNotFoundError as error:
             raise MissingDependencyError(self.missing() or str(error)) from error
+        return backend(settings, options or self.options())
 
 
 def is_installed(module: str) -> bool:

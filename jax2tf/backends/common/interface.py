@@ -1,62 +1,58 @@
-"""All that `export` asks of a format."""
+"""The interface between `export` and a format: `Backend`, and what its methods take and return."""
 
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
-from typing import Literal, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
+from jax2tf.backends.common.options import FormatOptions
 from jax2tf.dims import Shape
-from jax2tf.errors import Obstacle, UnsupportedError
+from jax2tf.errors import InputError, Obstacle, UnsupportedError
 from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import output_name
 from jax2tf.ir.builder import TensorType
-from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.pipeline import lower
-from jax2tf.passes.widen import round_inputs
-from jax2tf.quantise import narrow
-from jax2tf.quantise.arithmetic import arithmetic_of
-from jax2tf.quantise.precision import Precision
-from jax2tf.quantise.recipe import Recipe, chosen_for
+from jax2tf.quantise.recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """`export`'s options, once they are checked."""
+    """The options of `export` that every backend is given."""
 
-    jit_compile: bool | Literal["auto"] = False
-    trainable: bool = False
     quantize: Recipe | None = None
     assume_finite: bool = True
     exact_dtypes: bool = True
-    buckets: Buckets = dataclasses.field(default_factory=Buckets)
-    save_options: object = None
-    delegate: str | None = None
     progress: Callable[[str], None] = lambda step: None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.exact_dtypes, bool):
+            raise InputError(f"exact_dtypes is True or False, not {self.exact_dtypes!r}")
+        if not callable(self.progress):
+            raise InputError("progress is a function that takes a line of text, such as print")
 
 
 class Sample(NamedTuple):
-    """Inputs on which to compare an export with JAX, and JAX's answers to them."""
+    """One call on which an export is compared with JAX: its inputs, and JAX's outputs."""
 
     entry: Entry
     label: str
-    # Without the state, which the samples before it have made.
+    # The inputs, without the state: that comes from the samples before this one.
     feeds: Feeds
     expected: Feeds
-    # For a signature with preprocessing: what it was given, from which `feeds` came.
+    # The inputs before preprocessing, if the signature has any.
     raw: Feeds | None = None
     given_by_user: bool = False
-    # Whether the state is the initial one again.
+    # Whether the state is reset before this call.
     fresh: bool = False
-    # In JAX: the turns of all while loops, and the branches that were taken.
+    # The iterations of all while loops in JAX, and the branches that it took.
     turns: int = 0
     reached: frozenset[Hashable] = frozenset()
 
@@ -72,7 +68,10 @@ def samples_of(entry: Entry, samples: Samples) -> list[Sample]:
 def in_sequence(
     samples: Samples, run: Callable[[Entry, Feeds], Feeds], *, holds_state: bool = False
 ) -> Iterator[tuple[Sample, Feeds]]:
-    """Each sample with its results. Unless `run` holds the state, it takes and returns it."""
+    """Runs the samples in order, and yields each with its outputs.
+
+    The state is passed from each call to the next, unless `run` holds it.
+    """
     state: Feeds = {}
     for sample in samples:
         if sample.fresh and not holds_state:
@@ -83,7 +82,7 @@ def in_sequence(
 
 
 class Ports(NamedTuple):
-    """An entry's inputs and outputs as the file has them, in the user's order."""
+    """The types of a signature's inputs and outputs in the file, in the user's order."""
 
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
@@ -91,54 +90,72 @@ class Ports(NamedTuple):
 
 @dataclasses.dataclass
 class Written:
+    """What a backend tells the report about the export that it has written."""
+
     op_counts: dict[str, int]
     jit_compile: bool | str = False
     timings: dict[str, float] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)
-    # By signature, the "inputs" or "outputs" that pre- or post-processing put in the model's place.
+    # By signature, the specs of its "inputs" or "outputs" where pre- or postprocessing sets them.
     processed: dict[str, dict[str, dict[str, str]]] = dataclasses.field(default_factory=dict)
-    # By the name of a further runtime, what keeps the file from running wholly there.
+    # By the name of another runtime, the reasons why the file does not run wholly on it.
     limits: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 class Runtime(NamedTuple):
+    """An export that is loaded on one runtime."""
+
     # Runs an entry's model, on inputs in the file's dtypes.
     run: Callable[[Entry, Feeds], Feeds]
-    # Given the model's outputs: what else the file computes on a sample, and what that should be.
+    # Given the model's outputs on a sample, returns the outputs of the whole signature, with its
+    # pre- and postprocessing, and what they should be.
     extras: Callable[[Entry, Sample, Feeds], tuple[Feeds, Feeds]] = lambda *_: ({}, {})
-    # For a trainable export: from an entry's inputs and its outputs' cotangents, by the place of
-    # each weight that is trained, its gradient.
+    # In a trainable export: maps inputs and cotangents to the gradients, by the weights' indices.
     gradient: Callable[[Entry, Feeds, Feeds], dict[int, np.ndarray]] | None = None
 
 
 class Backend(abc.ABC):
-    """One export's view of a format."""
+    """Writes an export in one format, and runs it on that format's runtimes."""
 
-    # What `exact_dtypes` keeps at the inputs and outputs.
+    # What the runtime can do. A subclass sets it, on the class or before `__init__` runs.
+    target: Target
+    # The dtypes that `exact_dtypes` keeps at the inputs and outputs.
     exact: frozenset[np.dtype] = frozenset()
+    # The sizes to which the export pads its inputs, all of which verification tries.
+    buckets = Buckets()
+    # Whether XLA compiles the graph, and so fuses away large intermediate arrays.
+    is_compiled = False
 
-    def __init__(self, settings: Settings, target: Target) -> None:
-        self.settings = settings
-        self.target = dataclasses.replace(target, assume_finite=settings.assume_finite)
+    def __init__(self, settings: Settings, options: FormatOptions) -> None:
+        self.settings, self.options = settings, options
+        self.target = dataclasses.replace(self.target, assume_finite=settings.assume_finite)
+
+    def unquantised(self) -> Self:
+        return type(self)(dataclasses.replace(self.settings, quantize=None), self.options)
+
+    def for_diagnosis(self) -> Self:
+        """Returns a silent backend for the many small exports that locate a mismatch."""
+        settings = dataclasses.replace(self.settings, quantize=None, progress=lambda step: None)
+        return type(self)(settings, self.options)
 
     @abc.abstractmethod
     def write(self, entries: Sequence[Entry], samples: Samples, path: Path) -> Written:
-        """`path` does not exist yet. `samples` may be empty."""
+        """Writes the export at `path`, which does not exist yet. `samples` may be empty."""
 
     @abc.abstractmethod
     def runtimes(self, path: Path) -> contextlib.AbstractContextManager[Mapping[str, Runtime]]:
-        """The export, reloaded on each runtime that it is meant for, by that runtime's name."""
+        """Loads the export on each runtime that it is meant for, and gives those by name."""
 
     def missing_runtime(self) -> str | None:
-        """None if an export can be run here, else how to get the runtime."""
+        """Returns how to install the runtime, or None if it is installed."""
         return None
 
     def prepared(self, entry: Entry, example: object) -> tuple[Feeds | None, object]:
-        """An example as the signature takes it, if that differs, and as the model does."""
+        """Returns an example before preprocessing (None without any), and after it."""
         return None, example
 
     def obstacles(self, entry: Entry) -> tuple[Obstacle, ...]:
-        """Found without touching the weights, so that it is quick."""
+        """Returns the ops that the target cannot run, usually without reading the weights."""
         try:
             lower(import_jaxpr(entry.jaxpr), self.target, optimise=False)
         except UnsupportedError:
@@ -149,7 +166,7 @@ class Backend(abc.ABC):
         return ()
 
     def ports(self, entry: Entry, *, with_state: bool = False) -> Ports:
-        """Without the state that the file holds, unless that is asked for."""
+        """Returns the inputs and outputs in the file; `with_state` adds the state that it holds."""
         held = {*entry.state.initial, *entry.state_outputs} if entry.state.held else set()
         hidden = set() if with_state else held
 
@@ -166,54 +183,6 @@ class Backend(abc.ABC):
         )
 
     def as_stored(self, entry: Entry, feeds: Feeds) -> Feeds:
+        """Returns the inputs cast to the dtypes that the file takes."""
         inputs = self.ports(entry, with_state=True).inputs
         return {name: x.astype(inputs[name][1], copy=False) for name, x in feeds.items()}
-
-
-class QuantisingBackend(Backend):
-    """One whose files can hold weights in other types than they compute in."""
-
-    # By the dtype of codes, the ops beside layers that compute on them.
-    integer_ops: Mapping[np.dtype, Collection[str]] = MappingProxyType({})
-    # The widths of the codes that it can expand with a scale for each channel or block.
-    code_bits: tuple[int, ...] = ()
-
-    @abc.abstractmethod
-    def write_as(
-        self, entries: Sequence[Entry], samples: Samples, path: Path, precision: Precision
-    ) -> Written:
-        """As `write`, from graphs that `lowered` gave."""
-
-    def lowered(self, entry: Entry) -> Graph:
-        self.settings.progress(f"Converting {entry.name}")
-        recipe, target = self.settings.quantize, self.target
-
-        def merging_pays(weights: Value, in_region: bool) -> bool:
-            is_named = recipe and weights.origin and chosen_for(recipe, weights.origin.names)
-            return not is_named and self.target.merging_pays(weights, in_region)
-
-        target = dataclasses.replace(
-            target, merging_pays=merging_pays, arithmetic=arithmetic_of(recipe)
-        )
-        graph = round_inputs(self.frozen(entry), self._passed_as_float32(entry))
-        return narrow.lower_widened(graph, target, halves=recipe is not None)
-
-    def _passed_as_float32(self, entry: Entry) -> list[int]:
-        """The places of the inputs that JAX has in narrower floats; the state is not among them."""
-        stored = self.ports(entry, with_state=True).inputs
-        return [
-            place
-            for place, (name, (_, dtype)) in enumerate(entry.inputs.items())
-            if stored[name][1] == np.float32 != dtype and name not in entry.state.initial
-        ]
-
-    def frozen(self, entry: Entry) -> Graph:
-        return entry.frozen_graph()
-
-    def write(self, entries: Sequence[Entry], samples: Samples, path: Path) -> Written:
-        graphs = {entry.name: self.lowered(entry) for entry in entries}
-        on_cpu = not self.settings.delegate
-        precision = narrow.kept_narrow(graphs, self.target, self.code_bits, scales=on_cpu)
-        written = self.write_as(entries, samples, path, precision)
-        written.warnings += precision.warnings
-        return written

@@ -15,8 +15,10 @@ _Handler = Callable[[int, FrameType | None], object]
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-class Guard:
-    def __init__(self, outer: "Guard | None") -> None:
+class InterruptGuard:
+    """Remembers the exception that a signal raised, until the export commits to finishing."""
+
+    def __init__(self, outer: "InterruptGuard | None") -> None:
         self._outer = outer
         self._stop: BaseException | None = None
         self.committed = False
@@ -25,12 +27,15 @@ class Guard:
         self.handlers: dict[int, _Handler | signal.Handlers] = {}
 
     def check(self) -> None:
+        """Raises the exception of a signal that has come."""
         if self._outer is not None:
             self._outer.check()
         if self._stop is not None:
             raise self._stop
 
     def before(self, progress: Callable[[str], None]) -> Callable[[str], None]:
+        """Returns `progress`, with a check for signals before each step."""
+
         def checked(step: str) -> None:
             self.check()
             progress(step)
@@ -38,14 +43,14 @@ class Guard:
         return checked
 
     def commit(self) -> None:
-        """From here on, nothing interrupts."""
+        """Checks for signals a last time, and holds back those that come later."""
         self.committed = True
         self.check()
         if self._outer is not None:
             self._outer.commit()
 
     def ignore_from_now(self) -> None:
-        """For a process that has only to exit, which with TensorFlow loaded takes a while."""
+        """Ignores signals in a process that has only to exit, which is slow with TensorFlow."""
         for number in self.handlers:
             self.handlers[number] = signal.SIG_IGN
             signal.signal(number, signal.SIG_IGN)
@@ -64,16 +69,16 @@ class Guard:
         return remembering
 
 
-_ACTIVE: ContextVar[Guard | None] = ContextVar("guard", default=None)
+_ACTIVE: ContextVar[InterruptGuard | None] = ContextVar("guard", default=None)
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[Guard]:
-    """A signal that comes after the commit is raised at the end, with a note.
+def guarded() -> Iterator[InterruptGuard]:
+    """Watches the signals. One that comes after the commit is raised at the end, with a note.
 
     A guard inside another commits that too, which then sees the late signals.
     """
-    guard = Guard(_ACTIVE.get())
+    guard = InterruptGuard(_ACTIVE.get())
     previous: dict[int, _Handler] = {}
     if threading.current_thread() is threading.main_thread():
         previous = {n: handler for n in SIGNALS if callable(handler := signal.getsignal(n))}

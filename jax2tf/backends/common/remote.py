@@ -1,21 +1,33 @@
 """Addresses such as gs://bucket/model, through fsspec. No character in one is a pattern."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 from jax2tf.errors import ExportError, InputError, Jax2TfError, MissingDependencyError, summary
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+    class Address(Path):
+        """The static type of a `UPath`: it passes for a `Path`, and has its store and its key."""
+
+        fs: AbstractFileSystem
+        path: str
+
 
 _PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs"}
 _DOWNLOADS_AT_ONCE = 8
 
 
 def location(path: str | os.PathLike[str]) -> Path:
-    """For an address, an object with those methods of `Path` that a store can have."""
+    """Returns a `Path`, or for an address a `UPath`, which has the methods that a store can."""
     address = re.match(r"([a-z][a-z0-9+]+)://", str(path))
     if not address or address[1] == "file":
         local = Path(str(path).removeprefix("file://") if address else path).expanduser()
@@ -40,7 +52,7 @@ def location(path: str | os.PathLike[str]) -> Path:
     return cast(Path, path if isinstance(path, UPath) else UPath(str(path)))
 
 
-def is_remote(path: Path) -> bool:
+def is_remote(path: Path) -> TypeGuard[Address]:
     return not isinstance(path, Path)
 
 
@@ -49,7 +61,7 @@ def reaching(path: Path) -> Iterator[None]:
     """Forgets the store's cached listings, which miss other jobs' work, and words its errors."""
     try:
         if is_remote(path):
-            cast(Any, path).fs.invalidate_cache()
+            path.fs.invalidate_cache()
         yield
     except Exception as error:
         if isinstance(error, Jax2TfError) or not is_remote(path):
@@ -59,8 +71,8 @@ def reaching(path: Path) -> Iterator[None]:
         ) from error
 
 
-def entries(folder: Any) -> list[str]:
-    """The names of all that lies under a folder, local or not. Those of local folders end in /."""
+def entries(folder: Path) -> list[str]:
+    """Returns the relative names of all that lies under a folder. Local folders' end in /."""
     if is_remote(folder):
         start = folder.path.rstrip("/") + "/"
         found = (x.removeprefix(start) for x in folder.fs.find(folder.path) if x.startswith(start))
@@ -77,8 +89,8 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def download(path: Any, copy: Path) -> None:
-    """File by file, since fsspec's own `get` reads a path as a pattern."""
+def download(path: Address, copy: Path) -> None:
+    """Copies a file or folder from a store. fsspec's own `get` would read the path as a pattern."""
 
     def fetch(name: str) -> None:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)

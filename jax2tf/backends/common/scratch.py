@@ -1,4 +1,4 @@
-"""Temporary folders that outlive a killed process only until the next one is made beside them."""
+"""Temporary folders. One that a killed process leaves is removed when the next is made."""
 
 import contextlib
 import re
@@ -18,7 +18,7 @@ _LOCK, _HOST = ".lock", ".host"
 
 @contextlib.contextmanager
 def folder(parent: Path | None, name: str) -> Iterator[Path]:
-    """A new hidden folder in `parent`, or with None among the system's temporary files."""
+    """Gives a new hidden folder in `parent`, or with None among the system's temporary files."""
     parent = parent or Path(tempfile.gettempdir())
     sweep(parent)
     made = Path(tempfile.mkdtemp(prefix=f".{name[:40]}.jax2tf-", dir=parent))
@@ -42,7 +42,7 @@ def sweep(parent: Path) -> None:
 
 
 def is_abandoned(made: Path) -> bool:
-    """The system frees a lock when its process ends, however that happens."""
+    """Whether the folder's process has ended, which the system shows by freeing its lock."""
     try:
         host = made / _HOST
         is_from_here = host.exists() and host.read_text() == socket.gethostname()

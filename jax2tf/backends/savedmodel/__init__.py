@@ -3,10 +3,10 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import get_args
 
-from jax2tf.backends.common.format import Format, Option
+from jax2tf.backends.common.format import Format
 from jax2tf.backends.savedmodel import origin
+from jax2tf.backends.savedmodel.options import SavedModelOptions
 from jax2tf.backends.tensorflow import NEEDS_TENSORFLOW
 from jax2tf.errors import InputError
 
@@ -39,7 +39,8 @@ SAVED_MODEL = Format(
     name="savedmodel",
     title="SavedModel",
     backend=f"{__name__}.backend:SavedModel",
-    options=frozenset(get_args(Option)) - {"delegate"},
+    options=SavedModelOptions,
+    capabilities=frozenset({"signatures", "state", "preprocess", "postprocess"}),
     last_file=origin.GRAPH,
     is_export=origin.is_export,
     added_files=origin.added_files,
@@ -55,6 +56,6 @@ SERVING = dataclasses.replace(
     check_path=_check_folder_of_versions,
     needs=(
         NEEDS_TENSORFLOW,
-        (("tensorflow_serving",), "the `serving` extra: pip install tensorflow-serving-api"),
+        ("tensorflow_serving", "the `serving` extra: pip install tensorflow-serving-api"),
     ),
 )

@@ -59,7 +59,7 @@ class Serving(SavedModel):
         """A sample, repeated or cut to each bucket's sizes."""
         known = (self.request(entry, sample) for sample in samples_of(entry, samples))
         feeds = next((feeds for feeds in known if feeds is not None), None)
-        if feeds is None or not (listed := self.settings.buckets.of(entry)):
+        if feeds is None or not (listed := self.buckets.of(entry)):
             return []
         axes = {name: list(map(str, shape)) for name, (shape, _) in entry.inputs.items()}
         if entry.signature.preprocess is not None:
@@ -72,7 +72,7 @@ class Serving(SavedModel):
                 )
         return [
             (entry.name, {name: _resized(x, axes[name], sizes) for name, x in feeds.items()})
-            for sizes in self.settings.buckets.combinations(entry)
+            for sizes in self.buckets.combinations(entry)
         ]
 
 

@@ -55,9 +55,10 @@ def fastest(
     samples: Sequence[Sample],
     variables: Sequence[tf.Variable],
     settings: Settings,
+    trainable: bool,
 ) -> tuple[Plan, dict[str, float]]:
     """The best plan, and each candidate's milliseconds: the geometric mean over the inputs."""
-    finite, trainable = settings.assume_finite, settings.trainable
+    finite = settings.assume_finite
     plans = {
         "plain": Plan(dataclasses.replace(plain_tensorflow(), assume_finite=finite), trainable),
         "xla": Plan(dataclasses.replace(XLA, assume_finite=finite), trainable, compile=True),

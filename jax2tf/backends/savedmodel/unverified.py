@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from jax2tf.backends.common import destination, remote
+from jax2tf.backends.common import remote
+from jax2tf.backends.common.destination import Destination
 from jax2tf.backends.savedmodel import SAVED_MODEL, files, functions
 from jax2tf.errors import InputError
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE
@@ -36,8 +37,8 @@ def convert_and_save_model(
         raise InputError(
             "with polymorphic_shapes, give one input signature, with None for dynamic dimensions"
         )
-    path = remote.location(model_dir)
-    destination.check_destination(path, SAVED_MODEL, overwrite=True)
+    destination = Destination(remote.location(model_dir), SAVED_MODEL, overwrite=True)
+    destination.check()
     parameters = Parameters(params)
     variables = functions.named_variables(parameters, train=with_gradient)
     converted = convert(
@@ -51,6 +52,6 @@ def convert_and_save_model(
         lambda inputs: converted(variables, inputs), autograph=False, jit_compile=compile_model
     )
     traces = [root.__call__.get_concrete_function(spec) for spec in input_signatures]
-    with destination.workspace(path, SAVED_MODEL) as folder:
+    with destination.staging() as folder:
         files.write(root, {DEFAULT_SIGNATURE: traces[0]}, folder / "export", saved_model_options)
-        destination.put_in_place(folder / "export", path, SAVED_MODEL, overwrite=True)
+        destination.put(folder / "export")

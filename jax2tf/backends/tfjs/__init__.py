@@ -9,7 +9,7 @@ from jax2tf.backends.tensorflow import NEEDS_TENSORFLOW
 
 
 def _own_files(path: Path) -> set[str]:
-    """Our model.json and the shards that it lists; nothing if it is someone else's."""
+    """Returns model.json and the shards that it lists, or nothing if jax2tf did not write it."""
     if not (path / "model.json").is_file():
         return set()
     try:
@@ -28,7 +28,6 @@ TFJS = Format(
     name="tfjs",
     title="TF.js model",
     backend=f"{__name__}.backend:Tfjs",
-    options=frozenset(),
     quantizations=("float16", "uint8"),
     last_file="model.json",
     is_export=lambda path: bool(_own_files(path)),

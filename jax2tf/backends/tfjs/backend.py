@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.common.interface import QuantisingBackend, Runtime, Samples, Settings, Written
+from jax2tf.backends.common.interface import Runtime, Samples, Written
+from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.backends.tensorflow.checks import PASSED
 from jax2tf.backends.tensorflow.context import Tensor, TensorFlowTarget
 from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, with_failure
@@ -30,10 +31,7 @@ _WASM_HEAP = 2**32
 
 
 class Tfjs(QuantisingBackend):
-    target: TensorFlowTarget
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, TARGET)
+    target: TensorFlowTarget = TARGET
 
     def frozen(self, entry: Entry) -> Graph:
         return webgl.with_integer_checks(entry.frozen_graph())

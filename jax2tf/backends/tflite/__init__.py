@@ -1,6 +1,7 @@
 """A LiteRT flatbuffer of builtin ops, written straight from our graph."""
 
 from jax2tf.backends.common.format import Format
+from jax2tf.backends.tflite.options import TfliteOptions
 from jax2tf.backends.tflite.origin import IDENTIFIER, is_export
 
 __all__ = ["IDENTIFIER", "TFLITE"]
@@ -9,10 +10,10 @@ TFLITE = Format(
     name="tflite",
     title="TFLite model",
     backend=f"{__name__}.backend:Tflite",
-    options=frozenset({"signatures", "state", "delegate"}),
-    delegates=("gpu",),
+    options=TfliteOptions,
+    capabilities=frozenset({"signatures", "state"}),
     quantizations=("float16", "dynamic", "int4", "int8", "int16"),
     suffix=".tflite",
     is_export=is_export,
-    needs=((("ai_edge_litert", "tensorflow"), "the `tflite` extra: pip install ai-edge-litert"),),
+    needs=(("ai_edge_litert", "the `tflite` extra: pip install ai-edge-litert"),),
 )

@@ -8,19 +8,19 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.backends.common.interface import (
-    QuantisingBackend,
     Runtime,
     Sample,
     Samples,
-    Settings,
     Written,
     samples_of,
 )
+from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.backends.tflite import compatibility, gpu, runtime, state, webgpu, writer
 from jax2tf.backends.tflite.emit import emit
 from jax2tf.backends.tflite.encode import INTEGER_OPS, encode
 from jax2tf.backends.tflite.gpu_forms import FOR_GPU, GPU_RULES
 from jax2tf.backends.tflite.model import Signature
+from jax2tf.backends.tflite.options import TfliteOptions
 from jax2tf.backends.tflite.passes import NEVER_EMPTY
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.backends.tflite.target import TARGET
@@ -34,11 +34,14 @@ from jax2tf.quantise.precision import Precision
 
 
 class Tflite(QuantisingBackend):
+    options: TfliteOptions
+    target = TARGET
     exact = (dtypes.INTEGERS | {np.dtype("float16")}) - {np.dtype("uint64")}
     integer_ops, code_bits = INTEGER_OPS, (4, 8)
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, TARGET)
+    @property
+    def on_cpu(self) -> bool:
+        return not self.options.delegate
 
     def frozen(self, entry: Entry) -> Graph:
         graph = entry.frozen_graph()
@@ -47,7 +50,7 @@ class Tflite(QuantisingBackend):
 
     def lowered(self, entry: Entry) -> Graph:
         graph = rewrite(super().lowered(entry), NEVER_EMPTY)
-        graph = rewrite(graph, FOR_GPU) if self.settings.delegate else graph
+        graph = rewrite(graph, FOR_GPU) if self.options.delegate else graph
         return checked_as_legal(graph, "LiteRT's own passes", self.target)
 
     def write_as(
@@ -62,7 +65,7 @@ class Tflite(QuantisingBackend):
         counts = writer.write(signatures, path)
         limits = {"LiteRT.js": compatibility.in_browsers(signatures, path.stat().st_size)}
         limits["GPU delegate"] = (
-            gpu.fallbacks(signatures) if self.settings.delegate else [gpu.NOT_ASKED_FOR]
+            gpu.fallbacks(signatures) if self.options.delegate else [gpu.NOT_ASKED_FOR]
         )
         if precision.ports:
             limits["integer-only hardware"] = compatibility.float_arithmetic(signatures)
@@ -79,7 +82,7 @@ class Tflite(QuantisingBackend):
             ports,
             sizes,
             self.target,
-            GPU_RULES if self.settings.delegate else RULES,
+            GPU_RULES if self.options.delegate else RULES,
         )
         encode(signature, precision)
         return signature

@@ -22,7 +22,7 @@ from places import ROOT
 
 import jax2tf
 from jax2tf.backends import FORMATS
-from jax2tf.backends.common import destination
+from jax2tf.backends.common.destination import Destination
 from jax2tf.backends.savedmodel import batching, serving
 from jax2tf.errors import InputError, MissingDependencyError
 
@@ -82,14 +82,14 @@ def test_concurrent_exporters_get_a_version_each(tmp_path):
         staged.mkdir()
         (staged / "saved_model.pb").write_text(str(index))
         barrier.wait()
-        return destination.put_in_place(staged, folder, FORMATS["serving"], overwrite=False)
+        return Destination(folder, FORMATS["serving"]).put(staged)
 
     with ThreadPoolExecutor(12) as pool:
         versions = list(pool.map(publish, range(12)))
     assert sorted(int(version.name) for version in versions) == list(range(11, 23))
     assert [int((version / "saved_model.pb").read_text()) for version in versions] == [*range(12)]
     with pytest.raises(InputError, match="itself a SavedModel"):
-        destination.check_destination(versions[0], FORMATS["serving"], overwrite=False)
+        Destination(versions[0], FORMATS["serving"]).check()
 
 
 def test_every_warmup_record_parses_and_runs(report, loaded):

@@ -1,0 +1,124 @@
+"""Choosing the format of an export, and refusing what that format does not offer.
+
+Nothing heavy is imported, so that the command refuses a wrong flag before it loads the model.
+"""
+
+import difflib
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from jax2tf.backends import FORMATS
+from jax2tf.backends.common import remote
+from jax2tf.backends.common.destination import Destination
+from jax2tf.backends.common.format import Capability, Format
+from jax2tf.backends.common.options import FormatOptions, Option
+from jax2tf.errors import InputError, InputTypeError, MissingDependencyError
+from jax2tf.quantise.recipe import CALIBRATED, Recipe, precisions_in
+
+_OTHER_MODELS = (".onnx", ".h5", ".keras", ".pb", ".pt", ".pth", ".mlmodel", ".mlpackage", ".gguf")
+
+
+def default_format() -> Format:
+    return next(iter(FORMATS.values()))
+
+
+def format_named(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise InputError(f"cannot export to {name!r}; choose one of {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def checked_destination(
+    path: str | os.PathLike[str], to: str | None, overwrite: bool
+) -> Destination:
+    """Returns where the export goes, in the format that `to` or else the path's suffix names."""
+    location = remote.location(path)
+    by_suffix = (form for form in FORMATS.values() if form.suffix == location.suffix.lower())
+    form = next(by_suffix, default_format()) if to is None else format_named(to)
+    destination = Destination(location, form, overwrite, replaces=[*FORMATS.values()])
+    destination.check()
+    return destination
+
+
+def misleading_suffix(path: Path, form: Format) -> Iterator[str]:
+    """Yields a warning if the path ends like a model of another format."""
+    suffixes = {*_OTHER_MODELS, *(each.suffix for each in FORMATS.values())} - {form.suffix}
+    if path.suffix.lower() in suffixes:
+        yield f"{path.name} is a {form.title}, whatever its suffix says; `to` chooses the format"
+
+
+def all_options() -> dict[str, Option]:
+    """Returns the options of every format, by name."""
+    return {each.name: each for form in FORMATS.values() for each in form.options.declared()}
+
+
+def formats_with(name: str) -> list[Format]:
+    """Returns the formats that declare an option."""
+    return [x for x in FORMATS.values() if name in (each.name for each in x.options.declared())]
+
+
+def option_doc(name: str) -> str:
+    """Returns what an option does, and for which formats."""
+    return f"{all_options()[name].doc} For {' and '.join(x.name for x in formats_with(name))}."
+
+
+def parsed_options(
+    form: Format, keywords: Mapping[str, object], others: Collection[str] = ()
+) -> FormatOptions:
+    """Returns the format's options. Another format's may be among `keywords` if it is left off.
+
+    `others` are the caller's own keywords, which are suggested for a misspelt one.
+    """
+    known, own = all_options(), {}
+    for name, value in keywords.items():
+        if name not in known:
+            nearest = difflib.get_close_matches(name, [*known, *others], 1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else "see help(jax2tf.export)"
+            raise InputTypeError(f"export got an unexpected keyword argument {name!r}; {advice}")
+        if form in formats_with(name):
+            own[name] = value
+        elif value and value != known[name].default:
+            raise _not_offered(form, f"`{name}`", formats_with(name))
+    return form.options(**own)
+
+
+def check_capability(form: Format, capability: Capability) -> None:
+    if capability in form.capabilities:
+        return
+    if capability == "state":
+        raise InputError(
+            f"a {form.title} cannot hold state between calls; set explicit_state=True, "
+            "and pass each call the state that the last one returned"
+        )
+    what = "more than one signature" if capability == "signatures" else f"`{capability}`"
+    raise _not_offered(form, what, [x for x in FORMATS.values() if capability in x.capabilities])
+
+
+def _not_offered(form: Format, what: str, offering: list[Format]) -> InputError:
+    titles = " or a ".join(dict.fromkeys(each.title for each in offering))
+    return InputError(f"only a {titles} can have {what}; leave it out for {form.name}")
+
+
+def quantization_choices() -> str:
+    offering = (each for each in FORMATS.values() if each.quantizations)
+    return "; ".join(f"{each.name} takes {' or '.join(each.quantizations)}" for each in offering)
+
+
+def check_quantization(form: Format, recipe: Recipe | None, *, has_examples: bool) -> None:
+    for name in precisions_in(recipe) if recipe else ():
+        if name not in form.quantizations:
+            raise InputError(
+                f"cannot quantize a {form.name} export to {name!r}: {quantization_choices()}"
+            )
+        if name in CALIBRATED and not has_examples:
+            others = " or ".join(repr(q) for q in form.quantizations if q not in CALIBRATED)
+            raise InputError(
+                f"{name} quantization measures the activations on typical inputs: give example "
+                f"inputs for every signature, or set `quantize` to {others}, which need none"
+            )
+
+
+def check_installed(form: Format) -> None:
+    if reason := form.missing():
+        raise MissingDependencyError(reason)

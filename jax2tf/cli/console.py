@@ -21,6 +21,8 @@ class Terminated(BaseException):
 
 
 class Console:
+    """Where the command writes: `report` goes to stdout, and all else to stderr."""
+
     def __init__(
         self, report: TextIO, messages: TextIO, *, quiet: bool, owns_process: bool = False
     ) -> None:
@@ -46,7 +48,7 @@ class Console:
             self.message(f"[{time.monotonic() - self._start:5.1f} s] {step}")
 
     def note(self, text: str) -> None:
-        """Tells of a choice made for the user. --quiet does not hide it."""
+        """Tell the user of a choice that was made for them. --quiet does not hide it."""
         text = wording.for_command(text, self.typed)
         self.notes.append(text)
         self.message(f"note: {text}")
@@ -54,7 +56,7 @@ class Console:
 
 @contextlib.contextmanager
 def open_console(*, quiet: bool, debug: bool) -> Iterator[Console]:
-    """Sends whatever the user's code prints to stderr, and turns SIGTERM into an exception."""
+    """Yield a console. Meanwhile the user's prints go to stderr, and SIGTERM raises."""
     # A caller that has replaced the streams keeps its descriptors and its logging.
     owns_process = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
     report = _take_descriptors(debug) if owns_process else sys.stdout
@@ -63,7 +65,7 @@ def open_console(*, quiet: bool, debug: bool) -> Iterator[Console]:
 
 
 def _take_descriptors(debug: bool) -> TextIO:
-    """Returns the only stream that still reaches stdout.
+    """Redirect descriptors 1 and 2, and return the only stream that still reaches stdout.
 
     TensorFlow, XLA and LiteRT write to the descriptors from C++, partly before any log level
     applies, and also at exit. So this lasts for the rest of the process.

@@ -1,4 +1,4 @@
-"""Reads the file that --example names."""
+"""Reading the file that --example names."""
 
 import json
 
@@ -12,7 +12,7 @@ from jax2tf.loading.files import JsonError, UnnamedArrays
 
 
 def read_example(file: str, note: Note) -> Tree:
-    """Arrays by name, or `UnnamedArrays`. The file is JSON, or in a format of checkpoints."""
+    """Read a JSON file or a checkpoint file, as a dict of arrays or as `UnnamedArrays`."""
     try:
         return read_checkpoint(file, note)
     except JsonError:

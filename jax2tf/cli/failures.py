@@ -1,4 +1,4 @@
-"""Turns an exception into a few lines: what went wrong, at which line of the user's, what to do."""
+"""Describing an exception in a few lines: what went wrong, on which line, and what to do."""
 
 import sysconfig
 import traceback
@@ -50,6 +50,7 @@ def describe(
 
 
 def render(fields: Mapping[str, object]) -> str:
+    """The fields that `describe` gave, as text."""
     lines = [f"error: {fields['message']}"]
     if "file" in fields:
         code = f": {fields['code']}" if fields["code"] else ""
@@ -64,10 +65,12 @@ def obstacle_fields(obstacles: tuple[Obstacle, ...]) -> list[dict[str, str]]:
 
 
 def reworded(obstacles: tuple[Obstacle, ...]) -> tuple[Obstacle, ...]:
+    """The obstacles, with the command's flags in place of Python's arguments."""
     return tuple(x._replace(reason=wording.for_command(x.reason)) for x in obstacles)
 
 
 def _user_frame(error: BaseException, model_file: str | None) -> traceback.FrameSummary | None:
+    """The innermost frame of the traceback that is in the user's own code."""
     if isinstance(error, SyntaxError) and error.filename:
         return traceback.FrameSummary(error.filename, error.lineno, "")
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

@@ -1,4 +1,4 @@
-"""Finds the object that MODULE:NAME stands for."""
+"""Importing the object that MODULE:NAME stands for."""
 
 import difflib
 import importlib
@@ -22,6 +22,7 @@ def split_reference(reference: str) -> tuple[str, str]:
 
 
 def import_module(module: str) -> ModuleType:
+    """Import a module by its dotted name, or by the path of its file."""
     # The module may read its own options on import, and must not see ours.
     arguments, sys.argv = sys.argv, [module]
     try:
@@ -33,6 +34,7 @@ def import_module(module: str) -> ModuleType:
 
 
 def look_up(module: ModuleType, name: str) -> object:
+    """The module's attribute with this dotted name."""
     found: object = module
     for part in name.split("."):
         if not hasattr(found, part):
@@ -43,16 +45,14 @@ def look_up(module: ModuleType, name: str) -> object:
                 and not isinstance(getattr(found, "__dict__", {}).get(known), ModuleType)
             ]
             close = difflib.get_close_matches(part, names, n=1)
-            choice = f"did you mean {close[0]}?" if close else None
-            raise InputError(
-                f"{module.__name__} has no '{name}'; "
-                + (choice or f"it has: {', '.join(names[:20]) or 'nothing public'}")
-            )
+            public = ", ".join(names[:20]) or "nothing public"
+            hint = f"did you mean {close[0]}?" if close else f"it has: {public}"
+            raise InputError(f"{module.__name__} has no '{name}'; {hint}")
         found = getattr(found, part)
     return found
 
 
-def _search_first(folder: Path) -> None:
+def _prepend_to_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
@@ -61,7 +61,7 @@ def _search_first(folder: Path) -> None:
 def _import_dotted(module: str) -> ModuleType:
     if not all(module.split(".")):
         raise InputError(f"{module!r} is neither a dotted module name nor a .py file")
-    _search_first(Path.cwd())
+    _prepend_to_path(Path.cwd())
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -77,13 +77,13 @@ def _import_file(file: Path) -> ModuleType:
     if not file.is_file() or file.suffix != ".py":
         raise InputError(f"there is no Python file {file}")
     file = file.resolve()
-    _search_first(Path.cwd())
+    _prepend_to_path(Path.cwd())
 
     # A file in a package is imported by its full name, so that its relative imports work.
     root = file.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
-    _search_first(root)
+    _prepend_to_path(root)
     if root != file.parent:
         sys.path.append(str(file.parent))
         parts = file.relative_to(root).with_suffix("").parts

@@ -43,14 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace, console: Console) -> int:
-    """Once the export is in place, no signal changes the status."""
+    """Run the command. Once the export is in place, no signal changes the exit status."""
     with interrupts.guarded() as guard:
         from jax2tf.cli import commands
 
         console.before_step = guard.check
-        status = (commands.export if options.command == "export" else commands.check)(
-            options, console
-        )
+        command = commands.export if options.command == "export" else commands.check
+        status = command(options, console)
         if guard.committed and console.owns_process:
             guard.ignore_from_now()
         guard.late = None

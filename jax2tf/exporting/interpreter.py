@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jax2tf.frontend import checks, compat
-from jax2tf.frontend.importer import CALLS
+from jax2tf.frontend.importer import CALLS, called_jaxpr
 from jax2tf.frontend.source import Source
 
 Arrays = Sequence[Any]
@@ -41,7 +41,7 @@ def apply(equation: JaxprEqn, operands: Arrays) -> Arrays:
 def _inner(equation: JaxprEqn) -> Sequence[compat.Jaxpr]:
     name, params = equation.primitive.name, equation.params
     if name in CALLS:
-        return [next(params[key] for key in CALLS[name] if key in params)]
+        return [called_jaxpr(equation)]
     if name == "cond":
         is_choice = not (params.get("branches_platforms") or checks.is_equinox_check(equation))
         return params["branches"] if is_choice else []

@@ -12,7 +12,7 @@ from jax2tf.exporting.landmarks import Landmarks, landmarks
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.random_inputs import Assignment, random_feeds
-from jax2tf.frontend.ranges import InputRange, range_of
+from jax2tf.frontend.input_ranges import InputRange, range_of
 
 # A size and a sign for floats, where 0 is either sign; and the range of integers that goes with it.
 _MAGNITUDES = [
@@ -120,7 +120,7 @@ class _Input:
         return sign * abs(values) if sign else values
 
     def fitted(self, values: np.ndarray) -> np.ndarray:
-        values = self._range.around(np.asarray(values), self._rng, self._whole)
+        values = self._range.resample_outside(np.asarray(values), self._rng, self._whole)
         values = np.clip(values, *range_of(self.dtype))
         if self.dtype.kind == "c":
             values = values + 1j * self._rng.permutation(values.ravel()).reshape(self.shape)

@@ -16,7 +16,7 @@ from jax2tf.errors import Jax2TfError, VerificationError
 from jax2tf.exporting.oracle import Oracle
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry, Signature
-from jax2tf.frontend.importer import CALLS, trace_flat
+from jax2tf.frontend.importer import CALLS, called_jaxpr, trace_flat
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.source import Source
 from jax2tf.frontend.trees import Tree
@@ -148,7 +148,7 @@ def _steps(
         source = Source.of(equation, caller)
         operands = map(read, equation.invars)
         if name in CALLS:
-            inner = next(params[key] for key in CALLS[name] if key in params)
+            inner = called_jaxpr(equation)
             results = yield from _steps(inner, list(operands), source)
         else:
             results = compat.bind(equation.primitive, list(operands), params)

@@ -1,8 +1,7 @@
-"""Run-time checks of checkify and Equinox, as `check` nodes."""
+"""Importing the run-time checks of checkify and Equinox as `check` nodes."""
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +12,8 @@ from jax2tf.ir.builder import Builder
 from jax2tf.ir.graph import Value
 
 
-def _add(b: Builder, failed: Value, code: Value, messages: Mapping[int, str]) -> None:
+def _add_check(b: Builder, failed: Value, code: Value, messages: Mapping[int, str]) -> None:
+    """Add a node that fails with `messages[code]` if any element of `failed` is true."""
     if failed.const is not None and not failed.const.any():
         return
     if failed.shape:  # Under vmap.
@@ -25,19 +25,22 @@ def _add(b: Builder, failed: Value, code: Value, messages: Mapping[int, str]) ->
     b.add("check", operands, [], {"messages": tuple(messages.items())}, effect=True)
 
 
-def import_checkify(b: Builder, params: Mapping[str, Any], operands: Sequence[Value]) -> None:
+def import_checkify(b: Builder, params: compat.Params, operands: Sequence[Value]) -> None:
     if not params["debug"]:  # Such a check does nothing outside `checkify`.
         for parts in compat.checkify_parts(jax.tree.unflatten(params["err_tree"], operands)):
-            _add(b, *parts)
+            _add_check(b, *parts)
 
 
 def _equinox_callback(equation: JaxprEqn) -> tuple[JaxprEqn, Sequence[str]] | None:
-    """`eqx.error_if` is a branch that calls back to raise one of its messages."""
+    """If the equation is an `eqx.error_if`, return its callback's equation and its messages.
+
+    That function traces to a `cond`, one branch of which calls back into Python to raise.
+    """
     if equation.primitive.name != "cond" or len(equation.params["branches"]) != 2:
         return None
     for inner in equation.params["branches"][1].eqns:
-        function: Any = getattr(inner.params.get("callback"), "callback_func", None)
-        if getattr(function, "__module__", None) == "equinox._errors":
+        function = getattr(inner.params.get("callback"), "callback_func", None)
+        if function and getattr(function, "__module__", None) == "equinox._errors":
             return inner, inspect.getclosurevars(function).nonlocals.get("msgs", ())
     return None
 
@@ -53,4 +56,4 @@ def import_equinox(b: Builder, equation: JaxprEqn, operands: Sequence[Value]) ->
     (index,) = callback.invars
     given = dict(zip(map(id, equation.params["branches"][1].jaxpr.invars), arguments))
     code = given.get(id(index)) or b.constant(getattr(index, "val", 0), np.int32)
-    _add(b, b.op("ne", branch, b.constant(0, branch.dtype)), code, dict(enumerate(messages)))
+    _add_check(b, b.op("ne", branch, b.constant(0, branch.dtype)), code, dict(enumerate(messages)))

@@ -1,10 +1,11 @@
 """Everything that reaches into `jax._src`, or differs between JAX versions."""
 
 import contextlib
+import inspect
 import linecache
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, cast
 
 import jax
 from jax._src import config, core, dispatch
@@ -19,17 +20,21 @@ from jax2tf.dims import Dim
 from jax2tf.errors import InputError
 from jax2tf.frontend.compat_random import PRNGImpl
 from jax2tf.frontend.source import Source
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Function, Tree
 
-Jaxpr = Any  # Open or closed: JAX 0.12 no longer tells them apart.
-HloSharding: TypeAlias = Any  # Its module differs between versions.
-_Shardings: TypeAlias = list[HloSharding | None]
+# One of JAX's objects that has no public type, or not the same one in every version.
+JaxObject = Any  # type: ignore[explicit-any]
+Jaxpr = JaxObject  # Open or closed: JAX 0.12 no longer tells them apart.
+Aval = JaxObject
+HloSharding = JaxObject
+Params = dict[str, JaxObject]  # An equation's.
+_Shardings = list[HloSharding | None]
 CALLBACK_LOGGER = "jax._src.callback"
 
 
 def trace_settings() -> Hashable:
     """JAX's settings that change what a function traces to."""
-    return config.trace_context()
+    return tuple(config.trace_context())
 
 
 def x64_is_on() -> bool:
@@ -45,7 +50,7 @@ def closed(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def paths(jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, ...]]:
-    """Every equation at any depth, each after the equations that enclose it."""
+    """Yield every equation at any depth, as the tuple of its enclosing equations and itself."""
     for equation in jaxpr.eqns:
         yield (equation,)
         for inner in core.jaxprs_in_params(equation.params):
@@ -53,27 +58,28 @@ def paths(jaxpr: Jaxpr) -> Iterator[tuple[JaxprEqn, ...]]:
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Yield every equation at any depth."""
     return (path[-1] for path in paths(jaxpr))
 
 
-def substitute(jaxpr: Jaxpr, meaning: Callable[[JaxprEqn], Callable[..., Tree] | None]) -> Jaxpr:
-    """Replace each equation, at any depth, for which `meaning` gives a function."""
+def substitute(jaxpr: Jaxpr, replacement: Callable[[JaxprEqn], Function | None]) -> Jaxpr:
+    """Replace each equation, at any depth, for which `replacement` gives a function."""
 
     def param(value: object) -> object:
         if isinstance(value, core.Jaxpr | ClosedJaxpr):
-            return substitute(value, meaning)
+            return substitute(value, replacement)
         return tuple(map(param, value)) if type(value) is tuple else value
 
-    def replaced(equation: JaxprEqn) -> JaxprEqn:
-        if (function := meaning(equation)) is None:
+    def replaced(equation: JaxprEqn) -> JaxObject:
+        if (function := replacement(equation)) is None:
             return equation.replace(params={k: param(v) for k, v in equation.params.items()})
         (call,) = jax.make_jaxpr(jax.jit(function))(*(v.aval for v in equation.invars)).eqns
         return equation.replace(primitive=call.primitive, params=call.params)
 
-    if not any(map(meaning, equations(jaxpr))):
+    if not any(map(replacement, equations(jaxpr))):
         return jaxpr
     if not isinstance(jaxpr, core.Jaxpr):
-        return jaxpr.replace(jaxpr=substitute(jaxpr.jaxpr, meaning))
+        return jaxpr.replace(jaxpr=substitute(jaxpr.jaxpr, replacement))
     return jaxpr.replace(eqns=list(map(replaced, jaxpr.eqns)))
 
 
@@ -90,7 +96,7 @@ def key_impl(aval: object) -> PRNGImpl | None:
     return getattr(getattr(aval, "dtype", None), "_impl", None)
 
 
-def is_ref(aval: object) -> bool:
+def _is_ref(aval: object) -> bool:
     return isinstance(aval, AbstractRef)
 
 
@@ -98,15 +104,16 @@ def plain_arrays_only(jaxpr: Jaxpr) -> Jaxpr:
     """The same computation without high-level ("hijax") types and without mutable refs."""
     if jaxpr.jaxpr.is_high:
         jaxpr = partial_eval.lower_jaxpr2(jaxpr)
-    if any(is_ref(var.aval) for var in jaxpr.jaxpr.constvars):
-        jaxpr = _with_own_refs(jaxpr)
+    if any(_is_ref(var.aval) for var in jaxpr.jaxpr.constvars):
+        jaxpr = _with_local_refs(jaxpr)
     if any(isinstance(e, core.InternalMutableArrayEffect) for e in jaxpr.effects):
         jaxpr = discharge.discharge_state(jaxpr)
     return jaxpr
 
 
 def _first_write(jaxpr: Jaxpr) -> str:
-    outer = {var for var in jaxpr.jaxpr.constvars if is_ref(var.aval)}
+    """Where the jaxpr first writes to a closed-over ref, as the end of a sentence."""
+    outer = {var for var in jaxpr.jaxpr.constvars if _is_ref(var.aval)}
     for equation in jaxpr.eqns:
         writes = any(isinstance(e, WriteEffect | AccumEffect) for e in equation.effects)
         if writes and any(isinstance(v, core.Var) and v in outer for v in equation.invars):
@@ -116,13 +123,14 @@ def _first_write(jaxpr: Jaxpr) -> str:
     return ""
 
 
-def _with_own_refs(jaxpr: Jaxpr) -> Jaxpr:
+def _with_local_refs(jaxpr: Jaxpr) -> Jaxpr:
+    """Copy the refs that the jaxpr closes over into it, so that JAX can discharge them."""
     if any(isinstance(effect, WriteEffect | AccumEffect) for effect in jaxpr.effects):
         raise InputError(
             f"the function writes to a ref that it closes over{_first_write(jaxpr)}; give export "
             "the ref in params, which keeps it as state, or pass its value in and return it"
         )
-    refs = [is_ref(var.aval) for var in jaxpr.jaxpr.constvars]
+    refs = [_is_ref(var.aval) for var in jaxpr.jaxpr.constvars]
     with jax.ensure_compile_time_eval():
         values = [c[...] if ref else c for c, ref in zip(jaxpr.consts, refs)]
 
@@ -134,30 +142,27 @@ def _with_own_refs(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def evaluate(jaxpr: Jaxpr, *args: ArrayLike) -> list[jax.Array]:
-    return jaxpr_as_fun(closed(jaxpr))(*args)
+    return list(jaxpr_as_fun(closed(jaxpr))(*args))
 
 
-def bind(
-    primitive: Primitive, args: Sequence[ArrayLike], params: dict[str, Any]
-) -> list[jax.Array]:
+def bind(primitive: Primitive, args: Sequence[ArrayLike], params: Params) -> list[jax.Array]:
     """Apply a primitive as its equation would."""
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
 
 
-def own_lowering(primitive: Primitive) -> Callable[..., Tree] | None:
+def own_lowering(primitive: Primitive) -> Function | None:
     """The rule that lowers a primitive to StableHLO on platforms with no rule of their own."""
     entry = mlir._lowerings.get(primitive)
     return entry.rule if entry else None
 
 
-def lowering_in_jax(primitive: Primitive) -> Callable[..., Tree] | None:
+def lowering_in_jax(primitive: Primitive) -> Function | None:
     """The JAX function that a primitive is lowered through, where it has one."""
     rule = own_lowering(primitive)
-    if getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
+    if rule is None or getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
         return None
-    assert rule is not None and rule.__closure__ is not None
-    return dict(zip(rule.__code__.co_freevars, rule.__closure__))["fun"].cell_contents
+    return cast(Function, inspect.getclosurevars(rule).nonlocals["fun"])
 
 
 def hlo_sharding(sharding: object, rank: int) -> HloSharding | None:
@@ -176,6 +181,7 @@ def primitives_by_name() -> dict[str, Primitive]:
 def lower_to_nothing(
     ctx: mlir.LoweringRuleContext, *args: object, **params: object
 ) -> list[object]:
+    """A lowering rule that drops an effectful primitive and passes its tokens on."""
     ctx.set_tokens_out(ctx.tokens_in)
     return []
 
@@ -189,14 +195,11 @@ def custom_call_targets(exported: jax.export.Exported) -> set[str]:
 
 def exported_shardings(exported: jax.export.Exported) -> tuple[_Shardings, _Shardings]:
     """XLA's shardings of a module's arguments and results; None for each that has none."""
-    if not getattr(exported, "_has_named_shardings", True):
-        return list(exported.in_shardings_hlo), list(exported.out_shardings_hlo)
+    inputs = zip(exported._in_named_shardings, exported.in_avals)
+    outputs = zip(exported._out_named_shardings, exported.out_avals)
     return (
-        [hlo_sharding(s, a.ndim) for s, a in zip(exported._in_named_shardings, exported.in_avals)],
-        [
-            hlo_sharding(s, a.ndim)
-            for s, a in zip(exported._out_named_shardings, exported.out_avals)
-        ],
+        [hlo_sharding(sharding, aval.ndim) for sharding, aval in inputs],
+        [hlo_sharding(sharding, aval.ndim) for sharding, aval in outputs],
     )
 
 
@@ -208,7 +211,10 @@ def constraints_of(dim: Dim) -> list[str]:
 
 @contextlib.contextmanager
 def knowing_not_negative(sizes: Sequence[Dim]) -> Iterator[None]:
-    """These have to be true facts: what JAX concludes from them stays in its caches."""
+    """Let JAX assume that these dynamic sizes are at least 0.
+
+    They must really be so, since what JAX concludes from that stays in its caches.
+    """
     scope = sizes[0].scope
     given = list(scope._explicit_constraints)
     try:
@@ -221,13 +227,13 @@ def knowing_not_negative(sizes: Sequence[Dim]) -> Iterator[None]:
         scope._explicit_constraints, scope._decision_initial_state = given, None
 
 
-def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
+def outer_shardings(jaxpr: Jaxpr) -> Params:
     """For a function that is one `jit` call, that call's shardings, as arguments for `jax.jit`."""
     if len(jaxpr.eqns) != 1 or (call := jaxpr.eqns[0]).primitive.name != "jit":
         return {}
 
     def of(
-        own: Sequence[object], inner: Sequence[Any], shardings: Sequence[object]
+        own: Sequence[object], inner: Sequence[JaxObject], shardings: Sequence[object]
     ) -> list[object]:
         given = {id(v): s for v, s in zip(inner, shardings) if hlo_sharding(s, v.aval.ndim)}
         return [given.get(id(var)) for var in own]
@@ -242,10 +248,12 @@ def outer_shardings(jaxpr: Jaxpr) -> dict[str, Any]:
 def evaluate_with(
     jaxpr: Jaxpr, consts: Sequence[ArrayLike], args: Sequence[ArrayLike]
 ) -> list[jax.Array]:
+    """Evaluate a jaxpr with `consts` in place of its own constants."""
     return core.eval_jaxpr(jaxpr.jaxpr, consts, *args)
 
 
 def needed_inputs(jaxpr: Jaxpr, wanted_outputs: Sequence[bool]) -> list[bool]:
+    """For each input of the jaxpr, whether one of the wanted outputs depends on it."""
     jaxpr = plain_arrays_only(jaxpr)
     body = partial_eval.convert_constvars_jaxpr(jaxpr.jaxpr)
     needed = partial_eval.dce_jaxpr(body, list(wanted_outputs))[1]
@@ -254,10 +262,10 @@ def needed_inputs(jaxpr: Jaxpr, wanted_outputs: Sequence[bool]) -> list[bool]:
 
 def raising_checks() -> contextlib.AbstractContextManager[None]:
     """Lets `checkify.check` compile without its transformation, and raise when it runs."""
-    return config.xla_runtime_errors(True)
+    return cast(contextlib.AbstractContextManager[None], config.xla_runtime_errors(True))
 
 
-def checkify_parts(error: Any) -> Iterator[tuple[Any, Any, dict[int, str]]]:
+def checkify_parts(error: JaxObject) -> Iterator[tuple[Tree, Tree, dict[int, str]]]:
     """For each kind of check: whether one failed, its code, and the message of each code."""
     templates = {
         code: structure.unflatten([0] * structure.num_leaves)
@@ -268,12 +276,12 @@ def checkify_parts(error: Any) -> Iterator[tuple[Any, Any, dict[int, str]]]:
         yield failed, error._code[effect], {code: _message(x) for code, x in own.items()}
 
 
-def _message(template: Any) -> str:
+def _message(template: JaxObject) -> str:
     if hasattr(template, "operand_shape"):
         return f"an index is out of bounds for an array of shape {template.operand_shape}"
     return getattr(template, "fmt_string", None) or str(template)
 
 
 def forget_failed_effects() -> None:
-    """JAX would raise a check's error again at the next call with effects, and at exit."""
+    """Clear a failed check, which JAX would raise again at the next call and at exit."""
     dispatch.runtime_tokens.clear()

@@ -1,12 +1,12 @@
 """JAX's private machinery for a primitive that runs Python on the host."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jax._src import callback, core, effects
 from jax._src.interpreters import mlir
 
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.compat import JaxObject
+from jax2tf.frontend.trees import Function
 
 
 class HostEffect(effects.Effect):
@@ -34,11 +34,9 @@ def is_eager() -> bool:
 
 
 def lower_to_host(
-    ctx: Any,
-    function: Callable[..., Tree],
-    operands: Sequence[Any],
-    effect: HostEffect | None,
-) -> Sequence[Any]:
+    ctx: JaxObject, function: Function, operands: Sequence[JaxObject], effect: HostEffect | None
+) -> Sequence[JaxObject]:
+    """Lower a primitive to a StableHLO callback that runs `function` on the host."""
     ordered = effect is ORDERED
     results, token, _ = callback.emit_python_callback(
         ctx,

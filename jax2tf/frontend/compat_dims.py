@@ -1,10 +1,10 @@
 """Recording where Python code compares a dynamic dimension.
 
-JAX answers `t == 1` with False for a free `t`, so the trace holds one path of two.
+JAX answers `t == 1` with False for a dynamic `t`, so the trace holds one path of two. Verification
+then runs the export at sizes that make each recorded comparison true.
 """
 
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -17,86 +17,91 @@ import jax
 from jax._src.export.shape_poly import _DimExpr
 
 from jax2tf.dims import Dim
+from jax2tf.frontend.source import JAX_FOLDER, OUR_FOLDER
 
-_MACHINERY = (
-    os.path.dirname(jax.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
 _equals, _hash = _DimExpr.__eq__, _DimExpr.__hash__
-_MOST_KEYS = 16
+_MAX_KEYS = 16
 
 
 class Comparison(NamedTuple):
-    """Two sizes that were taken to differ, as text, and the line that asked."""
+    """Two sizes that compared unequal while tracing, as text, and the line that compared them."""
 
     left: str
     right: str
     source: str
 
 
-_FOUND: ContextVar[list[Comparison] | None] = ContextVar("comparisons", default=None)
+_COMPARISONS: ContextVar[list[Comparison] | None] = ContextVar("comparisons", default=None)
 _LOCK = threading.Lock()
 _recorders = 0
-# Part of the key of JAX's caches, in which a `jit` would find a trace whose comparisons are lost.
+# Part of the key of JAX's caches, so that a `jit` is traced again and its comparisons are seen.
 _RECORDING = jax.make_user_context()
 
 
-def _asker() -> FrameType | None:
-    """The frame that called the hook, unless it is JAX's or ours."""
+def _user_frame() -> FrameType | None:
+    """The frame that called the hook, if it is being recorded and is neither JAX's nor ours."""
     frame = sys._getframe(2)
-    is_recorded = _FOUND.get() is not None and not frame.f_code.co_filename.startswith(_MACHINERY)
-    return frame if is_recorded else None
+    is_internal = frame.f_code.co_filename.startswith((JAX_FOLDER, OUR_FOLDER))
+    return None if is_internal or _COMPARISONS.get() is None else frame
 
 
 def _record(frame: FrameType, dim: Dim, other: object) -> None:
-    if (found := _FOUND.get()) is not None and isinstance(other, Integral | _DimExpr):
+    if (found := _COMPARISONS.get()) is not None and isinstance(other, Integral | _DimExpr):
         source = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         found.append(Comparison(str(dim), str(other), source))
 
 
-def _eq(dim: Dim, other: object) -> bool:
-    if not (is_equal := _equals(dim, other)) and (frame := _asker()):
+def _recording_eq(dim: Dim, other: object) -> bool:
+    if not (is_equal := _equals(dim, other)) and (frame := _user_frame()):
         _record(frame, dim, other)
     return is_equal
 
 
-def _ne(dim: Dim, other: object) -> bool:
-    if not (is_equal := _equals(dim, other)) and (frame := _asker()):
+def _recording_ne(dim: Dim, other: object) -> bool:
+    if not (is_equal := _equals(dim, other)) and (frame := _user_frame()):
         _record(frame, dim, other)
     return not is_equal
 
 
-def _bool(dim: Dim) -> bool:
-    if frame := _asker():
+def _recording_bool(dim: Dim) -> bool:
+    if frame := _user_frame():
         _record(frame, dim, 0)
     return True
 
 
-def _hashed(dim: Dim) -> int:
-    """A look-up in a set or a dict compares nothing, so the keys are read from the frame."""
-    if frame := _asker():
+def _recording_hash(dim: Dim) -> int:
+    """Record the frame's integer keys, since a look-up in a set or a dict calls no `__eq__`."""
+    if frame := _user_frame():
         code = frame.f_code
         named = (frame.f_globals.get(name) for name in code.co_names)
         for value in (*code.co_consts, *named, *frame.f_locals.values()):
-            if isinstance(value, dict | set | frozenset) and len(value) <= _MOST_KEYS:
+            if isinstance(value, dict | set | frozenset) and len(value) <= _MAX_KEYS:
                 for key in (key for key in value if type(key) is int):
                     _record(frame, dim, key)
-    return _hash(dim)
+    return int(_hash(dim))
 
 
-_HOOKS = {"__eq__": _eq, "__ne__": _ne, "__bool__": _bool, "__hash__": _hashed}
+_HOOKS = {
+    "__eq__": _recording_eq,
+    "__ne__": _recording_ne,
+    "__bool__": _recording_bool,
+    "__hash__": _recording_hash,
+}
 _ORIGINALS = {name: vars(_DimExpr).get(name) for name in _HOOKS}
 
 
 @contextlib.contextmanager
-def recording_comparisons(free: Sequence[Dim]) -> Iterator[list[Comparison]]:
-    """The hooks change no answer, and are there only while some thread records."""
+def recording_comparisons(dynamic_dims: Sequence[Dim]) -> Iterator[list[Comparison]]:
+    """Yield a list that fills with this thread's comparisons of dynamic dimensions.
+
+    The hooks change no result, and are installed only while some thread records.
+    """
     global _recorders
     found: list[Comparison] = []
-    if not free:
+    if not dynamic_dims:
         yield found
         return
-    token = _FOUND.set(found)
+    token = _COMPARISONS.set(found)
     with _LOCK:
         _recorders += 1
         for name, hook in _HOOKS.items():
@@ -105,7 +110,7 @@ def recording_comparisons(free: Sequence[Dim]) -> Iterator[list[Comparison]]:
         with _RECORDING(object()):
             yield found
     finally:
-        _FOUND.reset(token)
+        _COMPARISONS.reset(token)
         with _LOCK:
             _recorders -= 1
             for name, original in () if _recorders else _ORIGINALS.items():

@@ -1,8 +1,6 @@
-"""Equations that JAX cannot differentiate with dynamic dimensions, in forms that it can."""
+"""Rewriting equations that JAX cannot differentiate when their dimensions are dynamic."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,14 +9,14 @@ from jax.extend.core import JaxprEqn
 
 from jax2tf.dims import is_static
 from jax2tf.frontend import compat
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Function
 
 
 def in_differentiable_form(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
-    return compat.substitute(jaxpr, _form)
+    return compat.substitute(jaxpr, _replacement)
 
 
-def _form(equation: Any) -> Callable[..., Tree] | None:
+def _replacement(equation: compat.JaxObject) -> Function | None:
     if equation.primitive.name != "conv_general_dilated":
         return None
     params, image = equation.params, equation.invars[0].aval
@@ -38,6 +36,7 @@ def _form(equation: Any) -> Callable[..., Tree] | None:
 
 
 def _unstrided_convolution(equation: JaxprEqn, image: jax.Array, kernel: jax.Array) -> jax.Array:
+    """conv(x, w, strides, padding, dilation) -> slice(conv(pad(x), w), strides)."""
     params = equation.params
     numbers, spatial = params["dimension_numbers"], image.ndim - 2
     padding, strides = [(0, 0, 0)] * image.ndim, [1] * image.ndim

@@ -4,11 +4,9 @@ import bisect
 from collections.abc import Callable, Iterator, Sequence
 
 from jax2tf import dims
-from jax2tf.frontend import compat
 from jax2tf.frontend.compat_dims import Comparison
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.random_inputs import Assignment, inner_dims
-from jax2tf.frontend.sizes import constraints_hold
 
 _SMALL, _LARGEST = 64, 2**31
 
@@ -28,7 +26,7 @@ def holding(entry: Entry, sizes: Assignment) -> list[Comparison]:
 
 
 def _is_legal(entry: Entry, sizes: Assignment) -> bool:
-    is_allowed = constraints_hold(compat.constraints_of(entry.dynamic_dims[0]), sizes)
+    is_allowed = entry.meets_constraints(sizes)
     return is_allowed and all(dims.evaluate(dim, sizes) >= 1 for dim in entry.dynamic_dims)
 
 

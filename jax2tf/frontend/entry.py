@@ -1,8 +1,7 @@
-"""One function of an export, traced, with names for its inputs and outputs."""
+"""An entry point of an export: one signature, traced, with names for its inputs and outputs."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +10,16 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from jax2tf import dims
-from jax2tf.errors import InputError, InputTypeError, Jax2TfError, summary
-from jax2tf.frontend import mutation, shape_errors, untraceable
+from jax2tf.frontend import compat, mutation, trace_errors, trees
 from jax2tf.frontend.binding import takes_keywords
 from jax2tf.frontend.compat_dims import recording_comparisons
 from jax2tf.frontend.importer import import_jaxpr, physical, trace_flat
+from jax2tf.frontend.input_ranges import parse_ranges
 from jax2tf.frontend.inputs import Feeds, Inputs
 from jax2tf.frontend.parameters import Parameters
-from jax2tf.frontend.ranges import parse_ranges
-from jax2tf.frontend.sizes import Sizes, axes_of
+from jax2tf.frontend.sizes import Sizes, axes_of, constraints_hold
 from jax2tf.frontend.state import RESET_SIGNATURE, State, output_name
-from jax2tf.frontend.trees import (
-    Tree,
-    check_depth,
-    check_distinct,
-    output_names,
-    renamed_outputs,
-    with_field_names,
-    written_order,
-)
+from jax2tf.frontend.trees import Function, Tree
 from jax2tf.ir.builder import Builder, TensorType
 from jax2tf.ir.graph import Graph, Origin, prune
 
@@ -40,20 +30,22 @@ DEFAULT_SIGNATURE = "serving_default"
 class Signature:
     """A further function of the same weights. The fields are as `export`'s arguments."""
 
-    fn: Callable[..., Tree]
+    fn: Function
     inputs: Mapping[str, Tree]
     _: dataclasses.KW_ONLY
     constraints: Sequence[str] = ()
     examples: Sequence[Mapping[str, Tree]] = ()
-    preprocess: Any = None
+    preprocess: Tree = None
     postprocess: Callable[[Tree], Tree] | None = None
     ranges: Mapping[str, tuple[float, float]] | None = None
 
 
 class Entry:
-    """The state follows the function's own inputs, and its new values follow its own outputs.
+    """A signature traced to a jaxpr.
 
-    With `watch`, the jaxpr's last results are the new values of the arrays in `changed`.
+    The jaxpr takes `inputs` and then the weights, and returns `outputs`. Both end with the state;
+    `own_inputs` and `own_outputs` are the function's own, without it. With `track_changes`, the
+    jaxpr also returns the new values of the weights whose indices are in `changed`.
     """
 
     def __init__(
@@ -63,16 +55,16 @@ class Entry:
         parameters: Parameters,
         state: State | None = None,
         *,
-        watch: bool = False,
+        track_changes: bool = False,
     ) -> None:
         self.name, self.signature, self.parameters = name, signature, parameters
         self.state = state = state or State()
         self.own_inputs = own = Inputs(signature.inputs, signature.constraints)
         self.ranges = parse_ranges({} if signature.ranges is None else signature.ranges, own.types)
         self._by_name = takes_keywords(signature.fn, own.trees.arguments, state.given is not None)
-        check_distinct([*own.types, *state.initial], "inputs and parts of the state")
-        kept = {name: (x.shape, x.dtype) for name, x in state.initial.items()}
-        self.inputs: dict[str, TensorType] = own.types | kept
+        trees.check_distinct([*own.types, *state.initial], "inputs and parts of the state")
+        state_types = {name: (x.shape, x.dtype) for name, x in state.initial.items()}
+        self.inputs: dict[str, TensorType] = own.types | state_types
         # NumPy makes 64-bit arrays unasked, so only a spec can ask for more than JAX computes in.
         self.declared_dtypes = {name: dtype for name, (_, dtype) in self.inputs.items()}
         self.declared_dtypes |= {n: x.dtype for n, x in own.specs.items() if x.example is None}
@@ -81,40 +73,46 @@ class Entry:
         self.dynamic_dims = [
             n for shape in self.input_shapes for n in shape if not dims.is_static(n)
         ]
+        self.constraints = compat.constraints_of(self.dynamic_dims[0]) if self.dynamic_dims else []
         self.changed: list[int] = []
         order: list[int] = []
 
         def traced(inputs: Sequence[ArrayLike], arrays: Sequence[ArrayLike]) -> Tree:
             results, new_state, changed = self._run(inputs, arrays)
-            order.extend(written_order(results))
-            self.changed = list(changed) if watch else []
-            return results, new_state, [changed[place] for place in self.changed]
+            order.extend(trees.written_order(results))
+            self.changed = list(changed) if track_changes else []
+            return results, new_state, [changed[index] for index in self.changed]
 
         abstract = [jax.ShapeDtypeStruct(*result) for result in self.inputs.values()]
         try:
             with recording_comparisons(self.dynamic_dims) as comparisons:
                 self.jaxpr, (results, *_) = trace_flat(traced, [abstract, parameters.arrays])
         except Exception as error:
-            if explained := self._explained(error):
+            if explained := trace_errors.explain(error, name, own.abstract(), self._traces):
                 raise explained from error
             raise
         self.comparisons = list(dict.fromkeys(comparisons))
         # In the jaxpr's order, which has a dict's keys sorted.
-        self.own_outputs = output_names(results)
-        self.state_outputs = list(map(output_name, kept))
-        check_distinct(names := self.own_outputs + self.state_outputs, "outputs")
+        self.own_outputs = trees.output_names(results)
+        self.state_outputs = list(map(output_name, state_types))
+        trees.check_distinct(names := self.own_outputs + self.state_outputs, "outputs")
         self.outputs = dict(zip(names, map(physical, self.jaxpr.out_avals)))
-        self.outputs_as_written = [names[place] for place in order] + self.state_outputs
+        self.outputs_as_written = [names[index] for index in order] + self.state_outputs
         self.output_tree: PyTreeDef = jax.tree.structure(results)
-        self.renamed_outputs = dict(renamed_outputs(results))
+        self.renamed_outputs = dict(trees.renamed_outputs(results))
 
     def call(self, inputs: Sequence[ArrayLike], arrays: Sequence[ArrayLike]) -> Tree:
+        """Call the user's function on flat inputs and weights; return (outputs, new state)."""
         return self._run(inputs, arrays)[:2]
+
+    def retrace(self, inputs: Iterable[Tree]) -> tuple[compat.Jaxpr, Tree]:
+        """Trace `call` on inputs of other shapes; return the jaxpr and its results' shapes."""
+        return trace_flat(self.call, [list(inputs), self.parameters.arrays])
 
     def _run(
         self, inputs: Sequence[Tree], arrays: Sequence[ArrayLike]
     ) -> tuple[Tree, list[ArrayLike], dict[int, jax.Array]]:
-        """The outputs, the new state, and by place the weights that the call has replaced."""
+        """Return the outputs, the new state, and by index the weights that the call replaced."""
         state, parameters = self.state, self.parameters
         impls = self.own_inputs.key_impls | state.key_impls
         shardings = self.own_inputs.shardings | state.shardings
@@ -131,46 +129,35 @@ class Entry:
         results, new = state.split(self._call(params, old, arguments), self.name)
         by_name = mutation.changes(before, mutation.snapshot(params))
         changed = {i: by_name[name] for i, name in enumerate(parameters.names) if name in by_name}
-        new |= {name: changed.get(place, values[name]) for place, name in state.found.items()}
-        check_depth(results, "the function's result")
-        results = with_field_names(results)
+        new |= {name: changed.get(index, values[name]) for index, name in state.found.items()}
+        trees.check_depth(results, "the function's result")
+        results = trees.with_field_names(results)
         if (new or changed) and not jax.tree.leaves(results):
-            results = _done()
+            results = _placeholder_output()
         return results, [state.checked(name, x, self.name) for name, x in new.items()], changed
 
     def _call(self, params: Tree, state: dict[str, Tree], arguments: dict[str, Tree]) -> Tree:
         args, kwargs = ((), arguments) if self._by_name else (arguments.values(), {})
         return self.signature.fn(params, *state.values(), *args, **kwargs)
 
-    def _explained(self, error: Exception) -> InputError | None:
-        if isinstance(error, Jax2TfError):
-            return None
-        if variable := mutation.closed_over_variable(error):
-            return InputError(
-                f"{self.name} changes {variable}, in a module that it closes over; pass the module "
-                "as fn or as params, and what it changes is kept as state. If it is still in "
-                "training mode, call its eval()"
-            )
+    def _traces(self, arguments: dict[str, Tree]) -> bool:
+        """Whether the function traces on these abstract arguments."""
 
-        def fits(arguments: dict[str, Tree]) -> bool:
-            def run(arrays: Sequence[ArrayLike], state: Tree, values: list[Tree]) -> None:
-                params = self.parameters.with_arrays(arrays)
-                self._call(params, state, dict(zip(arguments, values)))
+        def run(arrays: Sequence[ArrayLike], state: Tree, values: list[Tree]) -> None:
+            self._call(self.parameters.with_arrays(arrays), state, dict(zip(arguments, values)))
 
-            state = self.state.trees.nested(self.state.trees.leaves.values())
-            try:
-                jax.eval_shape(run, self.parameters.arrays, state, list(arguments.values()))
-            except Exception:
-                return False
-            return True
+        state = self.state.trees.nested(self.state.trees.leaves.values())
+        try:
+            jax.eval_shape(run, self.parameters.arrays, state, list(arguments.values()))
+        except Exception:
+            return False
+        return True
 
-        if refusal := untraceable.explained(error, self.own_inputs.abstract(), fits):
-            return refusal
-        cause = shape_errors.blame(self.own_inputs.abstract(), shape_errors.sizes_in(error), fits)
-        return InputTypeError(f"{cause}. As it is: {summary(error)}") if cause else None
+    def meets_constraints(self, sizes: Mapping[str, int]) -> bool:
+        return constraints_hold(self.constraints, sizes)
 
     def sizes_of(self, feeds: Feeds) -> dict[str, int]:
-        """The dynamic dimensions, from arrays that are checked against the specs."""
+        """The size of each dynamic dimension in `feeds`. Raises if they do not fit the specs."""
         inputs = self.own_inputs.types.items()
         sizes = Sizes(a for n, (shape, _) in inputs for a in axes_of(n, shape, feeds[n].shape))
         sizes.check()
@@ -188,7 +175,7 @@ class Entry:
 
 
 class Reset(Entry):
-    """The signature that restores the state which a file holds."""
+    """The entry point that restores the initial value of the state that an export holds."""
 
     def __init__(self, parameters: Parameters, state: State) -> None:
         super().__init__(RESET_SIGNATURE, Signature(lambda *_: None, {}), parameters, state)
@@ -196,15 +183,15 @@ class Reset(Entry):
     def _run(
         self, inputs: Sequence[Tree], arrays: Sequence[ArrayLike]
     ) -> tuple[Tree, list[ArrayLike], dict[int, jax.Array]]:
-        return _done(), list(map(_compact, self.state.initial.values())), {}
+        return _placeholder_output(), list(map(_fill_if_uniform, self.state.initial.values())), {}
 
 
-def _done() -> Tree:
-    """Runtimes want an output of each signature, and not all of them take a boolean."""
+def _placeholder_output() -> Tree:
+    """An output for a signature that has none: runtimes need one, and not all take a boolean."""
     return {"done": np.ones(1, np.int32)}
 
 
-def _compact(array: np.ndarray) -> ArrayLike:
-    """An empty cache takes no room in the file."""
+def _fill_if_uniform(array: np.ndarray) -> ArrayLike:
+    """The array as a fill if all its elements are equal, so that an empty cache takes no room."""
     bits = np.ravel(array).view(f"V{array.itemsize}")
     return jnp.full(array.shape, array.flat[0]) if array.size and (bits == bits[0]).all() else array

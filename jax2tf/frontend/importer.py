@@ -1,44 +1,44 @@
 """From a jaxpr to our graph. Calls are inlined, and typed keys become their uint32 data."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.errors import InconclusiveDimensionOperation
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
 from jax2tf.errors import InputError
-from jax2tf.frontend import checks, compat, untraceable
+from jax2tf.frontend import checks, compat, trace_errors
 from jax2tf.frontend.compat_random import PRNGImpl
 from jax2tf.frontend.kernel import kernel_p
 from jax2tf.frontend.source import Source
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Function, Tree
 from jax2tf.ir.builder import Builder, TensorType, types_of
 from jax2tf.ir.graph import Graph, Value, prune
 
-# Primitives that only call a jaxpr, with the parameters that may hold it.
+# Primitives that only call a jaxpr.
 CALLS = {
-    **dict.fromkeys(
-        ("jit", "call", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"),
-        ("jaxpr", "call_jaxpr"),
-    ),
-    **dict.fromkeys(("remat2", "composite", "xla_metadata_call"), ("jaxpr", "call_jaxpr")),
-    **dict.fromkeys(("custom_vmap_call", "custom_partitioning"), ("call",)),
-    "remat_opt": ("fwd_jaxpr",),
+    *("jit", "call", "closed_call", "eval_jaxpr", "xla_metadata_call", "composite", "remat2"),
+    *("remat_opt", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning"),
 }
+# Primitives that are imported by their structure, and need no rule or decomposition.
 STRUCTURAL = {*CALLS, "cond", "while", "scan", "shard_map", "custom_linear_solve", "linear_call"}
 # Hints about placement and accuracy, which do not change what a primitive means.
 _HINTS = {"sharding", "out_sharding", "weak_type", "accuracy", "precision", "_input_dtype"}
-DEEPEST_CONTROL_FLOW = 48
+_MAX_NESTING = 48
 _KEY_CASTS = {"random_wrap", "random_unwrap", "random_clone"}
 
 
-def physical(aval: Any) -> TensorType:
+def called_jaxpr(equation: JaxprEqn) -> compat.Jaxpr:
+    """The jaxpr that an equation of one of the `CALLS` calls."""
+    keys = ("jaxpr", "call_jaxpr", "call", "fwd_jaxpr")
+    return next(equation.params[key] for key in keys if key in equation.params)
+
+
+def physical(aval: compat.Aval) -> TensorType:
     """The shape and dtype of the tensor that holds an array of this type."""
     if not hasattr(aval, "dtype"):
         return (), dtypes.BOOL  # A token, which carries no data.
@@ -48,7 +48,8 @@ def physical(aval: Any) -> TensorType:
     return shape, dtypes.BOOL if aval.dtype == jax.dtypes.float0 else np.dtype(aval.dtype)
 
 
-def physical_array(data: Any, aval: ShapedArray) -> Any:
+def physical_array(data: Tree, aval: compat.Aval) -> Tree:
+    """The array as the graph holds it: typed keys as their uint32 data, and float0 as False."""
     if compat.key_impl(aval):
         with jax.ensure_compile_time_eval():
             return jax.random.key_data(data)
@@ -58,31 +59,40 @@ def physical_array(data: Any, aval: ShapedArray) -> Any:
 def meaningful_params(name: str, params: dict[str, object]) -> dict[str, object]:
     """An equation's parameters as rules and decompositions receive them."""
     keep = {"precision"} if name in ("dot_general", "conv_general_dilated") else set()
-    return {key: _plain(value) for key, value in params.items() if key in keep or key not in _HINTS}
+    return {
+        key: _with_python_ints(value)
+        for key, value in params.items()
+        if key in keep or key not in _HINTS
+    }
 
 
-def _plain(value: object) -> object:
-    """With Python's integers for NumPy's, which JAX takes as an axis and TensorFlow may not."""
+def _with_python_ints(value: object) -> object:
+    """Replace NumPy's integers by Python's: JAX takes both as an axis, and TensorFlow may not."""
     if type(value) is tuple:
-        return tuple(map(_plain, value))
+        return tuple(map(_with_python_ints, value))
     return int(value) if isinstance(value, np.integer) else value
 
 
 def import_jaxpr(jaxpr: compat.Jaxpr) -> Graph:
+    """Translate a jaxpr to a graph, in which each node has the user's source line."""
     builder = Builder()
     try:
         jaxpr = compat.plain_arrays_only(jaxpr)
     except InconclusiveDimensionOperation as error:  # JAX traces parts of jax.numpy only now.
         names = dims.variables(n for aval in jaxpr.in_avals for n in physical(aval)[0])
-        raise untraceable.of_dynamic_sizes(error, names) from error
+        raise trace_errors.needs_fixed_sizes(error, names) from error
     inputs = [builder.input(*physical(aval)) for aval in jaxpr.in_avals]
     return prune(builder.finish(inputs, inline_jaxpr(builder, jaxpr, inputs, locate=True)))
 
 
 def trace(
-    function: Callable[..., Tree], operands: Sequence[Value], results: Sequence[Value] = ()
+    function: Function, operands: Sequence[Value], results: Sequence[Value] = ()
 ) -> compat.Jaxpr:
-    """Trace one of our own functions on arrays like `operands`, whatever the user's settings."""
+    """Trace one of our own functions on arrays like `operands`, whatever the user's settings.
+
+    If JAX cannot prove that a product of the dynamic sizes of `operands` or `results` is at least
+    0, it is told so and the function is traced again.
+    """
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
 
     def attempt() -> compat.Jaxpr:
@@ -103,9 +113,9 @@ class _Declined(Exception):
 
 
 def trace_unless_declined(
-    function: Callable[..., Tree], operands: Sequence[Value], results: Sequence[Value]
+    function: Function, operands: Sequence[Value], results: Sequence[Value]
 ) -> compat.Jaxpr | None:
-    """None if it returns NotImplemented, as a decomposition may."""
+    """Like `trace`, but return None if the function returns NotImplemented."""
 
     def declining(*arrays: jax.Array) -> Tree:
         if (returned := function(*arrays)) is NotImplemented:
@@ -121,10 +131,13 @@ def trace_unless_declined(
 def inline_jaxpr(
     builder: Builder, jaxpr: compat.Jaxpr, arguments: Sequence[Value], *, locate: bool = False
 ) -> list[Value]:
-    """Add a jaxpr's equations. Unless `locate` is set, they keep the builder's source line."""
+    """Add a jaxpr's equations to `builder`, and return its outputs.
+
+    With `locate`, each node gets its equation's source line; otherwise the builder's current one.
+    """
     jaxpr = compat.closed(jaxpr)
 
-    def constant(data: object, aval: Any) -> Value:
+    def constant(data: object, aval: compat.Aval) -> Value:
         if isinstance(data, jax.core.Tracer):
             raise jax.errors.TracerArrayConversionError(data)
         return builder.constant(physical_array(data, aval), physical(aval)[1], shared=True)
@@ -155,9 +168,9 @@ def _import_equation(
         return inline_jaxpr(b, jaxpr, operands, locate=locate)
 
     def region(jaxpr: compat.Jaxpr, captured: Sequence[Value]) -> Graph:
-        if b.depth >= DEEPEST_CONTROL_FLOW:
+        if b.depth >= _MAX_NESTING:
             raise InputError(
-                f"loops and branches are nested more than {DEEPEST_CONTROL_FLOW} deep at "
+                f"loops and branches are nested more than {_MAX_NESTING} deep at "
                 f"{b.source}; write a chain of conditions as one lax.switch or jnp.select"
             )
         inputs = [physical(aval) for aval in jaxpr.in_avals[len(captured) :]]
@@ -168,12 +181,12 @@ def _import_equation(
     if equation.primitive is kernel_p:
         return b.add(params["name"], args, results, dict(params["params"]))
     if name == "jit":
-        outputs = call(params["jaxpr"], _sharded(b, args, params["in_shardings"]))
-        return _sharded(b, outputs, params["out_shardings"])
+        outputs = call(params["jaxpr"], _add_shardings(b, args, params["in_shardings"]))
+        return _add_shardings(b, outputs, params["out_shardings"])
     if name in CALLS:
-        return call(next(params[key] for key in CALLS[name] if key in params), args)
+        return call(called_jaxpr(equation), args)
     if name == "sharding_constraint":
-        return _sharded(b, args, [params["sharding"]])
+        return _add_shardings(b, args, [params["sharding"]])
     if name == "shard_map" and params["mesh"].size == 1:
         return call(params["jaxpr"], args)
     if name == "linear_call":
@@ -203,7 +216,7 @@ def _import_equation(
             region(params["body_jaxpr"], args[split:carried]),
         ]
         if regions[0].outputs[0].shape:
-            regions = _until_all_finish(b, *regions)
+            regions = _loop_until_all_finish(b, *regions)
         return b.add(name, args[carried:], results, {}, regions)
     if name == "scan":
         captured, carried = compat.scan_layout(equation)
@@ -211,7 +224,7 @@ def _import_equation(
         body = region(params["jaxpr"], args[:captured])
         return b.add(name, args[captured:], results, layout, [body])
     if name == "call_hi_primitive":  # Inside a call that hid it from `plain_arrays_only`.
-        alone = jax.make_jaxpr(_Original(equation))(*(var.aval for var in equation.invars))
+        alone = jax.make_jaxpr(_BoundPrimitive(equation))(*(var.aval for var in equation.invars))
         return inline_jaxpr(b, compat.plain_arrays_only(alone), args)
     if name in _KEY_CASTS:
         return args
@@ -224,11 +237,14 @@ def _import_equation(
         elif equation.outvars:
             return call(trace(_on_key_data(equation, impls), args), args)
     effect = name == "rng_uniform" or (bool(equation.effects) and not _is_collective(params))
-    return b.add(name, args, results, params, effect=effect, primitive=_Original(equation))
+    return b.add(name, args, results, params, effect=effect, primitive=_BoundPrimitive(equation))
 
 
-def _until_all_finish(b: Builder, condition: Graph, body: Graph) -> list[Graph]:
-    """A loop under `vmap` has one predicate for each example; those that are done stand still."""
+def _loop_until_all_finish(b: Builder, condition: Graph, body: Graph) -> list[Graph]:
+    """The condition and body of a `while` under `vmap`, whose predicate is one for each example.
+
+    The new loop runs while any example does, and finished examples keep their values.
+    """
 
     def any_running(b: Builder, state: list[Value]) -> list[Value]:
         (running,) = b.inline(condition, state)
@@ -243,8 +259,8 @@ def _until_all_finish(b: Builder, condition: Graph, body: Graph) -> list[Graph]:
     return [b.region(types, any_running), b.region(types, step)]
 
 
-class _Original:
-    """JAX's primitive with all of an equation's parameters, to apply it again."""
+class _BoundPrimitive:
+    """JAX's primitive with all of an equation's parameters, so that it can be applied again."""
 
     __slots__ = ("_key_impls", "params", "primitive")
 
@@ -256,7 +272,7 @@ class _Original:
         return compat.bind(self.primitive, args, self.params)
 
     def on_data(self, *arrays: jax.Array) -> list[jax.Array]:
-        """Takes keys as the graph holds them."""
+        """Apply it to arrays in which typed keys are their uint32 data."""
         pairs = zip(arrays, self._key_impls, strict=True)
         return self(*(jax.random.wrap_key_data(x, impl=impl) if impl else x for x, impl in pairs))
 
@@ -265,7 +281,7 @@ def _is_collective(params: dict[str, object]) -> bool:
     return "axis_name" in params or "axis_index_groups" in params or "axes" in params
 
 
-def _sharded(b: Builder, values: list[Value], shardings: Sequence[object]) -> list[Value]:
+def _add_shardings(b: Builder, values: list[Value], shardings: Sequence[object]) -> list[Value]:
     annotated = []
     for value, sharding in zip(values, shardings, strict=True):
         hlo = compat.hlo_sharding(sharding, value.ndim)
@@ -273,9 +289,7 @@ def _sharded(b: Builder, values: list[Value], shardings: Sequence[object]) -> li
     return annotated
 
 
-def _on_key_data(
-    equation: JaxprEqn, impls: list[PRNGImpl | None]
-) -> Callable[..., list[jax.Array]]:
+def _on_key_data(equation: JaxprEqn, impls: list[PRNGImpl | None]) -> Function:
     """An operation that moves or compares keys, as the same operation on each word of them."""
     name, params = equation.primitive.name, dict(equation.params)
     if params.get("fill_value") is not None:
@@ -297,7 +311,7 @@ def _on_key_data(
     return apply
 
 
-def trace_flat(function: Callable[..., Tree], specs: Sequence[Tree]) -> tuple[compat.Jaxpr, Tree]:
+def trace_flat(function: Function, specs: Sequence[Tree]) -> tuple[compat.Jaxpr, Tree]:
     """Trace `function(*specs)` afresh, and return its jaxpr with the shapes of its results."""
     # JAX would otherwise reuse an earlier trace, with what the function closed over back then.
     return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*specs)

@@ -20,11 +20,16 @@ from jax2tf.frontend.trees import (
 )
 from jax2tf.ir.builder import TensorType
 
+# Arrays by flat name: the inputs or the outputs of one call.
 Feeds = dict[str, np.ndarray]
 
 
 class NamedTrees:
-    """Leaves are named by their paths, joined by "_", and listed as the user wrote them."""
+    """Converts between named pytrees and their flat `leaves`.
+
+    Leaves are named by their paths, joined by "_", and are in the order in which the user wrote
+    them.
+    """
 
     def __init__(self, trees: Mapping[str, Tree], what: str) -> None:
         check_depth(trees, what)
@@ -32,22 +37,25 @@ class NamedTrees:
         self._structure: PyTreeDef
         paths, self._structure = jax.tree.flatten_with_path(self._trees)
         self._order = written_order(self._trees)
-        names = legal_names([path_name(paths[place][0], "_") for place in self._order], what)
-        self.leaves = {name: paths[place][1] for name, place in zip(names, self._order)}
+        names = legal_names([path_name(paths[index][0], "_") for index in self._order], what)
+        self.leaves = {name: paths[index][1] for name, index in zip(names, self._order)}
         self.arguments = list(self._trees)
 
     def nested(self, values: Iterable[object]) -> dict[str, Tree]:
-        by_place = dict(zip(self._order, values, strict=True))
-        tree = self._structure.unflatten(by_place[place] for place in range(len(by_place)))
-        return in_order_of(self._trees, tree)
+        """Build the trees from one value for each of `leaves`."""
+        by_index = dict(zip(self._order, values, strict=True))
+        tree = self._structure.unflatten(by_index[index] for index in range(len(by_index)))
+        return dict(in_order_of(self._trees, tree))
 
     def flat(self, trees: Mapping[str, Tree]) -> dict[str, Tree]:
-        """Raises ValueError unless `trees` are nested alike."""
+        """Flatten `trees` by name. Raises ValueError if they are nested differently."""
         values = self._structure.flatten_up_to(dict(trees))
-        return {name: values[place] for name, place in zip(self.leaves, self._order)}
+        return {name: values[index] for name, index in zip(self.leaves, self._order)}
 
 
 class Inputs:
+    """The `inputs` of a signature, parsed. `specs` and `types` are by flat name."""
+
     def __init__(self, given: Mapping[str, Tree], constraints: Sequence[str] = ()) -> None:
         if not isinstance(given, Mapping):
             raise InputError(
@@ -56,7 +64,7 @@ class Inputs:
             )
         for name, tree in given.items():
             check_input_name(name)
-            _check_is_no_shape(name, tree)
+            _refuse_bare_shape(name, tree)
         self.trees = NamedTrees(given, "inputs")
         leaves = self.trees.leaves
         self.key_impls = {name: impl for name, x in leaves.items() if (impl := compat.key_impl(x))}
@@ -70,7 +78,7 @@ class Inputs:
         }
 
     def abstract(self) -> dict[str, Tree]:
-        """As the function gets them, without values."""
+        """The inputs as the function gets them, as trees of `ShapeDtypeStruct`s."""
         return self.trees.nested(
             jax.ShapeDtypeStruct(self.trees.leaves[name].shape, self.trees.leaves[name].dtype)
             if name in self.key_impls
@@ -79,7 +87,7 @@ class Inputs:
         )
 
     def flat_example(self, example: object) -> Mapping[str, Tree]:
-        """An example may be nested as the inputs are, or have their flat names."""
+        """Flatten an example, which may be nested as the inputs are or use their flat names."""
         if isinstance(example, Mapping) and set(example) == set(self.types):
             return example
         if not isinstance(example, Mapping) or set(example) != set(self.trees.arguments):
@@ -96,7 +104,7 @@ class Inputs:
 
 
 def explicit_shardings(values: Mapping[str, Tree]) -> dict[str, jax.NamedSharding]:
-    """Those that are part of an array's type, which the function may need in order to trace."""
+    """The shardings that are part of the arrays' types, which tracing may depend on."""
     found = {}
     for name, x in values.items():
         if isinstance(getattr(x, "sharding", None), jax.NamedSharding):
@@ -106,7 +114,7 @@ def explicit_shardings(values: Mapping[str, Tree]) -> dict[str, jax.NamedShardin
     return found
 
 
-def _check_is_no_shape(name: str, tree: Tree) -> None:
+def _refuse_bare_shape(name: str, tree: Tree) -> None:
     is_shape = type(tree) in (list, tuple) and all(n is None or type(n) is int for n in tree)
     if tree is None or is_shape:
         raise InputError(

@@ -1,7 +1,6 @@
-"""A way for decompositions to ask for a runtime's kernel, such as `conv2d`, by name."""
+"""The primitive by which a decomposition asks for an op of the op set, such as `conv2d`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 from jax2tf.dims import Dim
+from jax2tf.frontend.trees import Tree
 
 kernel_p = Primitive("jax2tf_kernel")
 kernel_p.multiple_results = True
@@ -27,16 +27,18 @@ def kernel_with_results(
     **params: object,
 ) -> list[jax.Array]:
     """Trace one node called `name`; `results` holds the shape and dtype of each result."""
-    return kernel_p.bind(
-        *map(jnp.asarray, operands),
-        name=name,
-        results=tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in results),
-        params=tuple(params.items()),
-    )
+    types = tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in results)
+    arrays = map(jnp.asarray, operands)
+    return list(kernel_p.bind(*arrays, name=name, results=types, params=tuple(params.items())))
 
 
 def kernel(
-    name: str, /, *operands: Any, shape: Sequence[Dim], dtype: Any = None, **params: object
+    name: str,
+    /,
+    *operands: Tree,
+    shape: Sequence[Dim],
+    dtype: DTypeLike | None = None,
+    **params: object,
 ) -> jax.Array:
     """Trace one node with one result, by default of its first operand's dtype."""
     dtype = operands[0].dtype if dtype is None else dtype

@@ -1,9 +1,10 @@
-"""What a call can change in its `params`: NNX modules and variables, refs, and our own cells."""
+"""Finding what a call changes in its `params`: NNX modules and variables, refs, and cells."""
 
 import dataclasses
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,20 +16,20 @@ from jax2tf.frontend.trees import Tree, path_name
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(eq=False)
 class Cell:
-    """A weight that a module may replace during a call, in a library that returns new state."""
+    """A mutable box for a weight, by which an adapter stores the new state that a call returns."""
 
-    value: Any
+    value: Tree
 
 
-class Leaf(NamedTuple):
+class NamedLeaf(NamedTuple):
     name: str
-    value: Any
-    # The variable or cell that holds it, if one does.
-    box: object
+    value: Tree
+    box: object  # The NNX variable or the cell that holds it, or None.
     is_mutable: bool
 
 
 def is_nnx(node: object, kind: str) -> bool:
+    """`isinstance(node, nnx.<kind>)`, without importing Flax."""
     return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(node, getattr(nnx, kind))
 
 
@@ -37,19 +38,27 @@ def _is_box(node: object) -> bool:
 
 
 def _modules(tree: Tree) -> dict[tuple[object, ...], object]:
+    """The outermost NNX modules in the tree, by path."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: is_nnx(node, "Pytree"))
     return {path: node for path, node in nodes if is_nnx(node, "Pytree")}
 
 
-def named_leaves(tree: Tree) -> Iterator[Leaf]:
-    """In JAX's order."""
+def _nnx_nodes(tree: Tree) -> Iterator[tuple[list[str], object]]:
+    """Yield (path, node) for every node of every NNX module in the tree."""
+    for path, module in _modules(tree).items():
+        for inner, node in sys.modules["flax.nnx"].iter_graph(module):
+            yield [*(path_name([key]) for key in path), *map(str, inner)], node
+
+
+def named_leaves(tree: Tree) -> Iterator[NamedLeaf]:
+    """Yield the leaves in JAX's order, with their names and whether a call could change them."""
     modules = _modules(tree)
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
         box = node if _is_box(node) else None
         in_module = any(path[:length] in modules for length in range(len(path)) if modules)
         for inner, value in jax.tree.leaves_with_path(node):
             is_mutable = in_module or box is not None or isinstance(value, jax.Ref)
-            yield Leaf(path_name(path + inner[1:]) or "params", value, box, is_mutable)
+            yield NamedLeaf(path_name(path + inner[1:]) or "params", value, box, is_mutable)
 
 
 def snapshot(tree: Tree) -> dict[str, object]:
@@ -59,21 +68,18 @@ def snapshot(tree: Tree) -> dict[str, object]:
         for leaf in named_leaves(tree)
         if leaf.is_mutable and not is_nnx(leaf.box, "Intermediate")
     }
-    for path, module in _modules(tree).items():
-        for inner, node in sys.modules["flax.nnx"].iter_graph(module):
-            if is_nnx(node, "Pytree"):
-                start = "".join(f"{key}/" for key in (*map(_key_text, path), *inner))
-                numbers = {k: v for k, v in vars(node).items() if isinstance(v, int | float)}
-                values |= {start + key: value for key, value in numbers.items()}
+    for path, node in _nnx_nodes(tree):
+        if is_nnx(node, "Pytree"):
+            numbers = {k: v for k, v in vars(node).items() if isinstance(v, int | float)}
+            values |= {"/".join([*path, key]): value for key, value in numbers.items()}
     return values
 
 
-def _key_text(key: object) -> str:
-    return path_name([key], "")
+def changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, Tree]:
+    """The arrays that differ between two snapshots, by name.
 
-
-def changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, Any]:
-    """The new values of arrays. Any other change could not last until the next call."""
+    Raises if anything else has changed, since only an array can be kept as state.
+    """
     changed = {name: x for name, x in after.items() if x is not before.get(name)}
     if lost := [
         name
@@ -90,13 +96,10 @@ def changes(before: Mapping[str, object], after: Mapping[str, object]) -> dict[s
 
 
 def closed_over_variable(error: BaseException) -> str | None:
-    """If NNX has refused a change to a module that the function closes over, what was changed."""
+    """If `error` is NNX refusing a change to a closed-over module, the name of the variable."""
     if type(error).__name__ != "TraceContextError":
         return None
-    owners, step = [], error.__traceback__
-    while step:
-        owners.append(step.tb_frame.f_locals.get("self"))
-        step = step.tb_next
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     changed = next((x for x in reversed(owners) if is_nnx(x, "Variable")), None)
     for module in (x for x in owners if is_nnx(x, "Pytree")):
         for path, node in sys.modules["flax.nnx"].iter_graph(module):
@@ -108,9 +111,8 @@ def closed_over_variable(error: BaseException) -> str | None:
 def layers_in_training(tree: Tree) -> list[str]:
     """The NNX and Equinox layers that would drop out, or normalise by the batch."""
     found = [
-        "/".join([*map(_key_text, path), *map(str, inner)]) or type(node).__name__
-        for path, module in _modules(tree).items()
-        for inner, node in sys.modules["flax.nnx"].iter_graph(module)
+        "/".join(path) or type(node).__name__
+        for path, node in _nnx_nodes(tree)
         if is_nnx(node, "Module") and _is_training(node)
     ]
     if (eqx := sys.modules.get("equinox")) is not None:
@@ -126,5 +128,5 @@ def layers_in_training(tree: Tree) -> list[str]:
 def _is_training(layer: object) -> bool:
     rates = [vars(layer)[name] for name in ("rate", "dropout_rate", "p") if name in vars(layer)]
     flags = ("deterministic", "use_running_average", "inference")
-    is_idle = any(isinstance(rate, int | float) and rate == 0 for rate in rates)
-    return not is_idle and any(vars(layer).get(flag) is False for flag in flags)
+    drops_nothing = any(isinstance(rate, int | float) and rate == 0 for rate in rates)
+    return not drops_nothing and any(vars(layer).get(flag) is False for flag in flags)

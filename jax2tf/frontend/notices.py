@@ -13,6 +13,7 @@ class ConversionWarning(UserWarning):
 
 
 def warn(text: str) -> None:
+    """Issue a `ConversionWarning`; under `collecting`, only once for each text."""
     if (collected := _COLLECTED.get()) is not None:
         if text in collected:
             return
@@ -22,6 +23,7 @@ def warn(text: str) -> None:
 
 @contextlib.contextmanager
 def collecting() -> Iterator[list[str]]:
+    """Yield a list that fills with the texts passed to `warn`."""
     collected: list[str] = []
     token = _COLLECTED.set(collected)
     try:

@@ -1,4 +1,4 @@
-"""Sizes and inputs that an entry's specs allow, for when the user gives none."""
+"""Choosing sizes for an entry's dynamic dimensions, and random inputs of those sizes."""
 
 import random
 import re
@@ -11,8 +11,9 @@ from jax2tf.dims import Dim
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.sizes import constraints_hold
+from jax2tf.frontend.sizes import shape_at
 
+# A size for each dynamic dimension, by name.
 Assignment = dict[str, int]
 _ATTEMPTS_PER_RANGE = 200
 
@@ -21,12 +22,12 @@ def sizes_text(sizes: Assignment) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def inner_dims(entry: Entry, primitives: tuple[str, ...] = ("",)) -> list[Dim]:
-    """The dynamic dimensions of the results of the primitives whose names start so."""
+def inner_dims(entry: Entry, prefixes: tuple[str, ...] = ("",)) -> list[Dim]:
+    """The dynamic dimensions of intermediate values, from primitives with one of these prefixes."""
     found = {
         str(dim): dim
         for equation in compat.equations(entry.jaxpr)
-        if equation.primitive.name.startswith(primitives)
+        if equation.primitive.name.startswith(prefixes)
         for var in equation.outvars
         for dim in getattr(var.aval, "shape", ())
         if not dims.is_static(dim)
@@ -38,17 +39,14 @@ def _assignments(
     entry: Entry, rng: random.Random, *, ones_first: bool = False
 ) -> Iterator[Assignment]:
     """Sizes that meet the constraints and leave no array empty, small ones first."""
-    free = entry.dynamic_dims
-    names, constraints = dims.variables(free), compat.constraints_of(free[0])
-    inner = inner_dims(entry)
-    numbers = [int(n) for text in constraints for n in re.findall(r"\d+", text)]
+    names = dims.variables(entry.dynamic_dims)
+    all_dims = [*entry.dynamic_dims, *inner_dims(entry)]
+    numbers = [int(n) for text in entry.constraints for n in re.findall(r"\d+", text)]
     hints = {size for n in numbers for size in (n, n + 1, n - 1, 2 * n, 3 * n) if size > 0}
     leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
 
     def allowed(sizes: Assignment, smallest_array: int) -> bool:
-        return constraints_hold(constraints, sizes) and all(
-            dims.evaluate(dim, sizes) >= smallest_array for dim in (*free, *inner)
-        )
+        return entry.meets_constraints(sizes) and min(shape_at(all_dims, sizes)) >= smallest_array
 
     for smallest_array in (1, 0):
         for limit in (3, 8, 17, 40, 80, 160, 320, 1100, 5000):
@@ -68,14 +66,14 @@ def _assignments(
 
 
 def small_sizes(entry: Entry) -> Assignment | None:
-    """Each dynamic dimension is 1, unless that breaks a constraint or leaves an array empty."""
+    """The smallest valid sizes: 1 for each dimension that can be 1. None if none are found."""
     if not entry.dynamic_dims:
         return {}
     return next(_assignments(entry, random.Random(0), ones_first=True), None)
 
 
 def two_sizes(entry: Entry) -> list[Assignment]:
-    """Two choices that differ in every dynamic dimension, as far as the constraints allow."""
+    """Two valid choices of sizes that differ in as many dimensions as they can; [] if none."""
     if not entry.dynamic_dims:
         return [{}, {}]
     found = _assignments(entry, random.Random(0))
@@ -90,28 +88,24 @@ def two_sizes(entry: Entry) -> list[Assignment]:
 
 
 def random_feeds(entry: Entry, sizes: Assignment, seed: int, gentle: bool = False) -> Feeds:
-    """`gentle` values lie in the domain of nearly any model: positive, and indices of 0 or 1."""
+    """Random values for the inputs, within their `ranges`: normal floats and small integers.
+
+    `gentle` values lie in the domain of nearly any model: floats in (0, 1), and integers 0 or 1.
+    """
     rng, feeds = np.random.default_rng(seed), {}
-    for name, (shape, dtype) in entry.own_inputs.types.items():
-        size = [dims.evaluate(dim, sizes) for dim in shape]
+    for name, (declared, dtype) in entry.own_inputs.types.items():
+        shape, is_integer = shape_at(declared, sizes), not dtypes.is_inexact(dtype)
         values: np.ndarray
-        if dtypes.is_inexact(dtype):
-            values = rng.uniform(0.1, 0.9, size) if gentle else rng.normal(size=size)
-            values = values + 1j * rng.normal(size=size) if dtype.kind == "c" else values
+        if not is_integer:
+            values = rng.uniform(0.1, 0.9, shape) if gentle else rng.normal(size=shape)
+            values = values + 1j * rng.normal(size=shape) if dtype.kind == "c" else values
+        elif gentle or dtype == dtypes.BOOL or seed == 0:
+            values = rng.integers(0, 2, shape)
         else:
-            limit = (
-                2
-                if gentle or dtype == dtypes.BOOL or seed == 0
-                else 256
-                if dtype == np.uint8
-                else 8
-            )
-            values = rng.integers(0, limit, size)
-        if wanted := entry.ranges.get(name):
-            whole = not dtypes.is_inexact(dtype)
-            if wanted.is_finite:
-                values = wanted.uniform(rng, tuple(size), whole)
-            else:
-                values = wanted.around(np.asarray(values).real, rng, whole)
+            values = rng.integers(0, 256 if dtype == np.uint8 else 8, shape)
+        if (limits := entry.ranges.get(name)) and limits.is_finite:
+            values = limits.uniform(rng, shape, is_integer)
+        elif limits:
+            values = limits.resample_outside(np.asarray(values).real, rng, is_integer)
         feeds[name] = np.asarray(values).astype(dtype)
     return feeds

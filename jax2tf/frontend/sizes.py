@@ -1,4 +1,4 @@
-"""Reading the dynamic dimensions off the inputs, and checking the inputs against their specs."""
+"""Solving for the dynamic dimensions from the inputs' sizes, and checking those against specs."""
 
 import operator
 import re
@@ -10,11 +10,20 @@ from jax2tf.dims import Dim, Shape
 from jax2tf.errors import InputError
 from jax2tf.frontend import compat
 
+# An int, or a scalar that the runtime will compute; it has Python's operators.
+Scalar = Any  # type: ignore[explicit-any]
+
 _BUT = ", but its size is"
 _RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 
 
+def shape_at(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """The shape when the dynamic dimensions have these sizes."""
+    return tuple(dims.evaluate(dim, sizes) for dim in shape)
+
+
 def constraints_hold(constraints: Sequence[str], sizes: Mapping[str, int]) -> bool:
+    """Whether the sizes meet all those constraints whose dimensions they give."""
     return all(
         _RELATIONS[relation](dims.evaluate(left, sizes), dims.evaluate(right, sizes))
         for left, relation, right in map(_sides, constraints)
@@ -27,33 +36,32 @@ def _sides(constraint: str) -> list[str]:
 
 
 class Axis(NamedTuple):
+    """One axis of an input: its declared dimension and its actual size."""
+
     label: str
     spec: Dim
-    size: Any
+    size: Scalar
 
 
 class Condition(NamedTuple):
-    """What a spec or a constraint asks of the inputs."""
+    """A requirement that a spec or a constraint puts on the inputs' sizes."""
 
-    # A bool, or a runtime's scalar.
-    holds: Any
-    # What is wrong if it does not hold, to be followed by the size.
-    message: str
-    size: Any
-    # The dimension, if the condition is only that it is not 0.
-    nonzero: str | None = None
+    holds: Scalar
+    message: str  # The error if it does not hold, to be followed by `size`.
+    size: Scalar
+    nonzero: str | None = None  # The dimension's name, if all that is required is that it is not 0.
 
     @property
     def broken(self) -> str:
-        """The message, for a runtime that cannot show the size."""
+        """The error without the size, for a runtime whose messages are fixed."""
         return f"an input does not fit: {re.sub(f'{_BUT}$|: .* has size$', '', self.message)}"
 
 
 class Sizes:
-    """The value of each dynamic dimension: an int where the inputs' shapes say, else a scalar."""
+    """Solves for the dynamic dimensions. `values` has each as an int if known, else as a scalar."""
 
     def __init__(self, axes: Iterable[Axis], functions: dims.Functions = dims.ON_INTS) -> None:
-        self.values: dict[str, Any] = {}
+        self.values: dict[str, Scalar] = {}
         self._origins: dict[str, Axis] = {}
         self._axes, self._functions = list(axes), functions
         # Known sizes first, so that as much as possible is settled while tracing.
@@ -67,6 +75,7 @@ class Sizes:
             )
 
     def _solve(self, axis: Axis) -> bool:
+        """If this axis is linear in exactly one unknown dimension, solve for it and return True."""
         unknown = [name for name in dims.variables([axis.spec]) if name not in self.values]
         if len(unknown) != 1 or not dims.is_linear_in(axis.spec, name := unknown[0]):
             return False
@@ -88,7 +97,9 @@ class Sizes:
                 same = f", the size of {origin.label}" if origin else ""
                 text = f"{axis.label} is declared as {axis.spec}{same}"
                 yield Condition(axis.size == wanted, text + _BUT, axis.size)
-        for text, left, relation, right in self._constraints():
+        dynamic = [axis.spec for axis in self._axes if not dims.is_static(axis.spec)]
+        for text in compat.constraints_of(dynamic[0]) if dynamic else ():
+            left, relation, right = _sides(text)
             if (names := dims.variables([left, right])) and set(names) <= set(self.values):
                 axis = self._origins[names[0]]
                 sides = (
@@ -97,14 +108,8 @@ class Sizes:
                 message = f"the constraint {text} does not hold: {axis.label} has size"
                 yield Condition(_RELATIONS[relation](*sides), message, axis.size)
 
-    def _constraints(self) -> Iterator[tuple[str, str, str, str]]:
-        free = next((axis.spec for axis in self._axes if not dims.is_static(axis.spec)), None)
-        for text in () if free is None else compat.constraints_of(free):
-            left, relation, right = _sides(text)
-            yield text, left, relation, right
-
     def check(self) -> list[Condition]:
-        """Raise for what is known to be wrong. Returns what only the runtime can tell."""
+        """Raise for a condition that is known to fail; return those that the runtime must check."""
         pending = []
         for condition in self._conditions():
             if not isinstance(condition.holds, bool):
@@ -114,7 +119,7 @@ class Sizes:
         return pending
 
     def needed(self, outputs: Sequence[Shape]) -> list[Condition]:
-        """As `check`, but an empty batch may pass: with no rows, no output holds a wrong number."""
+        """Like `check`, but allow an empty batch: with no rows, no output holds a wrong number."""
         leading = {str(shape[0]) if shape else "" for shape in outputs}
         batch = leading.pop() if len(leading) == 1 else ""
         if batch not in self._origins or str(self._origins[batch].spec) != batch:
@@ -122,8 +127,8 @@ class Sizes:
         return [condition for condition in self.check() if condition.nonzero != batch]
 
 
-def axes_of(name: str, shape: Shape, sizes: Iterable[Any]) -> Iterator[Axis]:
-    """`sizes` are an input's real ones: ints, or a runtime's scalars."""
+def axes_of(name: str, shape: Shape, sizes: Iterable[Scalar]) -> Iterator[Axis]:
+    """Yield the axes of an input that need solving or checking, given its actual `sizes`."""
     for index, (spec, size) in enumerate(zip(shape, sizes)):
         if not (dims.is_static(spec, size) and size == spec):
             yield Axis(f"dimension {index} of {name}", spec, size)

@@ -13,16 +13,18 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-_MACHINERY = tuple(os.path.dirname(p) + os.sep for p in (jax.__file__, os.path.dirname(__file__)))
-_CALL_TF = os.path.join(_MACHINERY[1], "interop", "calling_tf.py")
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CALL_TF = os.path.join(OUR_FOLDER, "interop", "calling_tf.py")
+_Traceback = Any  # type: ignore[explicit-any]
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
 
 @dataclass(slots=True)
 class Source:
-    """An equation's traceback, and that of the call around it. Read only when printed."""
+    """Where an equation came from. `str()` gives the user's "file:line", and is costly."""
 
-    traceback: Any
+    traceback: _Traceback
     caller: Source | None
     name_stack: object = ""
 
@@ -30,14 +32,15 @@ class Source:
     def of(cls, equation: JaxprEqn, caller: Source | None = None) -> Source:
         return cls(equation.source_info.traceback, caller, equation.source_info.name_stack)
 
-    def _frames(self) -> Iterator[Any]:
+    def _frames(self) -> Iterator[tuple[str, int]]:
+        """Yield (file, line) for the frames outside JAX, innermost first."""
         for frame in self.traceback.frames if self.traceback else ():
             if frame.file_name == _CALL_TF:
                 continue
-            if frame.file_name.startswith(_MACHINERY[1]):
+            if frame.file_name.startswith(OUR_FOLDER):
                 break  # What lies beyond called the converter, not the primitive.
-            if not frame.file_name.startswith((_MACHINERY[0], "<frozen")):
-                yield frame
+            if not frame.file_name.startswith((JAX_FOLDER, "<frozen")):
+                yield frame.file_name, frame.line_num
         if self.caller:
             yield from self.caller._frames()
 
@@ -56,8 +59,8 @@ class Source:
 
     def __str__(self) -> str:
         frames = list(self._frames())
-        own = [frame for frame in frames if not frame.file_name.startswith(_LIBRARIES)]
-        return next((f"{frame.file_name}:{frame.line_num}" for frame in own + frames), "")
+        users = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
+        return next((f"{file}:{line}" for file, line in users + frames), "")
 
 
 def _class_names(base: type) -> set[str]:
@@ -65,6 +68,6 @@ def _class_names(base: type) -> set[str]:
 
 
 def scope_of(source: object) -> str:
-    """In the characters that every format allows in a name."""
+    """The named scope of a node's source, in the characters that every format allows in a name."""
     scope = source.scope() if isinstance(source, Source) else ""
     return re.sub(r"[^A-Za-z0-9_./-]+", "_", scope).lstrip("_-/")

@@ -1,4 +1,4 @@
-"""Input specs, read as people write them: `float32[b,224,224,3]`, TensorSpecs, example arrays."""
+"""Parsing input specs: strings such as `float32[b,224,224,3]`, TensorSpecs, and example arrays."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import math
 import re
 import tokenize
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-import ml_dtypes
 import numpy as np
 
+from jax2tf import dtypes
 from jax2tf.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,18 +22,11 @@ if TYPE_CHECKING:
     from jax2tf.frontend.trees import Tree
 
 MAX_SPEC_LENGTH = 256
-MAX_POWER = 16
+_MAX_POWER = 16
 _MAX_EXPANDED_TERMS = 10_000
 _MAX_SIZE = 2**63 - 1
 
-_DTYPES: dict[str, np.dtype] = {
-    "bool": np.dtype(bool),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    **{f"float{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"int{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"complex{bits}": np.dtype(f"complex{bits}") for bits in (64, 128)},
-}
+_DTYPES = {x.name: x for x in sorted(dtypes.STANDARD, key=lambda x: (x.kind, x.itemsize))}
 # Numbers count bits, as in jaxprs and XLA, and not bytes as in NumPy's "i8".
 _KIND_ALIASES = {
     "f": "float",
@@ -54,7 +47,7 @@ _NAME_ALIASES = {
     "boolean": "bool",
     "pred": "bool",
 }
-_ANONYMOUS = {"None", "none", "null", "?", "-1", "_"}
+_UNNAMED = {"None", "none", "null", "?", "-1", "_"}
 _EXAMPLE = "as in float32[b,224,224,3]"
 _SPEC = re.compile(r"([\w.]+)\s*(?:\[(.*)\]|\((.*)\))", re.DOTALL)
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -81,8 +74,8 @@ class InputSpec:
         return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
 
 
-class _Draft(NamedTuple):
-    """A spec before it has a scope. A dimension is a size, a text, a symbolic value or None."""
+class _RawSpec(NamedTuple):
+    """A spec with unparsed dimensions: each is an int, a text, a symbolic dimension or None."""
 
     dims: Sequence[Dim]
     dtype: np.dtype
@@ -92,38 +85,38 @@ class _Draft(NamedTuple):
 def parse_inputs(
     inputs: Mapping[str, Tree], constraints: Sequence[str] = ()
 ) -> dict[str, InputSpec]:
-    """Reads named inputs into specs whose dynamic dimensions all share one symbolic scope.
+    """Parse named inputs into specs whose dynamic dimensions all share one symbolic scope.
 
-    Unnamed dimensions on the same axis of different inputs are one variable, until
-    `unnamed.separated` finds that the model does not need that.
+    Unnamed dimensions on the same axis of different inputs get one name. `unnamed_dims` later makes
+    them independent where the model allows that.
     """
     if inputs and not constraints and all(isinstance(spec, InputSpec) for spec in inputs.values()):
         return dict(inputs)  # The command has read them already.
     constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
-    drafts: dict[str, _Draft] = {}
+    raw_specs: dict[str, _RawSpec] = {}
     for name, value in inputs.items():
         check_input_name(name)
-        if twins := [other for other in drafts if other.lower() == name.lower()]:
+        if clashes := [other for other in raw_specs if other.lower() == name.lower()]:
             raise InputError(
-                f"the inputs '{twins[0]}' and '{name}' differ only in case, which a SavedModel "
+                f"the inputs '{clashes[0]}' and '{name}' differ only in case, which a SavedModel "
                 "cannot tell apart; rename one"
             )
         try:
-            drafts[name] = _draft(value)
+            raw_specs[name] = _raw_spec(value)
         except InputError as error:
             raise InputError(f"input '{name}': {error}") from None
 
-    dims = [dim for draft in drafts.values() for dim in draft.dims if dim is not None]
+    dims = [dim for raw in raw_specs.values() for dim in raw.dims if dim is not None]
     taken = {word for dim in dims for word in _NAME.findall(str(dim))}
-    scope = _scope(dims, constraints)
+    scope = _shared_scope(dims, constraints)
     specs = {}
-    for name, draft in drafts.items():
+    for name, raw in raw_specs.items():
         shape = tuple(
-            _dimension(name, _anonymous_name(axis, taken) if dim is None else dim, scope)
-            for axis, dim in enumerate(draft.dims)
+            _parse_dimension(name, _default_name(axis, taken) if dim is None else dim, scope)
+            for axis, dim in enumerate(raw.dims)
         )
-        unnamed = tuple(axis for axis, dim in enumerate(draft.dims) if dim is None)
-        specs[name] = InputSpec(shape, draft.dtype, draft.example, unnamed)
+        unnamed = tuple(axis for axis, dim in enumerate(raw.dims) if dim is None)
+        specs[name] = InputSpec(shape, raw.dtype, raw.example, unnamed)
     _check_constrained_names(constraints, taken, specs)
     return specs
 
@@ -152,11 +145,11 @@ def check_shape_text(text: str) -> None:
     # JAX's parser skips comments and line breaks, which would hide a power from the test below.
     if hidden := re.search(r"[#\\]", text):
         raise InputError(f"the shape text {text!r} holds the character {hidden[0]!r}; remove it")
-    for dimension in _split(text.strip().lstrip("( \t\n")):
+    for dimension in _split_dimensions(text.strip().lstrip("( \t\n")):
         exponents = re.findall(r"\^\s*(\d[\d_]*)", dimension)
         power = math.prod(max(int(digits.replace("_", "")), 1) for digits in exponents)
-        if power > MAX_POWER:
-            raise InputError(f"the powers in {dimension!r} exceed the limit of {MAX_POWER}")
+        if power > _MAX_POWER:
+            raise InputError(f"the powers in {dimension!r} exceed the limit of {_MAX_POWER}")
         if _bracketed_terms(dimension) ** power > _MAX_EXPANDED_TERMS:
             raise InputError(f"the dimension {dimension!r} is too complex; simplify it")
 
@@ -172,7 +165,7 @@ def parse_dtype(text: str) -> np.dtype:
     return _DTYPES[name]
 
 
-def _split(text: str) -> list[str]:
+def _split_dimensions(text: str) -> list[str]:
     """Splits at the commas that are outside parentheses."""
     pieces, depth = [""], 0
     for character in text:
@@ -197,11 +190,11 @@ def _bracketed_terms(text: str) -> int:
     return bound
 
 
-def _draft(value: Any) -> _Draft:
+def _raw_spec(value: Tree) -> _RawSpec:
     if isinstance(value, str):
-        return _draft_from_text(value)
+        return _parse_text(value)
     if isinstance(value, InputSpec):
-        return _Draft(value.shape, value.dtype, value.example)
+        return _RawSpec(value.shape, value.dtype, value.example)
     if isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic):
         import jax.numpy as jnp
 
@@ -217,16 +210,16 @@ def _draft(value: Any) -> _Draft:
     dtype = parse_dtype(name)
     if hasattr(value, "__array__"):
         example = np.asarray(value)
-        return _Draft(example.shape, dtype, example)
+        return _RawSpec(example.shape, dtype, example)
     shape = value.shape
     if hasattr(shape, "as_list"):
         shape = None if shape.rank is None else shape.as_list()
     if shape is None:
         raise InputError("its rank is unknown; give a shape, with None for each dynamic dimension")
-    return _Draft([None if isinstance(d, int) and d == -1 else d for d in shape], dtype)
+    return _RawSpec([None if isinstance(d, int) and d == -1 else d for d in shape], dtype)
 
 
-def _draft_from_text(text: str) -> _Draft:
+def _parse_text(text: str) -> _RawSpec:
     if len(text) > MAX_SPEC_LENGTH:
         raise InputError(f"the spec has {len(text)} characters; the limit is {MAX_SPEC_LENGTH}")
     match = _SPEC.fullmatch(text.strip())
@@ -240,25 +233,26 @@ def _draft_from_text(text: str) -> _Draft:
     if body.startswith("(") and body.endswith(")"):
         body = body[1:-1]
     check_shape_text(body)
-    pieces = _split(body)
+    pieces = _split_dimensions(body)
     if not pieces[-1]:
         pieces.pop()
-    return _Draft([None if p.replace(" ", "") in _ANONYMOUS else p for p in pieces], dtype)
+    return _RawSpec([None if p.replace(" ", "") in _UNNAMED else p for p in pieces], dtype)
 
 
-def _anonymous_name(axis: int, taken: set[str]) -> str:
+def _default_name(axis: int, taken: set[str]) -> str:
     name = "batch" if axis == 0 else f"axis{axis}"
     while name in taken:
         name += "_"
     return name
 
 
-def _scope(dims: Sequence[Dim], constraints: Sequence[str]) -> SymbolicScope:
+def _shared_scope(dims: Sequence[Dim], constraints: Sequence[str]) -> SymbolicScope:
+    """The scope of the symbolic dimensions that were given, or a new one with the constraints."""
     from jax import export
 
     given = {id(dim.scope): dim.scope for dim in dims if hasattr(dim, "scope")}
     if len(given) == 1 and not constraints:
-        return next(iter(given.values()))
+        return cast("SymbolicScope", next(iter(given.values())))
     # A scope shows its constraints only when printed, and a new scope would drop them.
     if any("constraints" in str(scope) for scope in given.values()):
         raise InputError(
@@ -278,7 +272,7 @@ def _scope(dims: Sequence[Dim], constraints: Sequence[str]) -> SymbolicScope:
         ) from None
 
 
-def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Dim:
+def _parse_dimension(name: str, dim: Dim, scope: SymbolicScope) -> Dim:
     from jax import export
 
     if getattr(dim, "scope", None) is scope:
@@ -289,7 +283,7 @@ def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Dim:
         "? or an expression such as 16*t, b+1 or floordiv(h,2), with commas between dimensions"
     )
     # JAX would take the "None" in "2*None" for a name.
-    if not text.isascii() or _ANONYMOUS & set(_NAME.findall(text)):
+    if not text.isascii() or _UNNAMED & set(_NAME.findall(text)):
         raise unreadable
     try:
         (size,) = export.symbolic_shape(text, scope=scope)
@@ -299,7 +293,8 @@ def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Dim:
         raise unreadable
     if not export.is_symbolic_dim(size) and not 0 <= size <= _MAX_SIZE:
         raise InputError(
-            f"input '{name}': {text} is not a possible size; write ? or a name for a dynamic dimension"
+            f"input '{name}': {text} is not a possible size; "
+            "write ? or a name for a dynamic dimension"
         )
     return size
 
@@ -307,7 +302,7 @@ def _dimension(name: str, dim: Dim, scope: SymbolicScope) -> Dim:
 def _check_constrained_names(
     constraints: Sequence[str], written: set[str], specs: Mapping[str, InputSpec]
 ) -> None:
-    """A constraint on a misspelt name would otherwise be ignored."""
+    """Refuse a constraint on a name that no input has, which JAX would silently ignore."""
     known = written | {
         word for spec in specs.values() for dim in spec.shape for word in _NAME.findall(str(dim))
     }

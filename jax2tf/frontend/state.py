@@ -1,7 +1,6 @@
 """State that lives between calls: what the user passes, and what a module is found to change."""
 
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,19 +10,25 @@ from jax2tf.errors import InputError, summary
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import physical, physical_array
 from jax2tf.frontend.inputs import Feeds, NamedTrees, explicit_shardings
+from jax2tf.frontend.overflow import check_range
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.trees import Tree, check_distinct, legal_names
-from jax2tf.frontend.values import check_range
 
 RESET_SIGNATURE = "reset"
 
 
 def output_name(name: str) -> str:
-    """What the new value of a part of the state is called, where it is an output."""
+    """The name of the output that holds the new value of the state called `name`."""
     return f"new_{name}"
 
 
 class State:
+    """The arrays that are kept between calls. `initial` has their first values, by flat name.
+
+    They are the leaves of the user's `state`, then the weights that a call was found to change.
+    `found` maps the index of each such weight to its name as state.
+    """
+
     def __init__(
         self,
         given: Tree = None,
@@ -32,7 +37,6 @@ class State:
         parameters: Parameters | None = None,
         found: Collection[int] = (),
     ) -> None:
-        """`found` are places among the arrays of `parameters`."""
         self.given, self.explicit = given, explicit
         self.trees = NamedTrees({} if given is None else {"state": given}, "state")
         values = dict(self.trees.leaves)
@@ -41,15 +45,15 @@ class State:
             names = legal_names([f"state_{parameters.names[i]}" for i in found], "state")
             check_distinct([*values, *names], "parts of the state")
             self.found = dict(zip(found, names))
-            values |= {name: parameters.arrays[place] for place, name in self.found.items()}
+            values |= {name: parameters.arrays[index] for index, name in self.found.items()}
         self.key_impls = {name: impl for name, x in values.items() if (impl := compat.key_impl(x))}
         self.shardings = explicit_shardings(values)
-        self.initial: Feeds = {name: _array(name, value) for name, value in values.items()}
-        # Whether the file keeps it, as opposed to taking and returning it.
+        self.initial: Feeds = {name: _initial_array(name, value) for name, value in values.items()}
+        # Whether the export stores the state, as opposed to taking and returning it.
         self.held = bool(self.initial) and not explicit
 
     def split(self, returned: Tree, signature: str) -> tuple[Tree, dict[str, Tree]]:
-        """A function's outputs, and the new values of the state that it was given."""
+        """Split what a function returned into its outputs and its new state, by flat name."""
         if self.given is None:
             return returned, {}
         if not isinstance(returned, tuple | list) or len(returned) != 2:
@@ -65,12 +69,10 @@ class State:
                 f"({summary(error):.300}); return (outputs, new_state)"
             ) from None
 
-    def checked(self, name: str, value: Any, signature: str) -> Any:
-        """A new value has to fit where the old one was."""
+    def checked(self, name: str, value: Tree, signature: str) -> Tree:
+        """Return the new value of a part of the state, if it has the old shape and dtype."""
         old = self.initial[name]
-        if isinstance(value, bool | int | float) and np.can_cast(
-            type(value), old.dtype, "same_kind"
-        ):
+        if isinstance(value, int | float) and np.can_cast(type(value), old.dtype, "same_kind"):
             value = np.asarray(value, old.dtype)
         is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
         new = dims.spec_text(*physical(jax.typeof(value))) if is_array else type(value).__name__
@@ -82,7 +84,7 @@ class State:
         return value
 
 
-def _array(name: str, value: object) -> np.ndarray:
+def _initial_array(name: str, value: object) -> np.ndarray:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
         raise InputError(
             f"state holds the initial arrays, and {name} is a {type(value).__name__}; "

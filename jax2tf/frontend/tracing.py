@@ -1,6 +1,6 @@
-"""All the signatures of an export, traced, with the state that they share."""
+"""Tracing all the signatures of an export, and finding the state that they share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jax2tf.errors import InputError
 from jax2tf.frontend import compat
@@ -8,17 +8,22 @@ from jax2tf.frontend.entry import Entry, Reset, Signature
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.state import RESET_SIGNATURE, State
-from jax2tf.frontend.unnamed import separated
+from jax2tf.frontend.unnamed_dims import separate_unnamed_dims
 
 
 def trace_all(
     signatures: Mapping[str, Signature], parameters: Parameters, state: State
 ) -> list[Entry]:
-    """Only functions that change their `params`, or have unnamed dimensions, are traced twice."""
-    watched = (Entry(name, s, parameters, state, watch=True) for name, s in signatures.items())
-    entries = list(map(separated, watched))
+    """Trace each signature, and add one to reset the state if the export holds any.
+
+    Weights that a call changes become state, for which the functions are traced a second time.
+    """
+    entries = [
+        separate_unnamed_dims(Entry(name, signature, parameters, state, track_changes=True))
+        for name, signature in signatures.items()
+    ]
     if any(entry.changed for entry in entries):
-        found = _changed_and_read(entries)
+        found = _stateful_weights(entries)
         state = State(state.given, explicit=state.explicit, parameters=parameters, found=found)
         entries = [Entry(e.name, e.signature, parameters, state) for e in entries]
     if not state.held:
@@ -30,24 +35,24 @@ def trace_all(
     return [*entries, Reset(parameters, state)]
 
 
-def _changed_and_read(entries: Sequence[Entry]) -> list[int]:
-    """The weights that one call changes and the outputs of a later one depend on."""
+def _stateful_weights(entries: Sequence[Entry]) -> list[int]:
+    """The indices of the weights that one call changes and a later call's outputs depend on."""
     changed = set()
     for entry in entries:
         graph = import_jaxpr(entry.jaxpr)
         old, new = graph.inputs[len(entry.inputs) :], graph.outputs[len(entry.outputs) :]
         # NNX's transformations assign every variable, changed or not.
-        changed |= {place for place, x in zip(entry.changed, new) if x is not old[place]}
+        changed |= {index for index, x in zip(entry.changed, new) if x is not old[index]}
     live: set[int] = set()
     while True:
-        read = {place for entry in entries for place in read_weights(entry, live)}
+        read = {index for entry in entries for index in read_weights(entry, live)}
         if read & changed == live:
             return sorted(live)
         live = read & changed
 
 
-def read_weights(entry: Entry, kept: set[int] | None = None) -> list[int]:
-    """The places of the weights on which the outputs depend, or the new values of those `kept`."""
-    wanted = [True] * len(entry.outputs) + [place in (kept or ()) for place in entry.changed]
+def read_weights(entry: Entry, state_indices: Collection[int] = ()) -> list[int]:
+    """The indices of the weights that the outputs, or those weights' new values, depend on."""
+    wanted = [True] * len(entry.outputs) + [index in state_indices for index in entry.changed]
     needed = compat.needed_inputs(entry.jaxpr, wanted)[len(entry.inputs) :]
-    return [place for place, is_needed in enumerate(needed) if is_needed]
+    return [index for index, is_needed in enumerate(needed) if is_needed]

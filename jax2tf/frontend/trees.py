@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,10 @@ from jax.tree_util import PyTreeDef
 
 from jax2tf.errors import InputError
 
-Tree = Any
-DEEPEST_TREE = 100
+# A pytree, and a function of the user's or of JAX's that takes and returns them.
+Tree = Any  # type: ignore[explicit-any]
+Function = Callable[..., Tree]  # type: ignore[explicit-any]
+_MAX_DEPTH = 100
 
 
 def path_name(path: Sequence[object], separator: str = "/") -> str:
@@ -41,7 +43,7 @@ def plain_containers(tree: Tree) -> Tree:
 
 
 def output_names(outputs: Tree) -> list[str]:
-    """Dictionary keys and field names; "output" for a lone array, "output_0" in a tuple."""
+    """Name each leaf by its keys and fields; "output" for a lone array, "output_0" in a tuple."""
     keys = [path_name(path, "_") for path, _ in jax.tree_util.tree_leaves_with_path(outputs)]
     if not keys:
         raise InputError("the function returns no arrays, so there is nothing to export")
@@ -54,7 +56,7 @@ def output_names(outputs: Tree) -> list[str]:
 
 
 def legal_names(keys: Sequence[str], what: str, allowed: str = r"\w") -> list[str]:
-    """Other characters become "_", or their code where that would make two names equal."""
+    """Replace illegal characters by "_", or by their code point where two names would clash."""
     illegal = re.compile(f"[^{allowed}]", re.ASCII)
     short = [illegal.sub("_", key) for key in keys]
     counts = Counter(name.strip("_") for name in short)
@@ -72,7 +74,7 @@ def check_distinct(names: Iterable[str], what: str) -> None:
 
 
 def renamed_outputs(outputs: Tree) -> Iterator[tuple[str, str]]:
-    """The keys that a signature cannot have as they are, each with the name that it gets."""
+    """Yield (key, name) for each output whose key is not a legal name in a signature."""
     paths = (path for path, _ in jax.tree_util.tree_leaves_with_path(outputs))
     for path, name in zip(paths, output_names(outputs)):
         key = path_name(path, "_")
@@ -82,6 +84,7 @@ def renamed_outputs(outputs: Tree) -> Iterator[tuple[str, str]]:
 
 
 def _fields(node: Tree) -> dict[object, Tree] | None:
+    """The children of a mapping or a dataclass, by name; None for any other node."""
     if isinstance(node, Mapping):
         return dict(node)
     if not dataclasses.is_dataclass(node) or isinstance(node, type):
@@ -90,14 +93,14 @@ def _fields(node: Tree) -> dict[object, Tree] | None:
     return {name: getattr(node, name) for name in fields}
 
 
-def _is_named(node: object) -> bool:
+def _has_field_names(node: object) -> bool:
     return isinstance(node, Mapping) or dataclasses.is_dataclass(node)
 
 
 def with_field_names(outputs: Tree) -> Tree:
-    """Mappings and dataclasses as dicts: some flatten without their names, or not at all.
+    """Turn mappings and dataclasses into dicts, since some flatten without names or not at all.
 
-    The error of a checkified function has no place among outputs, and is raised.
+    The error that a checkified function returns is not an output: it becomes a run-time check.
     """
 
     def as_dict(node: Tree) -> Tree:
@@ -108,15 +111,15 @@ def with_field_names(outputs: Tree) -> Tree:
         check_distinct(map(str, fields), "outputs")
         return {str(key): with_field_names(child) for key, child in fields.items()}
 
-    return jax.tree.map(as_dict, outputs, is_leaf=_is_named)
+    return jax.tree.map(as_dict, outputs, is_leaf=_has_field_names)
 
 
 def _is_sorted_by_jax(node: object) -> bool:
     return type(node) in (dict, defaultdict) or type(node).__name__ == "FrozenDict"
 
 
-def in_order_of(model: Tree, tree: Tree) -> Tree:
-    """`tree`, which JAX has rebuilt from leaves, with its dicts in the order of `model`'s again."""
+def in_order_of(original: Tree, tree: Tree) -> Tree:
+    """Return `tree` with its dicts' keys in `original`'s order, which JAX loses by sorting them."""
 
     def reordered(written: Tree, node: Tree) -> Tree:
         if not _is_sorted_by_jax(written):
@@ -126,11 +129,11 @@ def in_order_of(model: Tree, tree: Tree) -> Tree:
             return defaultdict(node.default_factory, items)
         return type(node)(items)
 
-    return jax.tree.map(reordered, model, tree, is_leaf=_is_sorted_by_jax)
+    return jax.tree.map(reordered, original, tree, is_leaf=_is_sorted_by_jax)
 
 
 def written_order(tree: Tree) -> list[int]:
-    """The places of the leaves in JAX's order, listed in the order in which the user wrote them."""
+    """The indices of the flattened leaves, in the order in which the user wrote them."""
 
     def leaves(part: Tree) -> Iterator[int]:
         for node in jax.tree.leaves(part, is_leaf=_is_sorted_by_jax):
@@ -141,14 +144,14 @@ def written_order(tree: Tree) -> list[int]:
 
 
 def check_depth(tree: Tree, what: str) -> None:
-    """Level by level, since recursion is what a deeper or a circular tree would exhaust."""
+    """Refuse a circular or very deep tree, without the recursion that it would overflow."""
     level = [tree]
-    for _ in range(DEEPEST_TREE + 1):
+    for _ in range(_MAX_DEPTH + 1):
         level = list({id(x): x for node in level for x in _children(node)}.values())
         if not level:
             return
     raise InputError(
-        f"{what} is nested more than {DEEPEST_TREE} levels deep, or holds itself; flatten it"
+        f"{what} is nested more than {_MAX_DEPTH} levels deep, or holds itself; flatten it"
     )
 
 

@@ -1,38 +1,26 @@
-"""Where a checkpoint is, and which of a folder's contents are meant."""
+"""Finding a checkpoint, choosing among a folder's contents, and reading the one that is meant."""
 
 import contextlib
 import dataclasses
-import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import ModuleType
-
-import jax
-import numpy as np
 
 from jax2tf.backends.common import remote, scratch
-from jax2tf.errors import InputError, Jax2TfError, MissingDependencyError, listing, summary
+from jax2tf.errors import InputError, Jax2TfError, listing, summary
 from jax2tf.frontend.trees import Tree
-from jax2tf.loading import files
-from jax2tf.loading.steps import (
-    STEP_MARK,
-    Step,
-    is_temporary,
-    is_unfinished,
-    recorded_quality,
-    step_of,
-)
+from jax2tf.loading import files, orbax
+from jax2tf.loading.steps import STEP_MARK, Step, best_steps, is_temporary, is_unfinished, step_of
 
+# Tells the user of a choice that was made for them.
 Note = Callable[[str], None]
 
 SUFFIXES = (".msgpack", ".safetensors", ".npz", ".eqx")
-_ORBAX_MARKS = ("_METADATA", "manifest.ocdbt", "_sharding")
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Saved weights, and how to read them. A plain path will do where the defaults suit.
+    """SavedWeights weights, and how to read them. A plain path will do where the defaults suit.
 
     Attributes:
       path: An Orbax, Flax msgpack, safetensors, npz or Equinox file or folder, or its address.
@@ -49,6 +37,7 @@ class Checkpoint:
 
 
 def located(path: str | os.PathLike[str]) -> Path:
+    """The path of an existing file or folder, local or remote."""
     found = remote.location(path)
     with remote.reaching(found):
         if not (str(path) and found.exists()):
@@ -57,14 +46,14 @@ def located(path: str | os.PathLike[str]) -> Path:
 
 
 def read_checkpoint(path: str | os.PathLike[str], note: Note) -> Tree:
-    """The tree as it was saved. From an address, only what is chosen is downloaded."""
+    """Read the tree as it was saved. From an address, only the part that is used is downloaded."""
     found = located(path)
-    with _reading(found), remote.reaching(found):
+    with _explaining_failures(found), remote.reaching(found):
         return _read_folder(found, note) if found.is_dir() else _read(found, files.read_file)
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _explaining_failures(path: Path) -> Iterator[None]:
     try:
         yield
     except Jax2TfError:
@@ -79,13 +68,13 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _read(path: Path, reader: Callable[[Path], Tree]) -> Tree:
-    with on_disk(path) as local, _reading(local):
+    with on_disk(path) as local, _explaining_failures(local):
         return reader(local)
 
 
 @contextlib.contextmanager
 def on_disk(path: Path) -> Iterator[Path]:
-    """A local path as it is; for an address, a copy, which for an index has its shards."""
+    """Yield a local path: the given one, or a temporary download, with an index's shards."""
     if not remote.is_remote(path):
         yield path
         return
@@ -108,12 +97,8 @@ def on_disk(path: Path) -> Iterator[Path]:
             raise
 
 
-def _is_orbax_tree(folder: Path) -> bool:
-    return any((folder / mark).exists() for mark in _ORBAX_MARKS)
-
-
-def _own_files(entries: list[Path]) -> list[Path]:
-    """An index stands for its shards."""
+def _weight_files(entries: list[Path]) -> list[Path]:
+    """The files that hold weights, with an index in place of its shards."""
     entries = [x for x in entries if x.name[0] != "." and x.is_file()]
     indices = list(filter(files.is_index, entries))
     shards = {shard for index in indices for shard in files.shards_of(index).values()}
@@ -121,7 +106,7 @@ def _own_files(entries: list[Path]) -> list[Path]:
 
 
 def _steps(entries: list[Path]) -> dict[Path, Step]:
-    """In order. Where names differ in more than their number, only those that hold weights."""
+    """The entries named like steps, in order. If their prefixes differ, only those with weights."""
     steps = {entry: step for entry in entries if (step := step_of(entry))}
     if len({step.prefix for step in steps.values()}) > 1:
         steps = {x: step for x, step in steps.items() if x.is_file() or _holds_weights(x)} or steps
@@ -129,49 +114,54 @@ def _steps(entries: list[Path]) -> dict[Path, Step]:
 
 
 def _read_folder(folder: Path, note: Note) -> Tree:
+    """Read a folder as one Orbax tree, its several items, its one file, or its latest step."""
     entries = sorted(folder.iterdir())
     is_one_step = (folder / STEP_MARK).exists()
     if (is_one_step or is_temporary(folder)) and is_unfinished(folder):
         raise InputError(
             f"{folder} is still being written, or its job was killed; give a finished step"
         )
-    if _is_orbax_tree(folder):
-        return _read(folder, _read_orbax)
-    own, steps = _own_files(entries), {} if is_one_step else _steps(entries)
+    if orbax.is_tree(folder):
+        return _read(folder, orbax.read_tree)
+    weight_files, steps = _weight_files(entries), {} if is_one_step else _steps(entries)
     unfinished = list(filter(is_temporary, entries))
     while steps and is_unfinished(next(reversed(steps)), list(steps)[:-1]):
         unfinished.append(steps.popitem()[0])
     folders = [x for x in entries if x not in unfinished and x.is_dir()]
-    items = [x for x in folders if x not in steps and _is_orbax_tree(x)]
-    inner = [x for x in folders if x in steps or _holds_weights(x)]
+    items = [x for x in folders if x not in steps and orbax.is_tree(x)]
+    subfolders = [x for x in folders if x in steps or _holds_weights(x)]
 
-    def chosen(entry: Path, what: str) -> Tree:
-        others = [x for x in dict.fromkeys([*own, *reversed(inner), *steps]) if x != entry]
+    def read_chosen(entry: Path, what: str) -> Tree:
+        others = [
+            x for x in dict.fromkeys([*weight_files, *reversed(subfolders), *steps]) if x != entry
+        ]
         passed = f", and passing over {listing(x.name for x in others)}" if others else ""
         note(f"using {what}{entry}{passed}")
         if unfinished:
             note(f"passing over what is still being written: {listing(x.name for x in unfinished)}")
-        for remark in recorded_quality(folder, list(steps)) if others else ():
+        for remark in best_steps(folder, list(steps)) if others else ():
             note(f"{remark}; for another step, give the path of its folder")
         return read_checkpoint(entry, note)
 
-    if items and (is_one_step or not (own or steps)):
-        trees = {item.name: _read(item, _read_orbax) for item in items}
+    if items and (is_one_step or not (weight_files or steps)):
+        trees = {item.name: _read(item, orbax.read_tree) for item in items}
         return trees if len(items) > 1 else trees[items[0].name]
     # An index says what the model is, whatever else lies beside it.
-    candidates = list(filter(files.is_index, own)) or own
+    candidates = list(filter(files.is_index, weight_files)) or weight_files
     if len(candidates) == 1 and not items:
-        return chosen(candidates[0], "")
-    if not own and len({step.prefix for step in steps.values()}) == 1:
-        return chosen(next(reversed(steps)), "the latest step, ")
-    if not own and (legacy := _legacy_orbax(folder)):
-        return _read(legacy.parent, lambda local: _read_legacy_orbax(local / legacy.name))
-    if unfinished and not (own or steps):
+        return read_chosen(candidates[0], "")
+    if not weight_files and len({step.prefix for step in steps.values()}) == 1:
+        return read_chosen(next(reversed(steps)), "the latest step, ")
+    if not weight_files and (aggregate := orbax.find_aggregate_file(folder)):
+        return _read(
+            aggregate.parent, lambda local: orbax.read_aggregate_file(local / aggregate.name)
+        )
+    if unfinished and not (weight_files or steps):
         raise InputError(
             f"{folder} holds no finished step, only {listing(x.name for x in unfinished)}; wait "
             "until one is saved"
         )
-    names = listing(entry.name for entry in own + items or entries) or "nothing"
+    names = listing(entry.name for entry in weight_files + items or entries) or "nothing"
     raise InputError(
         f"{folder} is not one checkpoint: it holds {names}; "
         f"give `params` a file or folder in one of these formats: {files.FORMATS}"
@@ -179,57 +169,7 @@ def _read_folder(folder: Path, note: Note) -> Tree:
 
 
 def _holds_weights(folder: Path) -> bool:
-    marks = (*_ORBAX_MARKS, STEP_MARK)
+    marks = (*orbax.MARKER_FILES, STEP_MARK)
     with contextlib.suppress(PermissionError):  # As on lost+found.
         return any(x.name in marks or x.suffix.lower() in SUFFIXES for x in folder.iterdir())
     return False
-
-
-def _legacy_orbax(folder: Path) -> Path | None:
-    """Orbax once kept the tree in a msgpack file, alone or with a folder for each large array."""
-    places = folder / "checkpoint", folder / "default/checkpoint"
-    return next((place for place in places if place.is_file()), None)
-
-
-def _read_legacy_orbax(file: Path) -> Tree:
-    def restored(leaf: object) -> object:
-        if not (isinstance(leaf, str) and leaf.startswith("PLACEHOLDER://")):
-            return leaf
-        _orbax(file.parent)
-        import tensorstore
-
-        place = file.parent.resolve() / leaf.removeprefix("PLACEHOLDER://")
-        spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(place)}}
-        return tensorstore.open(spec).result().read().result()
-
-    return jax.tree.map(restored, files.read_file(file))
-
-
-def _orbax(folder: Path) -> ModuleType:
-    try:
-        import orbax.checkpoint
-    except ImportError:
-        raise MissingDependencyError(
-            f"{folder} is an Orbax checkpoint; to read it, pip install orbax-checkpoint"
-        ) from None
-    return orbax.checkpoint
-
-
-def _read_orbax(folder: Path) -> Tree:
-    ocp = _orbax(folder)
-
-    def as_numpy(leaf: object) -> object:
-        # Orbax would otherwise look for the devices that the arrays were trained on.
-        is_array = isinstance(leaf, ocp.metadata.ArrayMetadata)
-        return ocp.RestoreArgs(restore_type=np.ndarray if is_array else None)
-
-    # ArraySave keeps its array in a folder with the name of an old checkpoint's msgpack file.
-    if (folder / "checkpoint").is_dir() and (folder / "_METADATA").exists():
-        layout = json.loads((folder / "_METADATA").read_bytes())["tree_metadata"]
-        if list(layout) == ["('checkpoint',)"]:
-            with ocp.Checkpointer(ocp.ArrayCheckpointHandler()) as checkpointer:
-                wanted = ocp.args.ArrayRestore(restore_args=ocp.RestoreArgs(np.ndarray))
-                return checkpointer.restore(folder.resolve(), args=wanted)
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        layout = checkpointer.metadata(folder.resolve()).item_metadata.tree
-        return checkpointer.restore(folder.resolve(), restore_args=jax.tree.map(as_numpy, layout))

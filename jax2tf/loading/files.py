@@ -1,8 +1,9 @@
-"""Reads one checkpoint file into a tree of NumPy arrays. Nothing here unpickles."""
+"""Reading one checkpoint file into a tree of NumPy arrays. Nothing here unpickles."""
 
 import json
 import re
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -11,6 +12,7 @@ import ml_dtypes
 import msgpack
 import numpy as np
 import safetensors
+from numpy.typing import DTypeLike
 
 from jax2tf.errors import InputError, MissingDependencyError
 from jax2tf.frontend.trees import Tree, path_name
@@ -18,7 +20,7 @@ from jax2tf.frontend.trees import Tree, path_name
 FORMATS = "Orbax, Flax msgpack, safetensors, npz and Equinox's .eqx"
 _NPY_MAGIC = b"\x93NUMPY"
 # The library's NumPy reader has no float8.
-_SAFETENSORS_DTYPES = {
+_SAFETENSORS_DTYPES: dict[str, DTypeLike] = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{kind}{n * 8}": f"<{kind.lower()}{n}" for kind in "IU" for n in (1, 2, 4, 8)},
     "BOOL": "?",
@@ -37,7 +39,7 @@ class UnnamedArrays(list[np.ndarray]):
 
 
 class JsonError(InputError):
-    """The file is JSON, and no index of shards."""
+    """The file is JSON, but not an index of shards."""
 
 
 def is_index(file: Path) -> bool:
@@ -45,7 +47,7 @@ def is_index(file: Path) -> bool:
 
 
 def read_file(file: Path) -> Tree:
-    """The format is told from the content, not from the name."""
+    """Read a file in any of the `FORMATS`, which is told from its content and not its name."""
     with file.open("rb") as stream:
         head = stream.read(1 << 16)
     if not head:
@@ -58,7 +60,7 @@ def read_file(file: Path) -> Tree:
     if head.startswith(_NPY_MAGIC):
         return _read_array_sequence(file, 0)
     if re.match(rb"\x80[\x02-\x05]", head):
-        raise _pickled(file)
+        raise _pickle_error(file)
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{file} is a Git LFS pointer; fetch the weights with 'git lfs pull'")
     # Equinox's manual puts one line of hyperparameters before the arrays.
@@ -73,28 +75,28 @@ def read_file(file: Path) -> Tree:
     raise InputError(f"{file} is damaged, or is in none of the formats that load: {FORMATS}")
 
 
-def _pickled(file: Path) -> InputError:
+def _pickle_error(file: Path) -> InputError:
     return InputError(
         f"{file} holds pickled objects, which can run code and are never loaded; if you trust "
         "it, load it yourself and save the arrays with flax.serialization.to_bytes"
     )
 
 
-def _known_dtype(array: np.ndarray, file: Path) -> np.ndarray:
-    """NumPy's files keep only the width of a dtype from ml_dtypes; at two bytes it is bfloat16."""
+def _restore_dtype(array: np.ndarray, file: Path) -> np.ndarray:
+    """Make the byte order native, and read two-byte voids as bfloat16, which NumPy saves so."""
     if array.dtype.kind != "V":
         return array.astype(array.dtype.newbyteorder("="), copy=False)
     if array.dtype.itemsize != 2 or array.dtype.names:
         raise InputError(f"{file} does not record the dtype of its arrays; save as safetensors")
-    return array.view(ml_dtypes.bfloat16)
+    return array.view(np.dtype(ml_dtypes.bfloat16))
 
 
 def _read_npy(stream: IO[bytes], file: Path) -> np.ndarray:
     try:
-        return _known_dtype(np.lib.format.read_array(stream, allow_pickle=False), file)
+        return _restore_dtype(np.lib.format.read_array(stream, allow_pickle=False), file)
     except ValueError as error:
         if "allow_pickle" in str(error):
-            raise _pickled(file) from None
+            raise _pickle_error(file) from None
         raise
 
 
@@ -102,7 +104,7 @@ def _read_npz(file: Path) -> dict[str, np.ndarray]:
     arrays = {}
     with zipfile.ZipFile(file) as archive:
         if any(name.endswith(".pkl") for name in archive.namelist()):
-            raise _pickled(file)
+            raise _pickle_error(file)
         for name in archive.namelist():
             if not name.endswith(".npy"):
                 raise InputError(f"{file} is a zip archive, but not an npz file; unpack it first")
@@ -125,12 +127,12 @@ def _read_safetensors(file: Path) -> dict[str, np.ndarray]:
     for name, tensor in sorted(safetensors.deserialize(file.read_bytes())):
         if (dtype := _SAFETENSORS_DTYPES.get(tensor["dtype"])) is None:
             raise InputError(f"{name} in {file} is {tensor['dtype']}; save it in a wider type")
-        arrays[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])  # type: ignore[call-overload]
+        arrays[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
     return arrays
 
 
 def shards_of(index: Path) -> dict[str, Path]:
-    """By weight, the file that holds it."""
+    """The file that holds each weight, according to an index."""
     text = index.read_bytes()
     try:
         shards = {name: Path(shard) for name, shard in json.loads(text)["weight_map"].items()}
@@ -142,7 +144,7 @@ def shards_of(index: Path) -> dict[str, Path]:
 
 
 def _read_shards(index: Path) -> dict[str, Tree]:
-    """A shard may hold stale copies of other weights, so only the mapping counts."""
+    """Read each weight from the shard that the index names; others may hold stale copies."""
     shards, arrays = shards_of(index), {}
     for shard in dict.fromkeys(shards.values()):
         if not shard.is_file() or is_index(shard):
@@ -165,12 +167,11 @@ def _read_msgpack(file: Path) -> Tree:
     except ImportError:
         raise MissingDependencyError(f"{file} is Flax's; to read it, pip install flax") from None
     # Flax writes the integer keys of an NNX list, and does not read them.
-    return msgpack_restore(
-        msgpack.packb(
-            msgpack.unpackb(
-                file.read_bytes(),
-                strict_map_key=False,
-                object_pairs_hook=lambda pairs: {str(key): child for key, child in pairs},
-            )
-        )
+    packed = msgpack.packb(
+        msgpack.unpackb(file.read_bytes(), strict_map_key=False, object_pairs_hook=_with_str_keys)
     )
+    return msgpack_restore(packed)
+
+
+def _with_str_keys(pairs: Iterable[tuple[object, Tree]]) -> dict[str, Tree]:
+    return {str(key): child for key, child in pairs}

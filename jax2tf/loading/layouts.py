@@ -1,4 +1,4 @@
-"""The trees that a checkpoint may stand for, when a bare function gives no structure to match.
+"""The trees that a checkpoint may stand for, for a plain function that gives none to match.
 
 Files lose structure: lists become numbered keys, and nesting becomes "a/b" or "a.b".
 """
@@ -11,8 +11,9 @@ import numpy as np
 
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading.files import UnnamedArrays
-from jax2tf.loading.weights import TRAINING_STATE, WRAPPERS, Saved, is_weight, key_of
+from jax2tf.loading.weights import TRAINING_STATE, WRAPPERS, SavedWeights, is_weight, split_key
 
+# The changes made to the saved tree, in words, and the resulting tree.
 Layout = tuple[list[str], Tree]
 
 _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
@@ -24,9 +25,9 @@ _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
 }
 
 
-def layouts(checkpoint: Saved) -> Iterator[Layout]:
-    """Yields (what was changed, tree), the likeliest readings first."""
-    checkpoint.arrays()
+def layouts(checkpoint: SavedWeights) -> Iterator[Layout]:
+    """Yield the distinct layouts of a checkpoint, the likeliest first."""
+    checkpoint.arrays()  # Raises if there are none, or none under the key.
     saved = checkpoint.tree
     if isinstance(saved, UnnamedArrays):
         saved = saved[0] if len(saved) == 1 else list(saved)
@@ -38,7 +39,7 @@ def layouts(checkpoint: Saved) -> Iterator[Layout]:
     for splitting, split in splitters:
         if isinstance(saved, dict) and all(len(split(str(name))) == 1 for name in saved):
             splitting = ""
-        for changes, part in _under_key(_nest(saved, split), key_of(checkpoint.root)):
+        for changes, part in _under_key(_nest(saved, split), split_key(checkpoint.root)):
             for candidate in (_with_lists(part), part):
                 structure = jax.tree.structure(candidate)
                 if structure not in seen and jax.tree.leaves(candidate):
@@ -47,7 +48,7 @@ def layouts(checkpoint: Saved) -> Iterator[Layout]:
 
 
 def _nest(tree: Tree, split: Callable[[str], list[str]]) -> Tree:
-    """Nested dicts with string keys and array leaves; None for whatever is not a weight."""
+    """Split flat keys into nested dicts. Anything but a weight becomes None, as does a clash."""
     if isinstance(tree, list | tuple):
         tree = dict(enumerate(tree))
     if not isinstance(tree, dict):
@@ -74,16 +75,19 @@ def _select(tree: Tree, root: tuple[str, ...]) -> Tree:
 
 
 def _under_key(whole: Tree, root: tuple[str, ...]) -> Iterator[Layout]:
+    """Yield the layouts of the subtree at `root`, also with the batch statistics beside it."""
     if (tree := _select(whole, root)) is None:
         return
-    yield from _parts(tree)
+    yield from _unwrapped(tree, "")
+    if isinstance(tree, dict) and "params" not in tree:
+        yield ['a "params" level added'], {"params": tree}
     if root and (statistics := _select(whole, (*root[:-1], "batch_stats"))) is not None:
         variables = tree if isinstance(tree, dict) and "params" in tree else {"params": tree}
         yield ["the batch_stats beside that key"], {"batch_stats": statistics} | variables
 
 
 def in_natural_order(tree: Tree) -> Tree:
-    """Where a file has sorted the keys as text, "layer_2" is put before "layer_10" again."""
+    """Put "layer_2" before "layer_10" again, in dicts whose keys a file has sorted as text."""
     if isinstance(tree, list):
         return list(map(in_natural_order, tree))
     if not isinstance(tree, dict):
@@ -97,22 +101,16 @@ def in_natural_order(tree: Tree) -> Tree:
 
 
 def sorted_levels(tree: Tree) -> Iterator[dict[str, Tree]]:
-    """The dicts whose order may be the file's, and not the user's."""
+    """Yield the dicts whose keys are sorted, and so may be in the file's order, not the user's."""
     if isinstance(tree, dict) and len(tree) > 1 and list(tree) == sorted(tree):
         yield tree
-    for child in (
-        tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ()
-    ):
-        yield from sorted_levels(child)
-
-
-def _parts(tree: Tree) -> Iterator[Layout]:
-    yield from _unwrapped(tree, "")
-    if isinstance(tree, dict) and "params" not in tree:
-        yield ['a "params" level added'], {"params": tree}
+    if isinstance(tree, dict | list):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from sorted_levels(child)
 
 
 def _unwrapped(tree: Tree, level: str) -> Iterator[Layout]:
+    """Yield the tree without training state, then what lies inside wrappers such as "params"."""
     changes = [f"only its {level.rstrip('/')}"] if level else []
     if not isinstance(tree, dict):
         yield changes, tree
@@ -135,6 +133,7 @@ def _unwrapped(tree: Tree, level: str) -> Iterator[Layout]:
 
 
 def _with_lists(tree: Tree) -> Tree:
+    """Turn dicts with the keys 0, 1, ... or arr_0, arr_1, ... into lists."""
     if not isinstance(tree, dict):
         return tree
     tree = {name: _with_lists(child) for name, child in tree.items()}

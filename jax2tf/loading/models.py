@@ -1,47 +1,34 @@
-"""Turns whatever MODULE:NAME stands for into one function, `fn(params, *inputs)`, and params."""
+"""Turning the object that the command's MODULE:NAME stands for into a function and params."""
 
 import dataclasses
 import inspect
 import sys
-from typing import Any
 
 import jax
 
 from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading import calling
-from jax2tf.loading.adapters import adapter_for, haiku
+from jax2tf.loading.adapters import adapter_for, haiku, model_and_method
 from jax2tf.loading.adapters.base import is_instance
+from jax2tf.loading.calling import LibraryObject
 from jax2tf.loading.functions import from_function
-from jax2tf.loading.request import Model, Request, needs_weights, vmapped
+from jax2tf.loading.request import Model, Request
 
 _SEED_PARAMETERS = {"rngs", "rng", "key"}
 _MAX_FACTORY_DEPTH = 4
 
 
-def load_model(found: Any, request: Request) -> Model:
+def load_model(found: LibraryObject, request: Request) -> Model:
+    """Load a function, a library's model or its method, a (model, params) pair, or a factory."""
     found, seeded = _run_factories(found, request)
-    own_params = None
-    if isinstance(found, tuple | list) and len(found) == 2 and not adapter_for(found):
-        found, own_params = found
-        if callable(own_params) and not adapter_for(own_params):
-            found, own_params = own_params, None  # The (init, apply) of Haiku and stax.
-    elif hasattr(found, "apply_fn") and hasattr(found, "params"):
-        found, own_params = found.apply_fn, found
-        if not is_instance(getattr(found, "__self__", None), "flax.linen", "Module"):
-            own_params = own_params.params
-    if is_instance(found, "flax.nnx", "GraphDef") and own_params is not None:
-        found, own_params = sys.modules["flax.nnx"].merge(found, own_params), None
-    if inspect.ismethod(found) and adapter_for(found.__self__):
-        if found.__name__ not in ("apply", "__call__"):
-            request = dataclasses.replace(request, method=found.__name__)
-        found = found.__self__
-    elif (
-        isinstance(found, tuple)
-        and callable(getattr(found, "apply", None))
-        and _is_whole_call(found, request)
-    ):
-        found = found.apply  # type: ignore[attr-defined]
+    found, own_params = _split_weights(found)
+    owner, method = model_and_method(found)
+    apply = getattr(found, "apply", None)
+    if isinstance(found, tuple) and callable(apply) and _has_all_arguments(found, request):
+        found = apply
+    elif owner is not None:
+        found, request = owner, dataclasses.replace(request, method=method or request.method)
 
     adapter = adapter_for(found)
     if adapter is None and not callable(found):
@@ -50,7 +37,7 @@ def load_model(found: Any, request: Request) -> Model:
             "Equinox, Haiku, Keras or transformers model, a (model, params) pair, or a factory"
         )
     if seeded and request.checkpoint is None:
-        raise needs_weights(request, "would be built with random weights")
+        raise request.needs_weights("would be built with random weights")
     if adapter is None:
         model = from_function(found, own_params, request)
     else:
@@ -62,15 +49,30 @@ def load_model(found: Any, request: Request) -> Model:
             )
         model = Model(adapted.method(request), adapted.params)
     check_has_values(model.params, request)
-    return vmapped(model) if request.vmap else model
+    return model.vmapped() if request.vmap else model
+
+
+def _split_weights(found: LibraryObject) -> tuple[LibraryObject, Tree]:
+    """Split a pair or a `TrainState` into a model and its weights, which are otherwise None."""
+    if isinstance(found, tuple | list) and len(found) == 2 and not adapter_for(found):
+        model, params = found
+        if callable(params) and not adapter_for(params):
+            return params, None  # The (init, apply) of Haiku and stax.
+        if is_instance(model, "flax.nnx", "GraphDef") and params is not None:
+            return sys.modules["flax.nnx"].merge(model, params), None
+        return model, params
+    if hasattr(found, "apply_fn") and hasattr(found, "params"):
+        is_linen = is_instance(getattr(found.apply_fn, "__self__", None), "flax.linen", "Module")
+        return found.apply_fn, found if is_linen else found.params
+    return found, None
 
 
 def check_has_values(params: Tree, request: Request) -> None:
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
-        raise needs_weights(request, "has shapes in place of weights")
+        raise request.needs_weights("has shapes in place of weights")
 
 
-def _is_whole_call(found: Any, request: Request) -> bool:
+def _has_all_arguments(found: LibraryObject, request: Request) -> bool:
     """Whether the command line gives an `apply` all that it takes, as for a plain function."""
     if not adapter_for(found):
         return True
@@ -79,8 +81,8 @@ def _is_whole_call(found: Any, request: Request) -> bool:
     return not haiku.takes(found, "state") and (has_key or not haiku.takes(found, "rng"))
 
 
-def _run_factories(found: Any, request: Request) -> tuple[Any, bool]:
-    """Calls classes and factories. Also says whether one needed a random seed from us."""
+def _run_factories(found: LibraryObject, request: Request) -> tuple[LibraryObject, bool]:
+    """Call classes and factories until a model results. Also return whether we gave a seed."""
     build, seeded = dict(request.build), False
     for _ in range(_MAX_FACTORY_DEPTH):
         if not callable(found) or adapter_for(found):
@@ -91,7 +93,7 @@ def _run_factories(found: Any, request: Request) -> tuple[Any, bool]:
         if not (inspect.isclass(found) or build):
             # A lone "key" may be a sampler's input, unless there are weights to put somewhere.
             needs_only_seeds = absent == seeds and (request.checkpoint or seeds in ([], ["rngs"]))
-            if not needs_only_seeds or calling.takes_any_positional(parameters):
+            if not needs_only_seeds or calling.takes_varargs(parameters):
                 break
         if needed := [name for name in absent if name not in seeds]:
             raise InputError(

@@ -4,7 +4,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jax2tf.frontend.trees import Tree
 
 STEP_MARK = "_CHECKPOINT_METADATA"
 _COMMIT_MARK, _TEMPORARY = "commit_success.txt", ".orbax-checkpoint-tmp"
@@ -16,7 +18,7 @@ class Step(NamedTuple):
 
 
 def step_of(entry: Path) -> Step | None:
-    """For names such as 300, checkpoint-300 and gpt2_300."""
+    """Parse a name such as 300, checkpoint-300 or gpt2_300; None if the entry is not a step."""
     match = re.fullmatch(r"(?!\.)(.*?)(\d+(?:\.\d+)?)", entry.name)
     if not match or is_temporary(entry):
         return None
@@ -31,10 +33,11 @@ def is_temporary(entry: Path) -> bool:
 
 
 def is_unfinished(step: Path, earlier: Sequence[Path] = ()) -> bool:
-    """On gs:// an Orbax step has its final name from the start, and a mark is written last.
+    """Whether a step is still being written, or its job was killed.
 
-    Older releases write no mark on other stores, so there it is expected only if an earlier step
-    has one.
+    On gs:// an Orbax step has its final name from the start, and a commit marker is written last.
+    Older releases write no marker on other stores, so there it is expected only if an `earlier`
+    step has one.
     """
     if is_temporary(step):
         return True
@@ -50,8 +53,11 @@ def is_unfinished(step: Path, earlier: Sequence[Path] = ()) -> bool:
     return any((other / _COMMIT_MARK).exists() for other in reversed(earlier))
 
 
-def recorded_quality(folder: Path, steps: Sequence[Path]) -> Iterator[str]:
-    """Orbax keeps each step's metrics but not how they rank; a Trainer keeps its best."""
+def best_steps(folder: Path, steps: Sequence[Path]) -> Iterator[str]:
+    """Yield remarks on which step was best, from Orbax's metrics or a Trainer's state.
+
+    Orbax does not record whether a metric should be low or high, so both are given.
+    """
     metrics = {step.name: _read_json(step / "metrics" / "metrics") for step in steps}
     for name in dict.fromkeys(name for record in metrics.values() for name in record):
         values = {s: x[name] for s, x in metrics.items() if isinstance(x.get(name), int | float)}
@@ -61,15 +67,15 @@ def recorded_quality(folder: Path, steps: Sequence[Path]) -> Iterator[str]:
                 f"by {name}, the best step is {low} if lower is better ({values[low]:g}), "
                 f"and {high} if higher is ({values[high]:g})"
             )
-    for place in [folder, *reversed(steps)]:
-        if state := _read_json(place / "trainer_state.json"):
+    for location in [folder, *reversed(steps)]:
+        if state := _read_json(location / "trainer_state.json"):
             if best := state.get("best_model_checkpoint"):
                 yield f"the trainer's best step is {Path(best).name}"
             return
 
 
-def _read_json(file: Path) -> dict[str, Any]:
-    """Empty if the file is absent, or half written."""
+def _read_json(file: Path) -> dict[str, Tree]:
+    """The object in a JSON file; empty if the file is absent or half written."""
     try:
         record = json.loads(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):

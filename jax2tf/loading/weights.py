@@ -1,16 +1,13 @@
-"""Fits a checkpoint to the weights that a model expects, or says exactly how the two differ."""
+"""Filling a model's tree of weights from a checkpoint, or saying exactly how the two differ."""
 
 import dataclasses
-import functools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
 
 from jax2tf.dims import spec_text
 from jax2tf.errors import InputError, listing
@@ -18,6 +15,7 @@ from jax2tf.frontend.trees import Tree, in_order_of, path_name
 from jax2tf.loading.checkpoints import Note
 from jax2tf.loading.files import UnnamedArrays
 
+# The path of a weight; or, as a "level", a prefix of such paths.
 Key = tuple[str, ...]
 Weight = np.ndarray | jax.Array | jax.ShapeDtypeStruct
 
@@ -29,10 +27,18 @@ WRAPPERS = frozenset(
 TRAINING_STATE = frozenset({"step", "epoch", "opt_state", "param_states", "dynamic_scale"})
 _MAX_LISTED = 8
 _WITH_KEY = "params=jax2tf.Checkpoint(path, key=...)"
+_CHECK_THE_MODEL = "Check the arguments that the model is built with, `inputs` and the checkpoint."
+_IGNORE_MISSING = (
+    "To keep the model's own values of what is missing, pass "
+    "params=jax2tf.Checkpoint(path, ignore_missing=True)."
+)
+_IGNORE_EXTRA = (
+    "If the model does not need these, pass params=jax2tf.Checkpoint(path, ignore_extra=True)."
+)
 
 
-def key_of(*parts: object) -> Key:
-    """One spelling for a/b/0, a.b[0] and nested dicts, without the "value" that boxes add."""
+def split_key(*parts: object) -> Key:
+    """Split a/b/0, a.b[0] and the like into the same parts, less the "value" that boxes add."""
     words = [word for part in parts for word in re.split(r"[/.\[\]'\"]", str(part)) if word]
     while words and words[-1] in ("value", "raw_value"):
         words.pop()
@@ -48,7 +54,7 @@ def describe_array(array: Weight) -> str:
     return spec_text(array.shape, array.dtype)
 
 
-def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
     # Dicts are walked here because JAX sorts their keys, and a file may mix numbers and strings.
     if isinstance(tree, dict):
         for name, child in tree.items():
@@ -59,14 +65,14 @@ def leaves_with_names(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 class CheckpointMismatchError(InputError):
-    """`sizes` are those in which the saved weights and the model's differ."""
+    """A checkpoint does not fit a model. `sizes` are the dimensions in which they differ."""
 
     sizes: Sequence[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)
-class Saved:
-    """A saved tree, and the user's wishes on how to read it."""
+class SavedWeights:
+    """A saved tree, with the options of `Checkpoint` for reading it; `root` is its `key`."""
 
     tree: Tree
     label: str
@@ -76,15 +82,16 @@ class Saved:
     ignore_missing: bool = False
 
     def arrays(self) -> dict[Key, Weight]:
+        """The weights by key. Raises if there are none under `root`."""
         arrays = {}
         for name, leaf in leaves_with_names(self.tree):
             array = np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf
             if not is_weight(array):
                 continue
-            if key_of(name) in arrays:
+            if split_key(name) in arrays:
                 raise InputError(f"{self.label} holds {name} twice, under different spellings")
-            arrays[key_of(name)] = array
-        root = key_of(self.root)
+            arrays[split_key(name)] = array
+        root = split_key(self.root)
         if not any(_is_under(key, root) for key in arrays):
             if not arrays:
                 raise InputError(f"{self.label} holds no arrays")
@@ -93,7 +100,7 @@ class Saved:
         return arrays
 
     def fill(self, groups: Mapping[str, Tree], optional: Collection[str] = ()) -> dict[str, Tree]:
-        """Replaces the weights in each group's tree with the checkpoint's.
+        """Replace the weights in each group's tree with the checkpoint's.
 
         Groups, such as "params" and "batch_stats", may be saved together or apart. An optional
         group of which the checkpoint has nothing is left out of the result.
@@ -105,18 +112,16 @@ class Saved:
             )
         arrays = self.arrays()
         wanted: dict[Key, Weight] = {}
-        places: dict[str, Key] = {}
+        levels: dict[str, Key] = {}
         for group, tree in groups.items():
-            expected = {
-                key_of(name): leaf for name, leaf in leaves_with_names(tree) if is_weight(leaf)
-            }
-            place = self._place(group, expected, arrays)
-            if place is None and (group in optional or not expected):
+            expected = _weights_by_key(tree)
+            level = self._find_level(group, expected, arrays)
+            if level is None and (group in optional or not expected):
                 continue
-            if place is None:
-                place = self._likely_place(group, arrays)
-            places[group] = place
-            wanted |= {place + key: leaf for key, leaf in expected.items()}
+            if level is None:
+                level = self._likely_level(group, arrays)
+            levels[group] = level
+            wanted |= {level + key: leaf for key, leaf in expected.items()}
 
         if self.ignore_missing and wanted.keys() & arrays.keys():
             if missing := ["/".join(key) for key in wanted if key not in arrays]:
@@ -124,51 +129,52 @@ class Saved:
             wanted = {key: leaf for key, leaf in wanted.items() if key in arrays}
         unused = [key for key in arrays if key not in wanted and "rngs" not in key]
         # Statistics may come from a whole state, beside the weights that were asked for.
-        own = {key_of(name) for tree in groups.values() for name, _ in leaves_with_names(tree)}
-        chosen = {at for at in places.values() if _is_under(at, key_of(self.root))}
+        own = {split_key(name) for tree in groups.values() for name, _ in leaves_with_names(tree)}
+        chosen = {at for at in levels.values() if _is_under(at, split_key(self.root))}
         extra = [
             key
             for key in unused
             if any(
-                _competes(key, at) and (at in chosen or (at and key[len(at) :] not in own))
-                for at in places.values()
+                _is_among_weights(key, at) and (at in chosen or (at and key[len(at) :] not in own))
+                for at in levels.values()
             )
         ]
-        self._compare(wanted, arrays, [] if self.ignore_extra else extra, groups)
+        self._check_match(wanted, arrays, [] if self.ignore_extra else extra, groups.get("params"))
         if unused:
-            used = listing(dict.fromkeys("/".join(at) or "the top level" for at in places.values()))
-            left = listing(dict.fromkeys(_branch(key, wanted) for key in unused))
+            used = listing(dict.fromkeys("/".join(at) or "the top level" for at in levels.values()))
+            left = listing(dict.fromkeys(_unused_prefix(key, wanted) for key in unused))
             self.note(f"from {self.label}, using {used} and leaving out {left}")
         return {
-            group: _replace(tree, arrays, places.get(group, ()))
+            group: _replace(tree, arrays, levels.get(group, ()))
             for group, tree in groups.items()
-            if group in places or group not in optional
+            if group in levels or group not in optional
         }
 
-    def beside(self, groups: Mapping[str, Tree]) -> dict[str, Tree]:
-        """As nested dicts, all that lies where these groups' weights do."""
+    def subtrees(self, groups: Mapping[str, Tree]) -> dict[str, Tree]:
+        """For each group, all that is saved at its level, whether the model expects it or not."""
         found: dict[str, Tree] = {}
         arrays = self.arrays()
         for group, tree in groups.items():
-            expected = [key_of(name) for name, _ in leaves_with_names(tree)]
-            place = self._place(group, expected, arrays)
-            for key in (key for key in arrays if place is not None and _competes(key, place)):
-                *parents, last = group, *key[len(place or ()) :]
-                functools.reduce(lambda level, name: level.setdefault(name, {}), parents, found)[
-                    last
-                ] = arrays[key]
+            expected = [split_key(name) for name, _ in leaves_with_names(tree)]
+            if (level := self._find_level(group, expected, arrays)) is None:
+                continue
+            for key in (key for key in arrays if _is_among_weights(key, level)):
+                node, (*parents, last) = found, (group, *key[len(level) :])
+                for name in parents:
+                    node = node.setdefault(name, {})
+                node[last] = arrays[key]
         return found
 
-    def _place(
+    def _find_level(
         self, group: str, expected: Collection[Key], arrays: dict[Key, Weight]
     ) -> Key | None:
         """The level of the checkpoint under which most of the expected keys are found."""
-        root = key_of(self.root)
+        root = split_key(self.root)
         # With the key "ema_params", the batch statistics are beside that key and not under it.
         for start in [root] if group == "params" else [root[:n] for n in range(len(root), -1, -1)]:
             scores = {
                 level: sum(level + key in arrays for key in expected)
-                for level in _levels(arrays, start, WRAPPERS | {group})
+                for level in _candidate_levels(arrays, start, WRAPPERS | {group})
             }
             best = [level for level, score in scores.items() if score == max(scores.values()) > 0]
             if len(best) > 1:
@@ -181,82 +187,66 @@ class Saved:
                 return best[0]
         return None
 
-    def _likely_place(self, group: str, arrays: dict[Key, Weight]) -> Key:
+    def _likely_level(self, group: str, arrays: dict[Key, Weight]) -> Key:
         """Where a group that is wholly absent should have been, for the error message."""
-        root = key_of(self.root)
-        levels = [at for at in _levels(arrays, root, WRAPPERS) if at[-1:] == (group,)]
+        root = split_key(self.root)
+        levels = [at for at in _candidate_levels(arrays, root, WRAPPERS) if at[-1:] == (group,)]
         return levels[-1] if levels else root if group == "params" else root + (group,)
 
-    def _compare(
-        self,
-        wanted: dict[Key, Weight],
-        arrays: dict[Key, Weight],
-        extra: list[Key],
-        groups: Mapping[str, Tree],
+    def _check_match(
+        self, wanted: dict[Key, Weight], arrays: dict[Key, Weight], extra: list[Key], params: Tree
     ) -> None:
-        differences = {
-            "missing from the checkpoint": [
-                f"{'/'.join(key)} {describe_array(leaf)}"
-                for key, leaf in wanted.items()
-                if key not in arrays
-            ],
-            "extra in the checkpoint": [
-                f"{'/'.join(key)} {describe_array(arrays[key])}" for key in extra
-            ],
-            "different": [
-                f"{'/'.join(key)} is {describe_array(arrays[key])}, "
-                f"and the model expects {describe_array(leaf)}"
-                for key, leaf in wanted.items()
-                if key in arrays and not fits(arrays[key], leaf)
-            ],
-        }
-        missing, _, different = differences.values()
-        if not any(differences.values()):
+        """Raise with the missing, extra and different weights, and advice, if there are any."""
+        both = {key: (arrays[key], leaf) for key, leaf in wanted.items() if key in arrays}
+        missing = [_describe(key, leaf) for key, leaf in wanted.items() if key not in arrays]
+        different = [
+            f"{'/'.join(key)} is {describe_array(x)}, and the model expects {describe_array(leaf)}"
+            for key, (x, leaf) in both.items()
+            if not fits(x, leaf)
+        ]
+        if not (missing or extra or different):
             return
         lines = [f"{self.label} does not fit the model"]
-        for title, items in differences.items():
+        for title, items in (
+            ("missing from the checkpoint", missing),
+            ("extra in the checkpoint", [_describe(key, arrays[key]) for key in extra]),
+            ("different", different),
+        ):
             if items:
                 lines.append(f"  {title} ({len(items)}):")
                 lines += [f"    {item}" for item in items[:_MAX_LISTED]]
                 lines += ["    ..."] * (len(items) > _MAX_LISTED)
-        if missing and (elsewhere := _holders(groups.get("params"), arrays, wanted)):
+        if missing and (elsewhere := _other_levels_with(params, arrays, wanted)):
             lines.append(f"The model's keys are under {listing(elsewhere)}; use {_WITH_KEY}.")
-        elif (
-            different
-            and not missing
-            and all(arrays[k].shape[1:] == x.shape for k, x in wanted.items())
-        ):
+        elif different and not missing and all(x.shape[1:] == y.shape for x, y in both.values()):
             lines.append("It holds a copy for each device; save flax.jax_utils.unreplicate(state).")
         elif missing or different:
-            lines.append(
-                "Check the arguments that the model is built with, `inputs` and the checkpoint."
-            )
-            lines += [
-                "To keep the model's own values of what is missing, pass "
-                "params=jax2tf.Checkpoint(path, ignore_missing=True)."
-            ] * (not different)
+            lines += [_CHECK_THE_MODEL] if different else [_CHECK_THE_MODEL, _IGNORE_MISSING]
         else:
-            lines.append(
-                "If the model does not need these, pass "
-                "params=jax2tf.Checkpoint(path, ignore_extra=True)."
-            )
+            lines.append(_IGNORE_EXTRA)
         error = CheckpointMismatchError("\n".join(lines))
-        pairs = ((arrays[key].shape, x.shape) for key, x in wanted.items() if key in arrays)
-        error.sizes = [
-            k for saved, shape in pairs for n, m in zip(saved, shape) if n != m for k in (n, m)
-        ]
+        sizes = (pair for x, leaf in both.values() for pair in zip(x.shape, leaf.shape))
+        error.sizes = [size for n, m in sizes if n != m for size in (n, m)]
         raise error
 
 
 def fits(array: Weight, expected: Weight) -> bool:
-    """Floats may differ in width, since weights are often saved narrower than they were made."""
+    """Whether the shapes match. Floats may differ in width, as they are often saved narrower."""
     floats = [jnp.issubdtype(x.dtype, jnp.inexact) for x in (array, expected)]
     return tuple(array.shape) == tuple(expected.shape) and floats[0] == floats[1]
 
 
-def _replace(tree: Tree, arrays: dict[Key, Weight], place: Key) -> Tree:
-    def pick(path: KeyPath, leaf: object) -> object:
-        return arrays.get(place + key_of(path_name(path)), leaf) if is_weight(leaf) else leaf
+def _describe(key: Key, array: Weight) -> str:
+    return f"{'/'.join(key)} {describe_array(array)}"
+
+
+def _weights_by_key(tree: Tree) -> dict[Key, Weight]:
+    return {split_key(name): leaf for name, leaf in leaves_with_names(tree) if is_weight(leaf)}
+
+
+def _replace(tree: Tree, arrays: dict[Key, Weight], level: Key) -> Tree:
+    def pick(path: Sequence[object], leaf: object) -> object:
+        return arrays.get(level + split_key(path_name(path)), leaf) if is_weight(leaf) else leaf
 
     return in_order_of(tree, jax.tree.map_with_path(pick, tree))
 
@@ -265,32 +255,34 @@ def _is_under(key: Key, level: Key) -> bool:
     return key[: len(level)] == level
 
 
-def _competes(key: Key, level: Key) -> bool:
+def _is_among_weights(key: Key, level: Key) -> bool:
     """Whether an unused key lies among the model's own, and so hints at another architecture."""
     return _is_under(key, level) and not set(key[len(level) :][:1]) & TRAINING_STATE
 
 
-def _branch(key: Key, wanted: Collection[Key]) -> str:
-    """The shortest start of an unused key under which nothing is used."""
+def _unused_prefix(key: Key, wanted: Collection[Key]) -> str:
+    """The shortest prefix of an unused key under which nothing is used."""
     for length in range(1, len(key)):
         if not any(_is_under(other, key[:length]) for other in wanted):
             return "/".join(key[:length])
     return "/".join(key)
 
 
-def _levels(keys: Collection[Key], level: Key, wrappers: Collection[str]) -> Iterator[Key]:
-    """Levels that may hold a whole model: those reached through wrappers and only children."""
+def _candidate_levels(
+    keys: Collection[Key], level: Key, wrappers: Collection[str]
+) -> Iterator[Key]:
+    """Yield the levels that may hold a whole model: those behind wrappers and only children."""
     yield level
     below = [key for key in keys if len(key) > len(level) and _is_under(key, level)]
     children = {key[len(level)] for key in below} - TRAINING_STATE
     for child in sorted(children):
         if child in wrappers or len(children) == 1:
-            yield from _levels(below, level + (child,), wrappers)
+            yield from _candidate_levels(below, level + (child,), wrappers)
 
 
-def _holders(tree: Tree, arrays: dict[Key, Weight], wanted: Collection[Key]) -> list[str]:
-    """Other levels that have every key of the tree."""
-    expected = {key_of(name) for name, leaf in leaves_with_names(tree) if is_weight(leaf)}
+def _other_levels_with(tree: Tree, arrays: dict[Key, Weight], wanted: Collection[Key]) -> list[str]:
+    """The levels, other than the one in use, that have every key of `tree`."""
+    expected = _weights_by_key(tree)
     counts = Counter(
         key[:cut]
         for key in arrays

@@ -291,7 +291,7 @@ def test_random_weights_are_not_exported(found):
         run(found)
 
 
-def test_weights_cannot_depend_on_a_free_dimension(tmp_path):
+def test_weights_cannot_depend_on_a_dynamic_dimension(tmp_path):
     dense = nn.Dense(2, kernel_init=nn.initializers.zeros)
     with pytest.raises(InputError, match=r"kernel would be float32\[n,2\]"):
         run(dense, save_npz(tmp_path, VARIABLES), spec="f32[b,n]")

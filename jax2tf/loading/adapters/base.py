@@ -1,18 +1,19 @@
-"""What the adapters share."""
+"""The interface of an adapter, and the helpers that adapters share."""
 
 import abc
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import jax
 
 from jax2tf.errors import InputError, Jax2TfError, listing
-from jax2tf.frontend import compat, mutation, shape_errors
-from jax2tf.frontend.trees import Tree, path_name
+from jax2tf.frontend import compat, mutation, shape_hints
+from jax2tf.frontend.trees import Function, Tree, path_name
 from jax2tf.loading import calling
-from jax2tf.loading.request import INFERENCE_FLAGS, Request, blame_input, declared
-from jax2tf.loading.weights import CheckpointMismatchError, Saved, is_weight, key_of
+from jax2tf.loading.calling import BuildArguments
+from jax2tf.loading.request import INFERENCE_FLAGS, Request
+from jax2tf.loading.weights import CheckpointMismatchError, SavedWeights, is_weight, split_key
 
 
 class DynamicWeightError(InputError):
@@ -20,7 +21,11 @@ class DynamicWeightError(InputError):
 
 
 class Adapter(abc.ABC):
-    """The weights in `params` that a call may replace are in cells."""
+    """Presents one library's model as a tree of `params` and plain functions of it.
+
+    The constructor loads the weights, from the request's checkpoint or else from `own_params`.
+    Those that a call may replace are put in a `mutation.Cell`, by which they become state.
+    """
 
     params: Tree
     # Whether nothing but the model itself has supplied the weights.
@@ -30,20 +35,21 @@ class Adapter(abc.ABC):
     def __init__(self, model: object, own_params: Tree, request: Request) -> None: ...
 
     @abc.abstractmethod
-    def method(self, request: Request) -> Callable[..., Tree]:
+    def method(self, request: Request) -> Function:
         """One of the model's methods, as `fn(params, *inputs)`."""
 
     @contextlib.contextmanager
     def bound(self, params: Tree) -> Iterator[object]:
-        """What a function of the user's gets as its params."""
-        yield opened(params)
+        """Yield what a further signature's function gets as its params: the model, with these."""
+        yield from_cells(params)
 
 
 def is_instance(value: object, module: str, class_name: str) -> bool:
+    """`isinstance(value, module.class_name)`, without importing the module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], class_name, ()))
 
 
-def in_cells(tree: Tree) -> Tree:
+def to_cells(tree: Tree) -> Tree:
     return jax.tree.map(mutation.Cell, tree)
 
 
@@ -51,19 +57,19 @@ def _is_cell(node: object) -> bool:
     return isinstance(node, mutation.Cell)
 
 
-def opened(tree: Tree) -> Tree:
+def from_cells(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: x.value if _is_cell(x) else x, tree, is_leaf=_is_cell)
 
 
-def write_back(cells: Tree, values: Tree) -> None:
-    """Values for which there is no cell, such as sown ones, are read by no later call."""
+def update_cells(cells: Tree, values: Tree) -> None:
+    """Store `values` in the cells of the same paths. No later call reads those without one."""
     new = {path_name(path): value for path, value in jax.tree.leaves_with_path(values)}
     for path, cell in jax.tree.leaves_with_path(cells, is_leaf=_is_cell):
         if _is_cell(cell):
             cell.value = new.get(path_name(path), cell.value)
 
 
-def warn_of_training(model: object, request: Request) -> None:
+def note_training_mode(model: object, request: Request) -> None:
     if layers := mutation.layers_in_training(model):
         request.note(
             f"{request.name} was left in training mode ({listing(layers)}), and is exported for "
@@ -71,10 +77,8 @@ def warn_of_training(model: object, request: Request) -> None:
         )
 
 
-def method_call(
-    module: object, request: Request, **supplied: object
-) -> tuple[str, calling.Arrange]:
-    """The method's name, and how to call it for inference."""
+def method_call(module: object, request: Request, **supplied: object) -> tuple[str, BuildArguments]:
+    """The name of the method that is asked for, and its `inference_arguments`."""
     name = request.method or "__call__"
     method = getattr(module, name, None)
     if not callable(method):
@@ -84,17 +88,16 @@ def method_call(
             f"export one of its methods (it defines: {listing(own) or 'no public method'})"
         )
     label = f"{type(module).__name__}.{name}"
-    return name, for_inference(label, method, module, request, supplied)
+    return name, inference_arguments(label, method, request, module, **supplied)
 
 
-def for_inference(
-    label: str,
-    function: Callable[..., Tree],
-    module: object,
-    request: Request,
-    supplied: Mapping[str, object],
-) -> calling.Arrange:
-    """`supplied` fills required arguments."""
+def inference_arguments(
+    label: str, function: Function, request: Request, module: object = None, /, **supplied: object
+) -> BuildArguments:
+    """How to call `function` on the inputs, with flags such as `train` set for inference.
+
+    `supplied` has values for further parameters, which are used where those have no default.
+    """
     parameters = calling.parameters_of(function)
     constants = dict(request.constants)
     for parameter in parameters:
@@ -112,42 +115,44 @@ def for_inference(
             )
         elif flag in supplied and parameter.default is parameter.empty:
             constants[flag] = supplied[flag]
-    return calling.arrangement(label, parameters, list(request.inputs), constants)
+    return calling.argument_builder(label, parameters, list(request.inputs), constants)
 
 
-def fitted(fill: Callable[[Request], Tree], request: Request, saved: Saved | None) -> Tree:
-    """For a library that shapes its weights after the inputs, either may be what is wrong."""
+def fill_or_explain(
+    fill: Callable[[Request], Tree], request: Request, saved: SavedWeights | None
+) -> Tree:
+    """Return `fill(request)`; if it fails because of an input's shape, name one that would do.
+
+    Linen and Haiku shape their weights after the inputs, so either may be what is wrong.
+    """
     try:
         return fill(request)
     except CheckpointMismatchError as error:
-        blame_input(request, error.sizes, fill)
+        request.check_input_shapes(error.sizes, fill)
         if error.sizes:
-            error.args = (f"{error}\nThe inputs are declared as {declared(request)}.",)
+            error.args = (f"{error}\nThe inputs are declared as {request.describe_inputs()}.",)
         raise
     except DynamicWeightError:
         arrays = saved.arrays().values() if saved else ()
-        blame_input(request, [x.shape[-2] for x in arrays if len(x.shape) > 1], fill)
+        request.check_input_shapes([x.shape[-2] for x in arrays if len(x.shape) > 1], fill)
         raise
     except Exception as error:
-        blame_input(
-            request, [] if isinstance(error, Jax2TfError) else shape_errors.sizes_in(error), fill
-        )
+        sizes = [] if isinstance(error, Jax2TfError) else shape_hints.sizes_in(error)
+        request.check_input_shapes(sizes, fill)
         raise
 
 
 def named_weights(tree: Tree) -> tuple[dict[str, Tree], Callable[[dict[str, Tree]], Tree]]:
     """A tree's weights under readable names, and the function that puts such a dict back."""
     with_paths, structure = jax.tree.flatten_with_path(tree)
-    names = ["/".join(key_of(path_name(path))) or "value" for path, _ in with_paths]
+    names = ["/".join(split_key(path_name(path))) or "value" for path, _ in with_paths]
     leaves = [leaf for _, leaf in with_paths]
     weights = {name: leaf for name, leaf in zip(names, leaves) if _is_array(leaf)}
     if len(weights) != sum(map(_is_array, leaves)):
         raise InputError("two of the model's weights have names that differ only in / and .")
 
     def rebuild(values: dict[str, Tree]) -> Tree:
-        return jax.tree.unflatten(
-            structure, [values.get(name, leaf) for name, leaf in zip(names, leaves)]
-        )
+        return jax.tree.unflatten(structure, map(values.get, names, leaves))
 
     return weights, rebuild
 

@@ -1,30 +1,22 @@
-"""Keras 3, on its JAX backend."""
+"""The adapter for Keras 3, on its JAX backend."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 from jax.tree_util import PyTreeDef
 
 from jax2tf.errors import InputError, summary
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Function, Tree
 from jax2tf.loading import calling
-from jax2tf.loading.adapters.base import (
-    Adapter,
-    for_inference,
-    in_cells,
-    method_call,
-)
+from jax2tf.loading.adapters.base import Adapter, inference_arguments, method_call, to_cells
+from jax2tf.loading.calling import LibraryObject
 from jax2tf.loading.checkpoints import located, on_disk
-from jax2tf.loading.request import (
-    Request,
-)
+from jax2tf.loading.request import Request
 
 
 class Keras(Adapter):
-    def __init__(self, model: Any, own_params: Tree, request: Request) -> None:
+    def __init__(self, model: LibraryObject, own_params: Tree, request: Request) -> None:
         import keras
 
         if (backend := keras.backend.backend()) != "jax":
@@ -38,17 +30,17 @@ class Keras(Adapter):
         self._variables: dict[str, Tree] = {}
         for variable in model.variables:
             name = f"params/{variable.path}" if variable.trainable else variable.path
-            self._variables[name + f"_{len(self._variables)}" * (name in self._variables)] = (
-                variable
-            )
+            if name in self._variables:
+                name += f"_{len(self._variables)}"
+            self._variables[name] = variable
         self.has_own_weights = own_params is None and request.checkpoint is None
-        self.params = in_cells(self._weights(own_params, request))
+        self.params = to_cells(self._weights(own_params, request))
 
     def _values(self) -> dict[str, Tree]:
         return {name: variable.value for name, variable in self._variables.items()}
 
     def _weights(self, own_params: Tree, request: Request) -> dict[str, Tree]:
-        """Keras reads its own files and lists into the model, which is then put back as it was."""
+        """Load the weights. Keras reads its own files into the model, which is then restored."""
         own = self._values()
         path = request.checkpoint and located(request.checkpoint.path)
         try:
@@ -84,49 +76,48 @@ class Keras(Adapter):
             if (new := scope.get_current_value(variable)) is not old:
                 params[name].value = new
 
-    def method(self, request: Request) -> Callable[..., Tree]:
+    def method(self, request: Request) -> Function:
         model, name, names = self._model, request.method or "__call__", list(request.inputs)
+        nested = getattr(model, "input", None) if name == "__call__" else None
         if name != "__call__":
-            arrange = method_call(model, request)[1]
-        elif (nested := getattr(model, "input", None)) is not None and len(
-            jax.tree.leaves(nested)
-        ) == len(names):
-            arrange = _as_one_argument(nested, names, request.constants)
+            build_arguments = method_call(model, request)[1]
+        elif nested is not None and len(jax.tree.leaves(nested)) == len(names):
+            build_arguments = _as_one_argument(nested, names, request.constants)
         else:
-            quiet = dataclasses.replace(request, note=lambda text: None)
-            arrange = for_inference(f"{request.name}.call", model.call, model, quiet, {})
-            arrange = _with_constants_by_name(arrange, model.call)
+            label = f"{request.name}.call"
+            build_arguments = inference_arguments(label, model.call, request.silent(), model)
+            build_arguments = _with_constants_by_name(build_arguments, model.call)
 
         def apply(params: Tree, *inputs: Tree) -> Tree:
-            args, kwargs = arrange(inputs)
+            args, kwargs = build_arguments(inputs)
             with self.bound(params):
                 return getattr(model, name)(*args, **kwargs)
 
         return apply
 
 
-def _with_constants_by_name(arrange: calling.Arrange, call: Callable[..., Tree]) -> calling.Arrange:
-    """Keras takes only arrays by position."""
+def _with_constants_by_name(
+    build_arguments: calling.BuildArguments, call: Function
+) -> calling.BuildArguments:
+    """Pass all but the first argument by keyword, since Keras takes only arrays by position."""
     parameters = calling.parameters_of(call)
 
-    def rearranged(inputs: Sequence[Tree]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
-        args, kwargs = arrange(inputs)
+    def rebuild(inputs: Sequence[Tree]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
+        args, kwargs = build_arguments(inputs)
         return args[:1], kwargs | {p.name: x for p, x in zip(parameters[1:], args[1:])}
 
-    return arrange if calling.takes_any_positional(parameters) else rearranged
+    return build_arguments if calling.takes_varargs(parameters) else rebuild
 
 
 def _as_one_argument(
     nested: Tree, names: list[str], constants: Mapping[str, object]
-) -> calling.Arrange:
-    """A functional model's inputs go by its own names if those are given, and else in order."""
+) -> calling.BuildArguments:
+    """Nest the inputs as a functional model takes them: by its names if given, else in order."""
     leaves = jax.tree.leaves(nested)
     structure: PyTreeDef = jax.tree.structure(nested)
     own = sorted(nested) if isinstance(nested, dict) else [x.name for x in leaves]
     if set(own) != set(names) and isinstance(nested, dict) and len(names) > 1:
         raise InputError(f"the model's inputs are {own}, and {names} are given; use its names")
     order = [names.index(name) for name in own] if set(own) == set(names) else range(len(names))
-    return lambda inputs: (
-        (structure.unflatten(inputs[i] for i in order),),
-        {"training": False, **constants},
-    )
+    kwargs = {"training": False, **constants}
+    return lambda inputs: ((structure.unflatten(inputs[i] for i in order),), kwargs)

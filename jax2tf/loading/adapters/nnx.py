@@ -1,27 +1,18 @@
-"""Flax NNX."""
+"""The adapter for Flax NNX."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from jax2tf.frontend import mutation
-from jax2tf.frontend.trees import Tree
-from jax2tf.loading.adapters.base import (
-    Adapter,
-    in_cells,
-    method_call,
-    named_weights,
-    warn_of_training,
-    write_back,
-)
-from jax2tf.loading.request import (
-    Request,
-)
+from jax2tf.frontend.trees import Function, Tree
+from jax2tf.loading.adapters import base
+from jax2tf.loading.calling import LibraryObject
+from jax2tf.loading.request import Request
 
 _GROUPS = ("rngs", "scratch", "params", "batch_stats", "other_variables")
 
 
-def _split(module: Any) -> tuple[Any, dict[str, Tree]]:
+def _split(module: LibraryObject) -> tuple[LibraryObject, dict[str, Tree]]:
     from flax import nnx
 
     scratch = (nnx.Cache, nnx.Intermediate)
@@ -29,24 +20,24 @@ def _split(module: Any) -> tuple[Any, dict[str, Tree]]:
     return graph, dict(zip(_GROUPS, states))
 
 
-def _label(group: str, name: str) -> str:
+def _flat_name(group: str, name: str) -> str:
     return f"{group}/{name}" if group in ("params", "batch_stats") else name
 
 
-class Nnx(Adapter):
-    def __init__(self, model: Any, own_params: Tree, request: Request) -> None:
+class Nnx(base.Adapter):
+    def __init__(self, model: LibraryObject, own_params: Tree, request: Request) -> None:
         from flax import nnx
 
         if isinstance(own_params, nnx.Module):
             own_params = nnx.state(own_params)
         if request.checkpoint is None:  # A model that is built to be filled was never trained.
-            warn_of_training(model, request)
+            base.note_training_mode(model, request)
         self._module = nnx.clone(model)
         self._module.eval()
         self._graph, states = _split(self._module)
         weights, self._rebuilders = {}, {}
         for group, state in states.items():
-            weights[group], self._rebuilders[group] = named_weights(state)
+            weights[group], self._rebuilders[group] = base.named_weights(state)
         if saved := request.saved(own_params):
             groups = ("params", "batch_stats", "other_variables", "scratch")
             # Weights in memory update the model, as `nnx.update` does, and it has the rest.
@@ -54,31 +45,35 @@ class Nnx(Adapter):
             weights |= saved.fill({group: weights[group] for group in groups}, optional)
         self.has_own_weights = not saved and bool(weights["params"])
         self._names = {group: list(found) for group, found in weights.items()}
-        self.params = in_cells(self._flat(weights))
+        self.params = base.to_cells(self._flat(weights))
 
     def _flat(self, weights: Mapping[str, Mapping[str, Tree]]) -> dict[str, Tree]:
-        return {_label(group, k): x for group, found in weights.items() for k, x in found.items()}
+        return {
+            _flat_name(group, k): x for group, found in weights.items() for k, x in found.items()
+        }
 
     @contextlib.contextmanager
     def bound(self, params: Tree) -> Iterator[object]:
         from flax import nnx
 
         states = (
-            self._rebuilders[group]({name: params[_label(group, name)].value for name in names})
+            self._rebuilders[group]({name: params[_flat_name(group, name)].value for name in names})
             for group, names in self._names.items()
         )
         module = nnx.merge(self._graph, *states)
         before = mutation.snapshot(module)
         yield module
         if mutation.changes(before, mutation.snapshot(module)):
-            after = {group: named_weights(state)[0] for group, state in _split(module)[1].items()}
-            write_back(params, self._flat(after))
+            after = {
+                group: base.named_weights(state)[0] for group, state in _split(module)[1].items()
+            }
+            base.update_cells(params, self._flat(after))
 
-    def method(self, request: Request) -> Callable[..., Tree]:
-        name, arrange = method_call(self._module, request)
+    def method(self, request: Request) -> Function:
+        name, build_arguments = base.method_call(self._module, request)
 
         def apply(params: Tree, *inputs: Tree) -> Tree:
-            args, kwargs = arrange(inputs)
+            args, kwargs = build_arguments(inputs)
             with self.bound(params) as module:
                 return getattr(module, name)(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""The values that the user says an input takes."""
+"""The `ranges` option: the lowest and highest value that each input takes."""
 
 import math
 from collections.abc import Mapping
@@ -10,13 +10,14 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.errors import InputError
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.builder import TensorType
 
 _EXAMPLE = "as in ranges={'ids': (1, 999)}"
 
 
 class InputRange(NamedTuple):
-    """Both ends are included, and may be infinite."""
+    """A closed interval, whose ends may be infinite."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -25,20 +26,25 @@ class InputRange(NamedTuple):
     def is_finite(self) -> bool:
         return math.isfinite(self.high - self.low)
 
-    def uniform(self, rng: np.random.Generator, shape: tuple[int, ...], whole: bool) -> np.ndarray:
-        values = rng.uniform(self.low, self.high + whole, shape)
-        return np.minimum(np.floor(values), self.high) if whole else values
+    def uniform(
+        self, rng: np.random.Generator, shape: tuple[int, ...], integers: bool
+    ) -> np.ndarray:
+        values = rng.uniform(self.low, self.high + integers, shape)
+        return np.minimum(np.floor(values), self.high) if integers else values
 
-    def around(self, values: np.ndarray, rng: np.random.Generator, whole: bool) -> np.ndarray:
-        """`values`, with others in the place of those that lie outside."""
+    def resample_outside(
+        self, values: np.ndarray, rng: np.random.Generator, integers: bool
+    ) -> np.ndarray:
+        """Return `values`, with those outside the range replaced by values inside it."""
         if self.is_finite:
-            others = self.uniform(rng, values.shape, whole)
+            others = self.uniform(rng, values.shape, integers)
         else:
             others = self.low + abs(values) if self.low > -math.inf else self.high - abs(values)
         return np.where((values >= self.low) & (values <= self.high), values, others)
 
 
 def range_of(dtype: np.dtype) -> InputRange:
+    """The finite values that `dtype` can hold."""
     if dtype == dtypes.BOOL:
         return InputRange(0, 1)
     if dtypes.is_inexact(dtype):
@@ -56,9 +62,9 @@ def parse_ranges(given: object, types: Mapping[str, TensorType]) -> dict[str, In
     return {name: _parse(name, ends, types[name][1]) for name, ends in given.items()}
 
 
-def _parse(name: str, ends: object, dtype: np.dtype) -> InputRange:
+def _parse(name: str, ends: Tree, dtype: np.dtype) -> InputRange:
     is_listed = isinstance(ends, tuple | list) or getattr(ends, "ndim", 0) == 1
-    pair = [x.item() if getattr(x, "ndim", 1) == 0 else x for x in ends] if is_listed else []  # type: ignore[attr-defined]
+    pair = [x.item() if getattr(x, "ndim", 1) == 0 else x for x in ends] if is_listed else []
     if len(pair) != 2 or not all(isinstance(x, Real) for x in pair) or not pair[0] <= pair[1]:
         raise InputError(
             f"the range of {name} is {ends!r:.80}; give its lowest and highest value, {_EXAMPLE}"
@@ -69,5 +75,4 @@ def _parse(name: str, ends: object, dtype: np.dtype) -> InputRange:
     limits = range_of(dtype)
     if max(low, limits.low) > min(high, limits.high):
         raise InputError(f"the range {tuple(pair)} of {name} holds no {dtype}; widen it")
-    ends = (np.clip(x, *limits) if math.isfinite(x) else x for x in (low, high))
-    return InputRange(*map(float, ends))
+    return InputRange(*(float(np.clip(x, *limits)) if math.isfinite(x) else x for x in (low, high)))

@@ -8,8 +8,9 @@ A section of the page for which no results are given stays as it is.
 import argparse
 import re
 import sys
+import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from conformance import EXACT, FORMATS, MODES, TARGETS, VERDICTS, Result, read_results
@@ -18,11 +19,20 @@ _TITLES = {"savedmodel": "SavedModel", "tfjs": "TF.js", "tflite": "TFLite"}
 _INTRODUCTION = """\
 # What converts
 
-Each cell counts the cases that give JAX's answer, out of those tried. A case that does not is
-*refused* (an `UnsupportedError` or `InputError` that names the way out), *wrong* (another value,
-shape or dtype) or *crashed* (any other error). TF.js is run on both its cpu and its wasm backend.
+Ask about your own model first. This lists for each format what cannot be converted, if anything:
 
-This page is generated from runs on the CPU, each section by its own command and then:
+```python
+print(jax2tf.check(fn, params, inputs={"image": "float32[b,224,224,3]"}))
+```
+
+The tables below count test cases, run on the CPU. A case is *ok* if it gives JAX's answer, and
+otherwise *refused* (an `UnsupportedError` or `InputError` that says what to do), *wrong* (another
+value, shape or dtype) or *crashed* (any other error). TF.js runs on both its cpu and wasm backends.
+"""
+_REGENERATING = """\
+## Regenerating this page
+
+Run the command of a section, then this. Sections that have no results stay as they are.
 
     python tools/support_table.py results.jsonl
 """
@@ -75,6 +85,7 @@ def _is_function(result: Result) -> bool:
 
 
 def _cases(results: Sequence[Result], on_any_target: int) -> str:
+    """Says which of the cases were run on one target."""
     if _is_function(results[0]):
         tried = f"{len(results)} of {on_any_target}" if len(results) < on_any_target else "all"
         return f"{tried}; {sum(r.mode == 'dynamic' for r in results)} with a dynamic dimension"
@@ -83,54 +94,67 @@ def _cases(results: Sequence[Result], on_any_target: int) -> str:
 
 
 def _by_reason(
-    title: str, results: Iterable[Result], listed: Callable[[list[Result]], str]
+    title: str,
+    results: Iterable[Result],
 ) -> list[str]:
     reasons = defaultdict(list)
     for result in results:
         reasons[result.detail].append(result)
-    rows = [[reason, listed(members)] for reason, members in sorted(reasons.items())]
+    rows = [[reason, _names(members)] for reason, members in sorted(reasons.items())]
     return [f"### {title}\n\n" + _table(["reason", "cases"], rows)] if rows else []
 
 
-def _listed(results: list[Result]) -> str:
+def _names(results: list[Result]) -> str:
     if _is_function(results[0]):
         return ", ".join(sorted({f"`{r.name.removeprefix('jax.')}`" for r in results}))
     counts = Counter(result.group for result in results)
     return ", ".join(f"`{group}` {count}" for group, count in sorted(counts.items()))
 
 
-def _section(text: str, results: Sequence[Result]) -> str:
-    judged = [result for result in results if result.verdict in VERDICTS]
-    by_target = {t: own for t in TARGETS if (own := [r for r in judged if r.target == t])}
-    titles = {t: _TITLES.get(t.removesuffix("-exact"), t) for t in by_target}
+def _by_group(tried: Sequence[Result], titles: dict[str, str]) -> list[str]:
+    """A table of the modules or primitives that have a case that is not ok, then the others."""
     cells: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for result in judged:
+    for result in tried:
         cells[result.group, result.target][result.verdict] += 1
+    failing = sorted({result.group for result in tried if result.verdict != "ok"})
+    passing = sorted({result.group for result in tried}.difference(failing))
+    unit = "module" if _is_function(tried[0]) else "primitive"
+    parts = [f"### By {unit}\n"]
+    if failing:
+        rows = [[f"`{x}`", *(_cell(cells[x, target]) for target in titles)] for x in failing]
+        parts.append(_table([unit, *titles.values()], rows))
+    if passing:
+        names = ", ".join(f"`{group}`" for group in passing)
+        parts.append(textwrap.fill(f"Every case that was tried is ok for {names}.", 100) + "\n")
+    return parts
+
+
+def _section(text: str, results: Sequence[Result]) -> str:
+    tried = [result for result in results if result.verdict in VERDICTS]
+    by_target = {t: own for t in TARGETS if (own := [r for r in tried if r.target == t])}
+    titles = {t: _TITLES.get(t.removesuffix("-exact"), t) for t in by_target}
 
     def total(target: str) -> list[object]:
         own = by_target[target]
         counts = Counter(result.verdict for result in own)
         share = f"{counts['ok'] / counts.total():.1%}"
         versions = ", ".join(sorted({result.jax for result in own} - {""}))
-        cases = _cases(own, len({result.name for result in judged}))
+        cases = _cases(own, len({result.name for result in tried}))
         return [titles[target], *(counts[each] for each in VERDICTS), share, versions, cases]
 
-    groups = sorted({result.group for result in judged})
-    rows = [[f"`{group}`", *(_cell(cells[group, target]) for target in titles)] for group in groups]
-    unit = "module" if _is_function(results[0]) else "primitive"
     left_out = (r for r in results if r.verdict == "skipped" and _is_function(r))
     parts = [
         text.format(targets=" ".join(titles)),
         _table(["target", *VERDICTS, "share ok", "jax", "cases"], map(total, titles)),
-        f"### By {unit}\n\n" + _table([unit, *titles.values()], rows),
-        *_by_reason("What is refused", (r for r in judged if r.verdict == "refused"), _listed),
-        *_by_reason("What is not tried", left_out, _listed),
+        *_by_group(tried, titles),
+        *_by_reason("What is refused", (r for r in tried if r.verdict == "refused")),
+        *_by_reason("What is not tried", left_out),
     ]
     return "\n".join(parts)
 
 
 def page(results: Sequence[Result], earlier: str = "") -> str:
-    """A section that has no results is taken from the `earlier` page."""
+    """The page's text. A section that has no results is taken from the `earlier` page."""
     kept = {text.splitlines()[0]: text for text in re.split(r"\n(?=## )", earlier) if text}
     primitives = [result for result in results if not _is_function(result)]
     sections = {
@@ -142,7 +166,7 @@ def page(results: Sequence[Result], earlier: str = "") -> str:
         _section(text, own) if own else kept.get(text.splitlines()[0])
         for text, own in sections.items()
     )
-    return "\n".join([_INTRODUCTION, *filter(None, texts)])
+    return "\n".join([_INTRODUCTION, *filter(None, texts), _REGENERATING])
 
 
 def main() -> None:

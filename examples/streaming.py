@@ -1,4 +1,4 @@
-"""Train a causal denoiser, and export it to take a signal in chunks, its memory in the file."""
+"""Train a causal denoiser, and export it with state, so that it takes a signal in chunks."""
 
 import argparse
 from pathlib import Path
@@ -18,7 +18,7 @@ TAPS, WIDTH = 9, 32
 class Denoiser(nn.Module):
     @nn.compact
     def __call__(self, memory, noisy):
-        """The memory is the convolution's last inputs, and the recurrent cell's state."""
+        """Denoises one chunk. `memory` has the convolution's last inputs and the GRU's state."""
         recent = jnp.concatenate([memory["recent"], noisy], 1)
         features = nn.tanh(nn.Conv(WIDTH, (TAPS,), padding="VALID")(recent))
         rnn = nn.RNN(nn.GRUCell(WIDTH), return_carry=True)

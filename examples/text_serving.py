@@ -22,7 +22,7 @@ def words(texts):
 
 
 def classify(params, ids):
-    """The id 0 is padding, and unknown words."""
+    """A bag of words. The id 0 stands for padding and for unknown words."""
     known = (ids > 0)[..., None]
     return jax.nn.softmax((params["words"][ids] * known).sum(1))
 
@@ -55,7 +55,7 @@ def main(argv=None):
         # One more column, so that a batch of empty strings still has a length.
         return tf.pad(vocabulary.lookup(words(text)).to_tensor(), [(0, 0), (0, 1)])
 
-    def name_the_best(shares):
+    def top_label(shares):
         return {"label": tf.gather(LABELS, tf.argmax(shares, 1)), "share": tf.reduce_max(shares, 1)}
 
     questions = ["Set a breakpoint and step to the next line", "Is the string uppercase?", ""]
@@ -65,7 +65,7 @@ def main(argv=None):
         options.output,
         inputs={"ids": "int32[b,t]"},
         preprocess=tokenise,
-        postprocess=name_the_best,
+        postprocess=top_label,
         examples=[{"text": questions}],
         to="serving",
     )

@@ -23,7 +23,7 @@ def predict(
     version: int | None = None,
     timeout: float = 30,
 ) -> Any:
-    """Nested lists: a dict of them by name, or the output itself if the model has only one.
+    """Returns the outputs as nested lists: in a dict by name, or bare if there is only one.
 
     Inputs are arrays, nested lists or bytes. Raises RuntimeError with the server's reason.
     """

@@ -24,7 +24,7 @@ def main(argv=None):
         type=int,
         nargs="+",
         help="fixed sizes: the first for serving_default, and each other N for a signature "
-        "batch_N; by default the size is free",
+        "batch_N; by default the size is dynamic",
     )
     options = parser.parse_args(argv)
 

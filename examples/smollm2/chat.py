@@ -36,7 +36,7 @@ def build(site, quantize, context, quick):
 
 
 def assemble(site, quantize, context):
-    """All that the page needs beside the model."""
+    """Copies the page, its libraries and the tokenizer beside the model."""
     shutil.copytree(HERE / "page", site, dirs_exist_ok=True)
     shutil.copytree(PACKAGES / "@litertjs/core/wasm", site / "wasm", dirs_exist_ok=True)
     for name, file in LIBRARIES.items():
@@ -54,8 +54,8 @@ def assemble(site, quantize, context):
     (site / "settings.json").write_text(json.dumps(settings))
 
 
-class Isolated(SimpleHTTPRequestHandler):
-    """Only a page with these headers may share memory between threads."""
+class CrossOriginIsolated(SimpleHTTPRequestHandler):
+    """Serves files with the headers that a page needs to share memory between threads."""
 
     def end_headers(self):
         self.send_header("Cross-Origin-Opener-Policy", "same-origin")
@@ -64,7 +64,8 @@ class Isolated(SimpleHTTPRequestHandler):
 
 
 def server(site, port):
-    return ThreadingHTTPServer(("127.0.0.1", port), functools.partial(Isolated, directory=site))
+    handler = functools.partial(CrossOriginIsolated, directory=site)
+    return ThreadingHTTPServer(("127.0.0.1", port), handler)
 
 
 def main(argv=None):

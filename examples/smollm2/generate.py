@@ -32,7 +32,7 @@ def prompt_for(tokenizer, question):
 
 
 def chunks(tokens):
-    """The calls of `prefill` that read these tokens."""
+    """Yields the inputs of the `prefill` calls that read these tokens."""
     for start in range(0, len(tokens), CHUNK):
         part = np.int32(tokens[start : start + CHUNK])
         padded = np.pad(part, (0, CHUNK - len(part)))
@@ -88,7 +88,7 @@ def in_export(path, threads=None):
 
 
 def calibration(model, tokenizer, context, count=None):
-    """The model's own answers, which are the kind of text that it will read."""
+    """Examples for `prefill` and `decode`, from the model's own answers to some questions."""
     call, length = in_jax(model, context), 4 * CHUNK
     texts = []
     for prompt in (prompt_for(tokenizer, question) for question in QUESTIONS[:count]):

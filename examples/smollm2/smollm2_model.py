@@ -16,7 +16,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The fields are named as in the checkpoint's config.json."""
+    """The model's sizes, named as in the checkpoint's config.json."""
 
     vocab_size: int
     hidden_size: int
@@ -62,7 +62,7 @@ class Layer(nnx.Module):
         )
         k = jax.lax.dynamic_update_slice(cache["k"], rotated(k, angles), (0, start, 0))
         v = jax.lax.dynamic_update_slice(cache["v"], v, (0, start, 0))
-        # The heads that share a key are further rows of one product.
+        # The heads that share a key become extra rows of one matmul.
         q = (rotated(q, angles) * size**-0.5).reshape(groups, -1, size)
         scores = jnp.where(visible, (q @ k.mT).reshape(-1, count, context), -1e4)
         mixed = jax.nn.softmax(scores).reshape(groups, -1, context) @ v
@@ -100,7 +100,7 @@ class SmolLM2(nnx.Module):
         return {"logits": self.embed_tokens.attend(self.norm(x))}
 
     def prefill(self, cache, tokens, start, length):
-        """Reads `length` tokens that stand from `start` on; the rest of `tokens` is padding."""
+        """Reads `length` tokens from position `start` on; the rest of `tokens` is padding."""
         x, cache = self._hidden(cache, tokens, start)
         return self._logits(jax.lax.dynamic_slice_in_dim(x, length - 1, 1)), cache
 
@@ -114,7 +114,7 @@ def download():
 
 
 def with_weights(config, weight):
-    """`weight(path, shape)` gives each array, so that none is initialised only to be replaced."""
+    """A model whose arrays come from `weight(path, shape)`, with no random initialisation."""
     structure, state = nnx.split(nnx.eval_shape(lambda: SmolLM2(config, nnx.Rngs(0))))
     for path, variable in nnx.to_flat_state(state):
         variable.set_value(jnp.asarray(weight(path, variable.shape), jnp.float32))
@@ -122,7 +122,7 @@ def with_weights(config, weight):
 
 
 def pretrained():
-    """In float32, from the checkpoint's bfloat16."""
+    """The trained model, converted from bfloat16 to float32."""
     folder = download()
     settings = json.loads((folder / "config.json").read_text())
     config = Config(*(settings[field.name] for field in dataclasses.fields(Config)))

@@ -64,10 +64,10 @@ def encode(p, mel):
     return norm(p, "model.encoder.layer_norm", x)
 
 
-def decode(p, heard, caches, token, position):
+def decode(p, audio_kv, caches, token, position):
     table = p["model.decoder.embed_tokens.weight"]
     x, new = (table[token] + p["model.decoder.embed_positions.weight"][position])[None], []
-    for layer, audio, cache in zip(layers(p, "decoder"), heard, caches):
+    for layer, audio, cache in zip(layers(p, "decoder"), audio_kv, caches):
         y, name = norm(p, f"{layer}.self_attn_layer_norm", x), f"{layer}.self_attn"
         pairs = zip(cache, keys_and_values(p, name, y))
         new.append([lax.dynamic_update_slice(old, row, (0, position, 0)) for old, row in pairs])
@@ -80,21 +80,23 @@ def decode(p, heard, caches, token, position):
 def transcribe(p, samples, filters, length=96):
     """Greedy tokens for 30 seconds of English. After the last one, `END` fills the rest."""
     audio = encode(p, log_mel(samples, filters))
-    heard = [keys_and_values(p, f"{layer}.encoder_attn", audio) for layer in layers(p, "decoder")]
-    caches = [[jnp.zeros((len(keys), length, HEAD_SIZE))] * 2 for keys, _ in heard]
+    audio_kv = [
+        keys_and_values(p, f"{layer}.encoder_attn", audio) for layer in layers(p, "decoder")
+    ]
+    caches = [[jnp.zeros((len(keys), length, HEAD_SIZE))] * 2 for keys, _ in audio_kv]
 
-    def goes_on(state):
+    def unfinished(state):
         position, tokens, _ = state
         return (position < length - 1) & (tokens[position] != END)
 
     def step(state):
         position, tokens, caches = state
-        logits, caches = decode(p, heard, caches, tokens[position], position)
-        # What lies beyond `END` are languages, tasks and timestamps.
+        logits, caches = decode(p, audio_kv, caches, tokens[position], position)
+        # The tokens beyond `END` are languages, tasks and timestamps.
         token = jnp.where(
             position < len(PROMPT) - 1, tokens[position + 1], logits[: END + 1].argmax()
         )
         return position + 1, tokens.at[position + 1].set(token), caches
 
     tokens = jnp.array([*PROMPT, *[END] * (length - len(PROMPT))])
-    return {"tokens": lax.while_loop(goes_on, step, (0, tokens, caches))[1]}
+    return {"tokens": lax.while_loop(unfinished, step, (0, tokens, caches))[1]}

@@ -132,9 +132,9 @@ def faulty(monkeypatch):
 
 @pytest.fixture(scope="module")
 def node():
-    from jax2tf.backends.tfjs.runtime import Node
+    from jax2tf.backends.tfjs.runtime import TfjsRuntime
 
-    with Node(timeout=120) as runtime:
+    with TfjsRuntime(timeout=120) as runtime:
         yield runtime
 
 

@@ -107,7 +107,7 @@ def test_the_option_is_a_flag(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"stamp_number": 3}, "stamp_number is None, 1 or 2, not 3"),
+        ({"stamp_number": 3}, "stamp_number is 1, 2 or None, not 3"),
         ({"stamp_numbr": 1}, "did you mean 'stamp_number'"),
         ({"overwite": True}, "did you mean 'overwrite'"),
         ({"trainable": True}, "only a SavedModel can have `trainable`"),

@@ -37,7 +37,7 @@ class Option(NamedTuple):
 def option(
     default: _T, doc: str, *, choices: tuple[object, ...] = (), item_flag: ItemFlag | None = None
 ) -> _T:
-    """Declares a field of `FormatOptions`. `choices` are its values beside the default."""
+    """Declares a field of `FormatOptions`. `choices`, with the default, are all its values."""
     metadata = {"doc": doc, "choices": choices, "item_flag": item_flag}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -52,8 +52,8 @@ class FormatOptions:
 
     def __post_init__(self) -> None:
         for each in self.declared():
-            value, allowed = getattr(self, each.name), (each.default, *each.choices)
+            value, allowed = getattr(self, each.name), (*each.choices, each.default)
             # By type too, since 1 == True.
             if each.choices and not any(isinstance(value, type(x)) and value == x for x in allowed):
-                *others, last = map(repr, allowed)
+                *others, last = dict.fromkeys(map(repr, allowed))
                 raise InputError(f"{each.name} is {', '.join(others)} or {last}, not {value!r}")

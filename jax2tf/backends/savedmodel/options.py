@@ -17,7 +17,7 @@ class SavedModelOptions(FormatOptions):
         False,
         'Compile the graph with XLA, for TPUs and GPUs. "auto" times the candidates on this '
         "machine and keeps the fastest.",
-        choices=(True, "auto"),
+        choices=(True, False, "auto"),
     )
     trainable: bool = option(False, "Keep the weights as named variables, with JAX's gradient.")
     buckets: Mapping[str, Sequence[int]] | None = option(

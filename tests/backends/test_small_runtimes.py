@@ -379,12 +379,11 @@ def test_tfjs_without_node_is_written_but_not_verified(tmp_path, monkeypatch):
     assert "logits" in json.loads((report.path / "model.json").read_text())["signature"]["outputs"]
 
 
-def test_tflite_without_litert_is_written_but_not_verified(tmp_path, monkeypatch):
+def test_tflite_without_litert_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
-    report = jax2tf.export(classifier, PARAMS, tmp_path / "model", inputs=INPUTS, to="tflite")
-    assert not report.verified
-    assert "not verified" in str(report) and "pip install ai-edge-litert" in str(report)
-    assert report.path.read_bytes()[4:8] == b"TFL3"
+    with pytest.raises(jax2tf.MissingDependencyError, match="pip install ai-edge-litert"):
+        jax2tf.export(classifier, PARAMS, tmp_path / "model", inputs=INPUTS, to="tflite")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_negated_comparison_keeps_nan_even_where_values_are_assumed_finite(check):

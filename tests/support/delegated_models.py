@@ -10,7 +10,7 @@ import numpy as np
 from helpers import normal
 from places import ROOT
 
-sys.path += [str(ROOT / "examples/smollm2"), str(ROOT / "tools")]
+sys.path += [str(ROOT / "examples/smollm2"), str(ROOT)]
 
 
 def _initialised(module, **feeds):

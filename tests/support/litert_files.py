@@ -8,7 +8,6 @@ from places import ROOT
 from runtimes import CHROMIUM
 
 import jax2tf
-from jax2tf.backends.tflite.writer import schema
 
 
 def _interpreter(report):
@@ -41,6 +40,8 @@ def run_by_position(report, *arrays):
 
 
 def tables(report):
+    from ai_edge_litert import schema_py_generated as schema
+
     return schema.Model.GetRootAs(report.path.read_bytes())
 
 

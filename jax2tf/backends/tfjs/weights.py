@@ -15,45 +15,39 @@ SHARD_BYTES = 4 * 2**20
 def write(
     weights: Mapping[str, np.ndarray], folder: Path, narrowed: Mapping[Hashable, str]
 ) -> list[dict[str, object]]:
-    """Writes the shards into `folder` and returns the `weightsManifest` of model.json."""
+    """Write the shards into `folder`, and return the `weightsManifest` of model.json.
+
+    `narrowed` gives the dtype in which to store some float32 weights, by their `ArrayKey`.
+    """
     entries: list[dict[str, object]] = []
     shards: list[str] = []
     pending = bytearray()
 
-    def flush() -> None:
+    def write_shard() -> None:
         shards.append(f"group1-shard{len(shards) + 1}.bin")
-        (folder / shards[-1]).write_bytes(pending)
-        pending.clear()
+        (folder / shards[-1]).write_bytes(pending[:SHARD_BYTES])
+        del pending[:SHARD_BYTES]
 
     for name, array in weights.items():
-        entry: dict[str, object] = {
-            "name": name,
-            "shape": list(array.shape),
-            "dtype": array.dtype.name,
-        }
-        array = np.asarray(array, order="C")  # One at a time, since a transposed one is copied.
+        entries.append({"name": name, "shape": list(array.shape), "dtype": array.dtype.name})
         if narrowed and array.dtype == np.float32 and (kind := narrowed.get(fingerprint(array))):
-            array, entry["quantization"] = _quantize(array, kind)
-        entries.append(entry)
-        data = array.astype(array.dtype.newbyteorder("<"), copy=False).reshape(-1).view(np.uint8)
-        while data.size:
-            room = SHARD_BYTES - len(pending)
-            pending += data[:room].data
-            data = data[room:]
-            if len(pending) == SHARD_BYTES:
-                flush()
+            array, entries[-1]["quantization"] = _quantise(array, kind)
+        for block in arrays.blocks(array):
+            pending += block
+            while len(pending) >= SHARD_BYTES:
+                write_shard()
     if pending or not shards:
-        flush()
+        write_shard()
     return [{"paths": shards, "weights": entries}]
 
 
 def fingerprint(array: np.ndarray) -> Hashable:
     """By which a weight is known again once it has been through TensorFlow."""
-    return array.shape, arrays.digest(array, dtypes.FLOAT32)
+    return arrays.ArrayKey(array, dtypes.FLOAT32)
 
 
-def _quantize(array: np.ndarray, kind: str) -> tuple[np.ndarray, dict[str, object]]:
-    """The codes, and how to read them."""
+def _quantise(array: np.ndarray, kind: str) -> tuple[np.ndarray, dict[str, object]]:
+    """The values to store, and the manifest's entry that tells TF.js how to expand them."""
     details: dict[str, object] = {"dtype": kind, "original_dtype": "float32"}
     if kind == "float16":
         return array.astype(np.float16), details

@@ -1,6 +1,7 @@
-"""Writing a LiteRT file, and running it again."""
+"""The TFLite backend: the steps from lowered graphs to a file, and running that file."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -9,19 +10,19 @@ import numpy as np
 from jax2tf import dtypes
 from jax2tf.backends.common.interface import (
     Runtime,
-    Sample,
     Samples,
     Written,
     samples_of,
 )
 from jax2tf.backends.common.quantising import QuantisingBackend
-from jax2tf.backends.tflite import compatibility, gpu, runtime, state, webgpu, writer
-from jax2tf.backends.tflite.emit import emit
-from jax2tf.backends.tflite.encode import INTEGER_OPS, encode
-from jax2tf.backends.tflite.gpu_forms import FOR_GPU, GPU_RULES
-from jax2tf.backends.tflite.model import Signature
+from jax2tf.backends.common.subgraph import EntryPoint, all_operators
+from jax2tf.backends.tflite import aliasing, compatibility, gpu, runtime, state, webgpu, writer
+from jax2tf.backends.tflite.emitter import LiteRtEmitter
+from jax2tf.backends.tflite.gpu_rewrites import FOR_GPU, GPU_RULES
 from jax2tf.backends.tflite.options import TfliteOptions
 from jax2tf.backends.tflite.passes import NEVER_EMPTY
+from jax2tf.backends.tflite.policy import POLICY
+from jax2tf.backends.tflite.quantisation import apply_precision
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.backends.tflite.target import TARGET
 from jax2tf.frontend.entry import Entry
@@ -37,7 +38,8 @@ class Tflite(QuantisingBackend):
     options: TfliteOptions
     target = TARGET
     exact = (dtypes.INTEGERS | {np.dtype("float16")}) - {np.dtype("uint64")}
-    integer_ops, code_bits = INTEGER_OPS, (4, 8)
+    integer_ops, code_bits = POLICY.integer_ops, (4, 8)
+    policy = POLICY
 
     @property
     def on_cpu(self) -> bool:
@@ -56,39 +58,36 @@ class Tflite(QuantisingBackend):
     def write_as(
         self, entries: Sequence[Entry], samples: Samples, path: Path, precision: Precision
     ) -> Written:
-        signatures = [self._signature(entry, samples, precision) for entry in entries]
+        entry_points = [self._emit(entry, precision) for entry in entries]
         if entries[0].state.held:
             pairs = dict(zip(entries[0].state.initial, entries[0].state_outputs))
-            first = state.initialiser_from(self._signature(entries[-1], (), precision), pairs)
-            signatures = [state.hold(signature, pairs, first) for signature in signatures]
-        webgpu.avoid_wrong_forms(signatures)
-        counts = writer.write(signatures, path)
-        limits = {"LiteRT.js": compatibility.in_browsers(signatures, path.stat().st_size)}
-        limits["GPU delegate"] = (
-            gpu.fallbacks(signatures) if self.options.delegate else [gpu.NOT_ASKED_FOR]
-        )
-        if precision.ports:
-            limits["integer-only hardware"] = compatibility.float_arithmetic(signatures)
-        return Written(counts, limits=limits)
+            initialiser = state.as_initialiser(self._emit(entries[-1], precision), pairs)
+            entry_points = [state.move_to_variables(x, pairs, initialiser) for x in entry_points]
+        webgpu.avoid_wrong_forms(entry_points)
+        aliasing.copy_shared_operands(entry_points)
+        writer.write(entry_points, [_initial_sizes(entry, samples) for entry in entries], path)
+        counts = Counter(operator.opcode for operator in all_operators(entry_points))
+        limits = self._limits(entry_points, path, precision)
+        return Written(dict(counts.most_common()), limits=limits)
 
-    def _signature(self, entry: Entry, samples: Samples, precision: Precision) -> Signature:
+    def _emit(self, entry: Entry, precision: Precision) -> EntryPoint:
         graph, ports = precision.graphs[entry.name], self.ports(entry, with_state=True)
         by_name = dict(zip(entry.outputs, graph.outputs))
         graph = Graph(graph.inputs, graph.nodes, [by_name[name] for name in ports.outputs])
-        sizes = _first_sizes(entry, samples_of(entry, samples))
-        signature = emit(
-            entry.name,
-            graph,
-            ports,
-            sizes,
-            self.target,
-            GPU_RULES if self.options.delegate else RULES,
-        )
-        encode(signature, precision)
-        return signature
+        rules = GPU_RULES if self.options.delegate else RULES
+        entry_point = LiteRtEmitter(entry.name, self.target, rules).entry_point(graph, ports)
+        apply_precision(entry_point, precision)
+        return entry_point
 
-    def missing_runtime(self) -> str | None:
-        return runtime.missing()
+    def _limits(
+        self, entry_points: Sequence[EntryPoint], path: Path, precision: Precision
+    ) -> dict[str, list[str]]:
+        on_cpu = gpu.fallbacks(entry_points) if self.options.delegate else [gpu.NOT_ASKED_FOR]
+        in_browsers = compatibility.browser_limits(entry_points, path.stat().st_size)
+        limits = {"LiteRT.js": in_browsers, "GPU delegate": on_cpu}
+        if precision.ports:
+            limits["integer-only hardware"] = compatibility.float_operators(entry_points)
+        return limits
 
     @contextlib.contextmanager
     def runtimes(self, path: Path) -> Iterator[Mapping[str, Runtime]]:
@@ -96,8 +95,8 @@ class Tflite(QuantisingBackend):
             yield {"LiteRT": Runtime(lambda entry, feeds: litert.run(path, entry.name, feeds))}
 
 
-def _first_sizes(entry: Entry, samples: Sequence[Sample]) -> dict[str, int]:
+def _initial_sizes(entry: Entry, samples: Samples) -> dict[str, int]:
     """Sizes that the specs allow, so that the file can be allocated before it is resized."""
     if (sizes := small_sizes(entry)) is not None:
         return sizes
-    return entry.sizes_of(samples[0].feeds)
+    return entry.sizes_of(samples_of(entry, samples)[0].feeds)

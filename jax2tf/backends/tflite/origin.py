@@ -1,4 +1,4 @@
-"""Whether a file is a TFLite model that an export wrote, and nothing more. LiteRT is not needed."""
+"""Recognises the .tflite files that an export wrote, so that only those are overwritten."""
 
 import struct
 import zipfile
@@ -12,6 +12,7 @@ _FROM_SAVED_MODEL = 1
 
 
 def is_export(path: Path) -> bool:
+    """Whether an export wrote this file, and nothing has been added. LiteRT is not imported."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -19,20 +20,20 @@ def is_export(path: Path) -> bool:
         if file.read(8)[4:] != IDENTIFIER or zipfile.is_zipfile(file):
             return False
         try:
-            return _is_ours(_Reader(file))
+            return _is_ours(_FlatBufferFile(file))
         except (struct.error, LookupError, ValueError, OSError):
             return False
 
 
-class _Reader:
-    """Follows a flatbuffer's offsets in a file, which may be large and far away."""
+class _FlatBufferFile:
+    """Follows a flatbuffer's offsets in a file, which may be too large or remote to read whole."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
     def number(self, at: int, kind: str = "<I") -> int:
         self._file.seek(at)
-        return struct.unpack(kind, self._file.read(struct.calcsize(kind)))[0]
+        return int(struct.unpack(kind, self._file.read(struct.calcsize(kind)))[0])
 
     def follow(self, at: int) -> int:
         return at + self.number(at)
@@ -52,7 +53,7 @@ class _Reader:
         return [self.follow(start + 4 + 4 * i) for i in range(self.number(start))]
 
 
-def _is_ours(read: _Reader) -> bool:
+def _is_ours(read: _FlatBufferFile) -> bool:
     model = read.follow(0)
     if read.text(model, _DESCRIPTION) == b"jax2tf":
         return True

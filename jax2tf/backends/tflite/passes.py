@@ -1,4 +1,4 @@
-"""Forms that suit LiteRT."""
+"""Rewrites for LiteRT alone."""
 
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites
@@ -11,14 +11,15 @@ NEVER_EMPTY.on(*ops.PRODUCTS, "max_pool", "avg_pool", "softmax", "rev")(pad_and_
 
 
 @FOR_LITERT.on("mul")
-def hard_swish(b: Builder, node: Node) -> Value | None:
+def fuse_hard_swish(b: Builder, node: Node) -> Value | None:
+    """x * (relu6(x + 3) / 6) -> hard_swish(x)."""
     found = match(("mul", "x", ("div", ("relu6", ("add", "x", 3.0)), 6.0)), node.output)
     return b.op("hard_swish", found["x"]) if found and found["x"].dtype == "float32" else None
 
 
 @FOR_LITERT.on("bias_add", "mul")
-def neutral_vector(b: Builder, node: Node) -> Value | None:
-    """A norm's scale and offset where they are still at their first values."""
+def remove_neutral_vector(b: Builder, node: Node) -> Value | None:
+    """Drop a norm's untrained scale or offset: x * ones -> x, and bias_add(x, zeros) -> x."""
     x, vector = node.inputs
     if vector.const is None or x.shape != node.output.shape:
         return None

@@ -3,12 +3,13 @@
 import ml_dtypes
 import numpy as np
 
+from jax2tf.backends.tflite.opcodes import group
 from jax2tf.quantise.policy import Policy
 from jax2tf.quantise.recipe import FULL, HALF, WEIGHTS_ONLY
 
-_INT8_AND_INT16 = frozenset(
+_INT8_AND_INT16 = group(
     """bias_add relu relu6 logistic tanh softmax add sub mul matmul mean max_pool avg_pool
-    reshape transpose slice split concatenate pad_edges""".split()  # noqa: SIM905
+    reshape transpose slice split concatenate pad_edges"""
 )
 
 POLICY = Policy(

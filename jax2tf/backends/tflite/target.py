@@ -17,12 +17,12 @@ _ALL = frozenset({*_NUMBERS, dtypes.BOOL})
 
 
 def _update_fits(node: Node, target: Target) -> bool:
-    """The kernel checks this even in a loop of no steps."""
+    """Whether the update always fits. The kernel checks that even in a loop of no steps."""
     x, _, update = node.inputs
     return x.ndim <= _MOST_AXES_UPDATED and all(map(dims.at_least, x.shape, update.shape))
 
 
-def _from_tensorflow(node: Node, target: Target) -> Callable[..., Tree] | None:
+def _translate_tensorflow(node: Node, target: Target) -> Callable[..., Tree] | None:
     """The TensorFlow code in a `call_tf` or in a user's rule, as JAX code."""
     has_rule = any(USERS_RULES.matching(node, target))
     if node.op != ops.CALL_TF and (
@@ -56,6 +56,6 @@ TARGET = Target(
     carriers=CARRIED_IN_32_BITS,
     max_rank=4,
     rewrites=FOR_LITERT,
-    translate=_from_tensorflow,
+    translate=_translate_tensorflow,
     larger_format="SavedModel",
 )

@@ -3,7 +3,7 @@
 The numbers are those of LiteRT's `op_version.cc`, for the cases that we write.
 """
 
-from jax2tf.backends.tflite.model import Operator
+from jax2tf.backends.common.subgraph import Operator
 
 _BY_DTYPE = {
     "int8": """ADD:2 SUB:2 MUL:3 CONV_2D:3 DEPTHWISE_CONV_2D:3 FULLY_CONNECTED:4 BATCH_MATMUL:2
@@ -22,9 +22,9 @@ _BY_DTYPE = {
     "float16": "CAST:5 DEQUANTIZE:3",
 }
 _VERSIONS = {
-    (code, dtype): int(version)
+    (opcode, dtype): int(version)
     for dtype, text in _BY_DTYPE.items()
-    for code, version in (entry.split(":") for entry in text.split())
+    for opcode, version in (entry.split(":") for entry in text.split())
 }
 _LOWEST = {"BROADCAST_TO": 2, "TRANSPOSE_CONV": 3, "EMBEDDING_LOOKUP": 4}
 # With int8 weights by channel, and float data.
@@ -41,29 +41,30 @@ _DATA_SECOND = {"SPLIT", "FILL"}
 
 
 def version_of(operator: Operator) -> int:
-    code, options = operator.code, operator.options
+    opcode, attributes = operator.opcode, operator.attributes
     inputs = [x for x in operator.inputs if x is not None]
     if not inputs:
         return 1
-    typed = [inputs[code in _DATA_SECOND], *(operator.outputs if code == "CAST" else ())]
-    found = [_LOWEST.get(code, 1), *(_VERSIONS.get((code, x.dtype.name), 1) for x in typed)]
-    by_channel = any(x.encoding and x.encoding.scales.size > 1 for x in inputs)
-    if code in _HYBRID and by_channel and operator.outputs[0].encoding is None:
-        found.append(_HYBRID[code])
-    elif options.get("asymmetricQuantizeInputs"):
+    typed = [inputs[opcode in _DATA_SECOND], *(operator.outputs if opcode == "CAST" else ())]
+    found = [_LOWEST.get(opcode, 1), *(_VERSIONS.get((opcode, x.dtype.name), 1) for x in typed)]
+    by_channel = any(x.quantisation and x.quantisation.scales.size > 1 for x in inputs)
+    if opcode in _HYBRID and by_channel and operator.outputs[0].quantisation is None:
+        found.append(_HYBRID[opcode])
+    elif attributes.get("asymmetricQuantizeInputs"):
         found.append(9)
-    if operator.declined:
-        found.append(_BEYOND_GPU.get(code, 1))
-    if code == "DYNAMIC_UPDATE_SLICE" and inputs[2].dtype == "int64":
+    if operator.cpu_only:
+        found.append(_BEYOND_GPU.get(opcode, 1))
+    if opcode == "DYNAMIC_UPDATE_SLICE" and inputs[2].dtype == "int64":
         found.append(2)
-    if code == "CONV_2D" and inputs[0].shape[-1] != inputs[1].shape[-1]:
+    if opcode == "CONV_2D" and inputs[0].shape[-1] != inputs[1].shape[-1]:
         found.append(6)
-    if code in _FIVE_AXES and len(inputs[0].shape) > 4:
-        found.append(_FIVE_AXES[code])
-    if code == "TRANSPOSE_CONV" and "fusedActivationFunction" in options:
+    if opcode in _FIVE_AXES and len(inputs[0].shape) > 4:
+        found.append(_FIVE_AXES[opcode])
+    if opcode == "TRANSPOSE_CONV" and "fusedActivationFunction" in attributes:
         found.append(4)
-    if code == "DEPTHWISE_CONV_2D" and {options["dilationHFactor"], options["dilationWFactor"]} != {
-        1
-    }:
+    if opcode == "DEPTHWISE_CONV_2D" and {
+        attributes["dilationHFactor"],
+        attributes["dilationWFactor"],
+    } != {1}:
         found.append(2)
     return max(found)

@@ -1,76 +1,211 @@
-"""A model as a flatbuffer, through LiteRT's own schema module."""
+"""Serialises subgraphs as a .tflite flatbuffer, with LiteRT's own schema module."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import flatbuffers
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from jax2tf import dims
-from jax2tf.backends.tflite import IDENTIFIER
-from jax2tf.backends.tflite.aliasing import copy_shared_operands
-from jax2tf.backends.tflite.buffers import Buffers
-from jax2tf.backends.tflite.model import (
-    INT4,
-    RESOURCE,
+from jax2tf.backends.common.naming import TensorNames
+from jax2tf.backends.common.subgraph import (
+    Attribute,
+    EntryPoint,
     Operator,
-    Option,
-    Signature,
     Subgraph,
     Tensor,
+    all_subgraphs,
 )
+from jax2tf.backends.common.weights import StoredArray, WeightStore
+from jax2tf.backends.tflite.opcodes import ACTIVATION, POOLS, group, static_sizes
+from jax2tf.backends.tflite.origin import IDENTIFIER
+from jax2tf.backends.tflite.state import RESOURCE
 from jax2tf.backends.tflite.versions import version_of
-from jax2tf.frontend.source import scope_of
 
-try:
-    from ai_edge_litert import schema_py_generated as schema
-except ImportError:  # The file can still be written, though not run.
-    from jax2tf.backends.tensorflow.compat import litert_schema
-
-    schema = litert_schema()
-
-_Table = TypeVar("_Table")
+# Kernels use a buffer where it lies in the file only if it is aligned.
+_ALIGNMENT = 16
+# A flatbuffer cannot point further than 2 GB. This leaves room for the tables.
+_LARGEST_INSIDE = 2**31 - 2**27
 _SCHEMA_VERSION = 3
-_FLOAT16 = np.dtype(np.float16)
-# The options of these are not named after them.
+_REDUCTIONS = group("SUM MEAN REDUCE_PROD REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN")
+# The operators whose table of options is not named after them.
 _OPTIONS = {
-    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D"), "Pool2D"),
-    **dict.fromkeys(
-        ("SUM", "MEAN", "REDUCE_PROD", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN"),
-        "Reducer",
-    ),
+    **dict.fromkeys(POOLS, "Pool2D"),
+    **dict.fromkeys(_REDUCTIONS, "Reducer"),
     **dict.fromkeys(("MAXIMUM", "MINIMUM"), "MaximumMinimum"),
     # With options, its new shape would be read from them.
     "RESHAPE": "",
 }
 _OPTIONS_BY_NAME = {name.lower(): name for name in vars(schema.BuiltinOptions)}
-_ENUMS = {"padding": schema.Padding, "fusedActivationFunction": schema.ActivationFunctionType}
+_ENUMS = {"padding": schema.Padding, ACTIVATION: schema.ActivationFunctionType}
+_Table = TypeVar("_Table")
+# The sizes that dynamic dimensions have until the caller resizes the inputs.
+InitialSizes = Mapping[str, int]
 
 
-def write(signatures: Sequence[Signature], path: Path) -> dict[str, int]:
-    """Returns the op counts."""
-    copy_shared_operands(signatures)
-    writer = _Writer(signatures)
-    model, buffers = writer.model(), writer.buffers
-    buffers.lay_out()
-    if outside := [buffer for buffer in buffers.all if not buffer.is_inside]:
-        # Their offsets count from the start of the file. The tables' size does not depend on them.
-        base = len(_packed(model))
-        for buffer in outside:
-            buffer.base = base
+def write(
+    entry_points: Sequence[EntryPoint], initial_sizes: Sequence[InitialSizes], path: Path
+) -> None:
+    """Write the tables, and then stream the weights after them."""
+    weights = WeightStore(_ALIGNMENT, header=_vector_length)
+    model = _ModelTables(entry_points, initial_sizes, weights).model()
+    weights.lay_out()
+    tables = _pack(model, weights, tables_size=_ALIGNMENT)
+    if not all(map(_is_inside, weights.arrays)):
+        # These need their offsets in the file, on which the size of the tables does not depend.
+        tables = _pack(model, weights, len(tables))
     with path.open("wb") as file:
-        file.write(_packed(model))
-        buffers.write(file)
-    codes = (operator.code for subgraph in writer.numbers for operator in subgraph.operators)
-    return dict(Counter(codes).most_common())
+        file.write(tables)
+        weights.write(file)
+        file.write(bytes(_ALIGNMENT))  # XNNPACK may read a little beyond the end of a tensor.
 
 
-def _packed(model: schema.ModelT) -> bytearray:
+def _is_inside(stored: StoredArray) -> bool:
+    """Whether the flatbuffer can point at it as one of its own vectors."""
+    return stored.offset + stored.size <= _LARGEST_INSIDE
+
+
+def _vector_length(stored: StoredArray) -> bytes:
+    return (stored.size if _is_inside(stored) else 0).to_bytes(4, "little")
+
+
+class _BufferTable(NamedTuple):
+    """Replaces the schema's `BufferT`, which would copy the data and not align it."""
+
+    stored: StoredArray
+    tables_size: int
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        builder.Prep(_ALIGNMENT, 0)
+        builder.StartObject(3)
+        if _is_inside(self.stored):
+            # A flatbuffer is built from its end, so the way to that end is already known. The field
+            # points at the length, which is the 4 bytes before the data.
+            builder.PrependUint32Slot(0, builder.Offset() + self.stored.offset, 0)
+        else:
+            builder.PrependUint64Slot(1, self.tables_size + self.stored.offset, 0)
+            builder.PrependUint64Slot(2, self.stored.size, 0)
+        return int(builder.EndObject())
+
+
+def _pack(model: schema.ModelT, weights: WeightStore, tables_size: int) -> bytes:
+    # Buffer 0 stands for no data.
+    model.buffers = [schema.BufferT(), *(_BufferTable(x, tables_size) for x in weights.arrays)]
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
-    return builder.Output()
+    return bytes(builder.Output())
+
+
+class _ModelTables:
+    """Builds the schema's objects for a model, and adds its constants to `weights`."""
+
+    def __init__(
+        self,
+        entry_points: Sequence[EntryPoint],
+        initial_sizes: Sequence[InitialSizes],
+        weights: WeightStore,
+    ) -> None:
+        self._entry_points, self._weights = entry_points, weights
+        # Entry points come first, since programs that know no signatures run subgraph 0.
+        self._numbers = {x: number for number, x in enumerate(all_subgraphs(entry_points))}
+        self._sizes = {
+            subgraph: sizes
+            for entry_point, sizes in zip(entry_points, initial_sizes, strict=True)
+            for subgraph in all_subgraphs([entry_point])
+        }
+        self._opcodes: dict[tuple[str, int], int] = {}
+        self._names = TensorNames()
+
+    def model(self) -> schema.ModelT:
+        subgraphs = list(map(self._subgraph, self._numbers))
+        return _table(
+            schema.ModelT,
+            version=_SCHEMA_VERSION,
+            description="jax2tf",
+            subgraphs=subgraphs,
+            operatorCodes=[_operator_code(*key) for key in self._opcodes],
+            signatureDefs=[
+                _table(
+                    schema.SignatureDefT,
+                    signatureKey=entry_point.subgraph.name,
+                    subgraphIndex=number,
+                    inputs=_tensor_maps(entry_point.input_names, subgraphs[number].inputs),
+                    outputs=_tensor_maps(entry_point.output_names, subgraphs[number].outputs),
+                )
+                for number, entry_point in enumerate(self._entry_points)
+            ],
+        )
+
+    def _subgraph(self, subgraph: Subgraph) -> schema.SubGraphT:
+        numbers: dict[Tensor, int] = {}
+
+        def indices(tensors: Sequence[Tensor | None]) -> list[int]:
+            return [-1 if x is None else numbers.setdefault(x, len(numbers)) for x in tensors]
+
+        table = _table(schema.SubGraphT, name=subgraph.name, inputs=indices(subgraph.inputs))
+        table.operators = [
+            self._operator(each, indices(each.inputs), indices(each.outputs))
+            for each in subgraph.operators
+        ]
+        table.outputs = indices(subgraph.outputs)
+        table.tensors = tensors = [
+            self._tensor(x, index, self._sizes[subgraph]) for x, index in numbers.items()
+        ]
+        for x, index in numbers.items():
+            if x.quantisation and x.quantisation.is_blockwise:  # Its scales are a further tensor.
+                scales = x.quantisation.scales
+                tensors[index].quantization = _blockwise(
+                    len(tensors), x.shape[1] // scales.shape[1]
+                )
+                halves = Tensor(scales.shape, np.dtype(np.float16), scales)
+                tensors.append(self._tensor(halves, len(tensors), {}))
+        return table
+
+    def _tensor(self, x: Tensor, index: int, sizes: InitialSizes) -> schema.TensorT:
+        table = _table(
+            schema.TensorT,
+            name=self._names.new(x, index),  # LiteRT's own tools know a tensor by its name.
+            type=_tensor_type(x.dtype),
+            shape=[dims.evaluate(dim, sizes) for dim in x.shape],
+            hasRank=True,
+        )
+        if not dims.is_static(*x.shape):
+            table.shapeSignature = static_sizes(x.shape)
+        if x.data is not None and x.data.size:
+            table.buffer = 1 + self._weights.add(x).index
+        if x.quantisation and not x.quantisation.is_blockwise:
+            scales, zero_point, axis = x.quantisation
+            table.quantization = _table(
+                schema.QuantizationParametersT,
+                scale=scales.astype(np.float32),
+                zeroPoint=np.full(scales.shape, zero_point, np.int64),
+                quantizedDimension=axis,
+            )
+        return table
+
+    def _operator(
+        self, operator: Operator, inputs: list[int], outputs: list[int]
+    ) -> schema.OperatorT:
+        opcode = operator.opcode
+        number = self._opcodes.setdefault((opcode, version_of(operator)), len(self._opcodes))
+        table = _table(schema.OperatorT, opcodeIndex=number, inputs=inputs, outputs=outputs)
+        stem = _OPTIONS.get(opcode, opcode.replace("_", ""))
+        if name := _OPTIONS_BY_NAME.get(f"{stem}Options".lower()):
+            fields = {key: self._option(key, value) for key, value in operator.attributes.items()}
+            table.builtinOptionsType = getattr(schema.BuiltinOptions, name)
+            table.builtinOptions = _table(getattr(schema, f"{name}T"), **fields)
+        assert name or not operator.attributes, f"{opcode} has no options"
+        return table
+
+    def _option(self, key: str, value: Attribute) -> object:
+        if isinstance(value, Subgraph):
+            return self._numbers[value]
+        if isinstance(value, np.dtype):
+            return _tensor_type(value)
+        # A string names a member of the schema's enum for that field.
+        return getattr(_ENUMS[key], value) if isinstance(value, str) else value
 
 
 def _table(kind: type[_Table], **fields: object) -> _Table:
@@ -80,141 +215,20 @@ def _table(kind: type[_Table], **fields: object) -> _Table:
     return table
 
 
-def _type(dtype: np.dtype) -> int:
-    return getattr(schema.TensorType, "RESOURCE" if dtype == RESOURCE else dtype.name.upper())
+def _tensor_type(dtype: np.dtype) -> int:
+    return int(getattr(schema.TensorType, "RESOURCE" if dtype == RESOURCE else dtype.name.upper()))
 
 
-class _Writer:
-    def __init__(self, signatures: Sequence[Signature]) -> None:
-        self.buffers, self._signatures = Buffers(), signatures
-        # Signatures first, since programs that know none run subgraph 0.
-        self._sizes = {each.subgraph: each.first_sizes for each in signatures}
-        self._sizes |= {
-            inner: each.first_sizes for each in signatures for inner in each.subgraph.nested()
-        }
-        self.numbers = {subgraph: number for number, subgraph in enumerate(self._sizes)}
-        self._codes: dict[tuple[str, int], int] = {}
-        self._names = Counter[str]()
-
-    def _unique(self, name: str) -> str:
-        """In the whole model, since LiteRT's own tools know a tensor by its name."""
-        self._names[name] += 1
-        return name if self._names[name] == 1 else f"{name};{self._names[name]}"
-
-    def model(self) -> schema.ModelT:
-        subgraphs = list(map(self._subgraph, self.numbers))
-        return _table(
-            schema.ModelT,
-            version=_SCHEMA_VERSION,
-            description="jax2tf",
-            subgraphs=subgraphs,
-            operatorCodes=[_operator_code(*key) for key in self._codes],
-            buffers=[schema.BufferT(), *self.buffers.all],
-            signatureDefs=[
-                _table(
-                    schema.SignatureDefT,
-                    signatureKey=signature.subgraph.name,
-                    subgraphIndex=number,
-                    inputs=_tensor_maps(signature.inputs, subgraphs[number].inputs),
-                    outputs=_tensor_maps(signature.outputs, subgraphs[number].outputs),
-                )
-                for number, signature in enumerate(self._signatures)
-            ],
-        )
-
-    def _subgraph(self, subgraph: Subgraph) -> schema.SubGraphT:
-        places: dict[Tensor, int] = {}
-
-        def indices(tensors: Sequence[Tensor | None]) -> list[int]:
-            return [-1 if x is None else places.setdefault(x, len(places)) for x in tensors]
-
-        inputs = indices(subgraph.inputs)
-        operators = [
-            self._operator(each, indices(each.inputs), indices(each.outputs))
-            for each in subgraph.operators
-        ]
-        outputs = indices(subgraph.outputs)
-        tensors = [self._tensor(x, place, self._sizes[subgraph]) for x, place in places.items()]
-        for x, table in zip(places, tensors):
-            if x.encoding and (scales := x.encoding.scales).ndim == 2:
-                table.quantization = _by_block(len(tensors), x.shape[1] // scales.shape[1])
-                tensors.append(
-                    self._tensor(Tensor(scales.shape, _FLOAT16, scales), len(tensors), {})
-                )
-        return _table(
-            schema.SubGraphT,
-            name=subgraph.name,
-            inputs=inputs,
-            operators=operators,
-            outputs=outputs,
-            tensors=tensors,
-        )
-
-    def _tensor(self, x: Tensor, place: int, sizes: dict[str, int]) -> schema.TensorT:
-        table = _table(
-            schema.TensorT,
-            name=self._unique(x.name or f"{_origin(x)}/{place}"),
-            type=_type(x.dtype),
-            shape=[dims.evaluate(dim, sizes) for dim in x.shape],
-            hasRank=True,
-        )
-        if not dims.is_static(*x.shape):
-            table.shapeSignature = [int(dim) if dims.is_static(dim) else -1 for dim in x.shape]
-        if x.data is not None and x.dtype == INT4:
-            table.buffer = self.buffers.index(_packed_nibbles(x.data), np.dtype(np.uint8))
-        elif x.data is not None and x.data.size:
-            table.buffer = self.buffers.index(x.data, x.dtype)
-        if x.encoding is not None and x.encoding.scales.ndim == 1:
-            scales, zero, axis = x.encoding
-            table.quantization = _table(
-                schema.QuantizationParametersT,
-                scale=scales.astype(np.float32),
-                zeroPoint=np.full(scales.shape, zero, np.int64),
-                quantizedDimension=axis,
-            )
-        return table
-
-    def _operator(
-        self, operator: Operator, inputs: list[int], outputs: list[int]
-    ) -> schema.OperatorT:
-        number = self._codes.setdefault((operator.code, version_of(operator)), len(self._codes))
-        table = _table(schema.OperatorT, opcodeIndex=number, inputs=inputs, outputs=outputs)
-        stem = _OPTIONS.get(operator.code, operator.code.replace("_", ""))
-        if name := _OPTIONS_BY_NAME.get(f"{stem}Options".lower()):
-            fields = {key: self._option(key, value) for key, value in operator.options.items()}
-            table.builtinOptionsType = getattr(schema.BuiltinOptions, name)
-            table.builtinOptions = _table(getattr(schema, f"{name}T"), **fields)
-        assert name or not operator.options, f"{operator.code} has no options"
-        return table
-
-    def _option(self, key: str, value: Option) -> int | float | bytes | tuple[int, ...]:
-        if isinstance(value, Subgraph):
-            return self.numbers[value]
-        if isinstance(value, np.dtype):
-            return _type(value)
-        return getattr(_ENUMS[key], value) if isinstance(value, str) else value
-
-
-def _packed_nibbles(codes: np.ndarray) -> np.ndarray:
-    """The low half of a byte comes first."""
-    flat = np.ravel(codes).view(np.uint8)
-    flat = np.append(flat, flat[:1]) if flat.size % 2 else flat
-    return (flat[::2] & 15) | (flat[1::2] << 4)
-
-
-def _by_block(scales: int, size: int) -> schema.QuantizationParametersT:
-    details = _table(schema.BlockwiseQuantizationT, scales=scales, zeroPoints=-1, blockSize=size)
+def _blockwise(scales_index: int, block_size: int) -> schema.QuantizationParametersT:
+    details = _table(
+        schema.BlockwiseQuantizationT, scales=scales_index, zeroPoints=-1, blockSize=block_size
+    )
     kind = schema.QuantizationDetails.BlockwiseQuantization
     return _table(schema.QuantizationParametersT, detailsType=kind, details=details)
 
 
-def _origin(x: Tensor) -> str:
-    node = x.value and x.value.node
-    return f"{scope_of(node.source)}/{node.op}".lstrip("/") if node else "tensor"
-
-
-def _operator_code(code: str, version: int) -> schema.OperatorCodeT:
-    number = getattr(schema.BuiltinOperator, code)
+def _operator_code(opcode: str, version: int) -> schema.OperatorCodeT:
+    number = getattr(schema.BuiltinOperator, opcode)
     # Older runtimes read the code from a single byte.
     short = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
     return _table(
@@ -222,7 +236,8 @@ def _operator_code(code: str, version: int) -> schema.OperatorCodeT:
     )
 
 
-def _tensor_maps(names: Sequence[str], places: Sequence[int]) -> list[schema.TensorMapT]:
+def _tensor_maps(names: Sequence[str], indices: Sequence[int]) -> list[schema.TensorMapT]:
     return [
-        _table(schema.TensorMapT, name=n, tensorIndex=i) for n, i in zip(names, places, strict=True)
+        _table(schema.TensorMapT, name=name, tensorIndex=index)
+        for name, index in zip(names, indices, strict=True)
     ]

@@ -105,11 +105,13 @@ def refused(tensorflow_release):
 
 
 def whole(name):
-    import benchmark_models
     import smollm2_model
 
+    from tools.benchmark.models.networks import NETWORKS
+
     if name == "mobilenet":
-        return *benchmark_models.MODELS[name]()[:2], {"inputs": {"x": "f32[1,224,224,3]"}}
+        model = NETWORKS[name]()
+        return model.fn, model.params, {"inputs": {"x": "f32[1,224,224,3]"}}
     if name == "smollm2":
         model = smollm2_model.pretrained()
         options = {"state": model.empty_cache(64), "explicit_state": True}

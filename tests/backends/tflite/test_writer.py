@@ -13,7 +13,6 @@ from jax import lax
 from litert_files import allocated, export, run, run_by_position, tables
 
 import jax2tf
-from jax2tf.backends.tflite import buffers
 
 pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
@@ -65,7 +64,7 @@ def test_weights_that_differ_in_one_number_are_not_shared(tmp_path):
 
 
 def test_weights_beyond_the_flatbuffers_reach_lie_after_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(buffers, "LARGEST_INSIDE", WEIGHT.nbytes + 2000)
+    monkeypatch.setattr("jax2tf.backends.tflite.writer._LARGEST_INSIDE", WEIGHT.nbytes + 2000)
     monkeypatch.setattr("jax2tf.ir.arrays._BLOCK", 50)
     report = export(lambda w, x: jnp.tanh(x @ w) @ (w.T + 1), WEIGHT, tmp_path, {"x": X})
     model = tables(report)

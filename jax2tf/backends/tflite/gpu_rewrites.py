@@ -1,6 +1,7 @@
-"""A lowered graph in the ops of the GPU delegate, which has next to none for integers and booleans.
+"""Rewrites a lowered graph into the ops of LiteRT's GPU delegate.
 
-So masks and positions are computed in floats, wherever that gives the same result.
+The delegate has next to no ops for integers and booleans, so masks and positions are computed in
+floats wherever that gives the same result.
 """
 
 import math
@@ -8,12 +9,13 @@ import math
 import numpy as np
 
 from jax2tf import dims, dtypes
-from jax2tf.backends.tflite.context import Context
-from jax2tf.backends.tflite.model import Tensor, constant
+from jax2tf.backends.common.subgraph import Tensor, constant
+from jax2tf.backends.tflite.emitter import LiteRtEmitter
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
 from jax2tf.passes.fold import FOLD
 from jax2tf.passes.simplify import reshape_chain
@@ -29,31 +31,19 @@ _EXACT = 2**22
 _MOST_STEPS = 100
 
 
-def _bounds(value: Value) -> tuple[float, float] | None:
-    """Of an integer; None if floats would not follow it.
+def _is_small(value: Value) -> bool:
+    return range_of(value).magnitude <= _EXACT
 
-    One of any size, plus small ones, is exact in floats while it is small, and else stays large.
+
+def _survives_floats(value: Value) -> bool:
+    """Whether an integer, computed in floats, is exact while it is small and else stays large.
+
+    That holds for one of any size plus small ones, but not for the sum of two large ones.
     """
-    if value.const is not None:
-        return (float(value.const.min()), float(value.const.max())) if value.const.size else (0, 0)
-    if value.dtype == dtypes.BOOL:
-        return 0, 1
-    if not (node := _integer_node(value)):
-        return -math.inf, math.inf
-    operands = [_bounds(x) for x in node.inputs[node.op == "select" :]]
-    lows, highs = zip(*(x or (math.nan, math.nan) for x in operands))
-    if None in operands or (node.op in ("add", "sub") and not any(map(_is_small, operands))):
-        return None
-    if node.op == "add":
-        return sum(lows), sum(highs)
-    if node.op == "sub":
-        return lows[0] - highs[1], highs[0] - lows[1]
-    pick = {"maximum": max, "minimum": min}.get(node.op)
-    return (pick or min)(lows), (pick or max)(highs)
-
-
-def _is_small(bounds: tuple[float, float] | None) -> bool:
-    return bounds is not None and -_EXACT <= bounds[0] <= bounds[1] <= _EXACT
+    if value.dtype == dtypes.BOOL or not (node := _integer_node(value)):
+        return True
+    may_cancel = node.op in ("add", "sub") and not any(map(_is_small, node.inputs))
+    return not may_cancel and all(map(_survives_floats, node.inputs))
 
 
 def _integer_node(value: Value) -> Node | None:
@@ -63,7 +53,7 @@ def _integer_node(value: Value) -> Node | None:
 
 
 def _is_short(value: Value) -> bool:
-    """Positions and masks take a few steps. A longer computation is left as it is."""
+    """Whether it takes only a few steps to compute, as positions and masks do."""
     pending = [value]
     for each in pending:
         if each.node and each.dtype != _FLOAT and len(pending) <= _MOST_STEPS:
@@ -71,13 +61,15 @@ def _is_short(value: Value) -> bool:
     return len(pending) <= _MOST_STEPS
 
 
-def _followed(value: Value) -> Node | None:
-    """The node that makes it, if the same in floats gives the same."""
+def _node_for_floats(value: Value) -> Node | None:
+    """The node that computes an int32 or a boolean, if it gives the same result in floats."""
     if value.dtype != dtypes.BOOL:
-        return _integer_node(value) if value.dtype == dtypes.INT32 and _bounds(value) else None
+        is_exact = value.dtype == dtypes.INT32 and _survives_floats(value)
+        return _integer_node(value) if is_exact else None
     if test := value.made_by(*ops.COMPARISONS):
-        bounds = [_bounds(x) for x in test.inputs if x.dtype in (dtypes.INT32, dtypes.BOOL)]
-        return test if None not in bounds and any(map(_is_small, bounds)) else None
+        integers = [x for x in test.inputs if x.dtype in (dtypes.INT32, dtypes.BOOL)]
+        is_exact = all(map(_survives_floats, integers)) and any(map(_is_small, integers))
+        return test if is_exact else None
     return value.made_by(*_MOVES, *_ON_MASKS, "not", "select") if _is_short(value) else None
 
 
@@ -87,7 +79,7 @@ def _in_floats(b: Builder, value: Value) -> Value:
         return value
     if value.const is not None:
         return b.constant(value.const, _FLOAT)
-    if not (node := _followed(value)):
+    if not (node := _node_for_floats(value)):
         return b.op("cast", value, dtype=_FLOAT)
     operands = [_in_floats(b, x) for x in node.inputs]
     if node.op in ops.COMPARISONS:
@@ -102,6 +94,7 @@ def _in_floats(b: Builder, value: Value) -> Value:
 
 
 def _choose(b: Builder, mask: Value, yes: Value, no: Value, shape: dims.Shape) -> Value:
+    """A select by a mask of floats, with operands of the shapes that the delegate takes."""
     if len(shape) == 2:  # Older delegates select from a matrix only if it is a constant.
         mask, yes, no = (b.reshape(x, (1, *x.shape)) if x.shape else x for x in (mask, yes, no))
         return b.reshape(_choose(b, mask, yes, no, (1, *shape)), shape)
@@ -117,23 +110,25 @@ def _is_number(x: Value) -> bool:
     return x.const is not None and not x.shape
 
 
-def _is_fixed(node: Node) -> bool:
+def _is_static(node: Node) -> bool:
     return all(dims.is_static(*x.shape) for x in node.inputs + node.outputs)
 
 
 @FOR_GPU.on("cast")
 def cast_early(b: Builder, node: Node) -> Value | None:
+    """Move a cast to floats up to the inputs: cast(i + 1) -> cast(i) + 1.0."""
     (x,) = node.inputs
-    is_followed = node.output.dtype == _FLOAT and _is_fixed(node) and _followed(x)
-    return _in_floats(b, x) if is_followed else None
+    can_move = node.output.dtype == _FLOAT and _is_static(node) and _node_for_floats(x)
+    return _in_floats(b, x) if can_move else None
 
 
 @FOR_GPU.on("select")
-def select_on_whole_operands(b: Builder, node: Node) -> Value | None:
+def select_by_float_mask(b: Builder, node: Node) -> Value | None:
+    """select(p, x, y) -> select(p as floats > 0.5, x, y), all broadcast to the result's shape."""
     (which, *branches), shape = node.inputs, node.output.shape
     test = which.made_by(*ops.COMPARISONS)
     is_whole = which.shape == shape and all(x.shape == shape or _is_number(x) for x in branches)
-    if node.output.dtype != _FLOAT or not _is_fixed(node):
+    if node.output.dtype != _FLOAT or not _is_static(node):
         return None
     is_direct = which.const is not None or (test and test.inputs[0].dtype == _FLOAT)
     if is_whole and is_direct and len(shape) != 2:
@@ -142,7 +137,7 @@ def select_on_whole_operands(b: Builder, node: Node) -> Value | None:
 
 
 def _start(b: Builder, starts: Value, axis: int) -> Value:
-    """In floats. It has been clamped into the array."""
+    """The start of an update along one axis, as a float. It is already clamped."""
     parts = starts.made_by("concatenate")
     if parts and len(parts.inputs) == starts.shape[0]:
         return b.reshape(_in_floats(b, parts.inputs[axis]), ())
@@ -151,9 +146,10 @@ def _start(b: Builder, starts: Value, axis: int) -> Value:
 
 @FOR_GPU.on("update_slice")
 def update_by_selecting(b: Builder, node: Node) -> Value | None:
+    """update_slice(x, start, rows) -> select(in the window, take(rows), x)."""
     x, starts, update = node.inputs
     axes = [axis for axis, (n, m) in enumerate(zip(x.shape, update.shape)) if n != m]
-    if x.dtype != _FLOAT or not _is_fixed(node) or len(axes) != 1 or x.ndim > 4:
+    if x.dtype != _FLOAT or not _is_static(node) or len(axes) != 1 or x.ndim > 4:
         return None
     (axis,), ones = axes, [1] * x.ndim
     count, length = update.shape[axis], x.shape[axis]
@@ -171,20 +167,20 @@ def update_by_selecting(b: Builder, node: Node) -> Value | None:
 
 
 @FOR_GPU.on("matmul")
-def untransposed_factors(b: Builder, node: Node) -> Value | None:
-    """The OpenCL, OpenGL and Metal delegates ignore the flags."""
+def unfuse_matmul_transpose(b: Builder, node: Node) -> Value | None:
+    """matmul(x, y, transpose_b) -> matmul(x, transpose(y)). Delegates on phones ignore the flag."""
     right, rank = node.inputs[1], node.output.ndim
     if not node.params["transpose_b"] or (right.const is not None and rank == 2):
         return None
-    turned = b.transpose(right, (*range(rank - 2), rank - 1, rank - 2))
-    return b.matmul(node.inputs[0], turned, node.params["transpose_a"])
+    transposed = b.transpose(right, (*range(rank - 2), rank - 1, rank - 2))
+    return b.matmul(node.inputs[0], transposed, node.params["transpose_a"])
 
 
 @FOR_GPU.on("split")
-def one_slice_each(b: Builder, node: Node) -> list[Value] | None:
-    """The delegate goes wrong where one op reads two parts of a split."""
+def split_into_slices(b: Builder, node: Node) -> list[Value] | None:
+    """split(x) -> a slice per part. The delegate goes wrong where one op reads two parts."""
     (x,), axis = node.inputs, node.params["axis"]
-    if x.dtype != _FLOAT or not _is_fixed(node):
+    if x.dtype != _FLOAT or not _is_static(node):
         return None
     starts = np.cumsum([0, *node.params["sizes"]]).tolist()
     places = ([start * (other == axis) for other in range(x.ndim)] for start in starts)
@@ -192,21 +188,22 @@ def one_slice_each(b: Builder, node: Node) -> list[Value] | None:
 
 
 @FOR_GPU.on(*_BINARY)
-def one_whole_operand(b: Builder, node: Node) -> list[Value] | None:
+def broadcast_one_operand(b: Builder, node: Node) -> list[Value] | None:
+    """op(x, y) -> op(broadcast(x), y), unless a computed operand has the result's shape."""
     (x, y), shape = node.inputs, node.output.shape
-    if x.dtype != _FLOAT or not _is_fixed(node):
+    if x.dtype != _FLOAT or not _is_static(node):
         return None
     if x.const is not None and y.const is not None:
         return None
-    live = x if x.const is None else y
+    computed = x if x.const is None else y
     if any(operand.shape == shape and operand.const is None for operand in (x, y)):
         return None
-    return b.copy(node, [b.broadcast(each, shape) if each is live else each for each in (x, y)])
+    return b.copy(node, [b.broadcast(each, shape) if each is computed else each for each in (x, y)])
 
 
 @FOR_GPU.on("eq", "ne")
-def compared_with_a_copy(b: Builder, node: Node) -> list[Value] | None:
-    """The test for NaN. The delegate does not take one tensor as both operands."""
+def copy_self_comparison(b: Builder, node: Node) -> list[Value] | None:
+    """x != x -> x * 1 != 1 * x. The delegate does not take one tensor as both operands."""
     x, y = node.inputs
     if x is not y or x.dtype != _FLOAT:
         return None
@@ -215,8 +212,8 @@ def compared_with_a_copy(b: Builder, node: Node) -> list[Value] | None:
 
 
 @FOR_GPU.on("bias_add")
-def with_equal_ranks(b: Builder, node: Node) -> Value | None:
-    """The delegate lays a computed vector along the batch, and a constant one along channels."""
+def unfuse_computed_bias(b: Builder, node: Node) -> Value | None:
+    """bias_add(x, b) -> add(x, reshape(b)). The delegate lays a computed vector along the batch."""
     x, bias = node.inputs
     if bias.const is not None:
         return None
@@ -224,7 +221,10 @@ def with_equal_ranks(b: Builder, node: Node) -> Value | None:
 
 
 def _is_misread(node: Node) -> bool:
-    """With under four axes, the first is the batch of a computed array, and not of a constant."""
+    """Whether the delegate confuses the axes of a node that has under four.
+
+    The first is then the batch of a computed array, but not of a constant.
+    """
     if node.op in ("pad_edges", "cumsum"):
         return True
     if node.op in ("slice", "softmax"):
@@ -234,7 +234,8 @@ def _is_misread(node: Node) -> bool:
 
 
 @FOR_GPU.on(*_BINARY, "slice", "pad_edges", "softmax", "cumsum")
-def with_four_axes(b: Builder, node: Node) -> Value | None:
+def expand_to_four_axes(b: Builder, node: Node) -> Value | None:
+    """op(x) -> reshape(op(reshape(x, [1, ..., *shape])))."""
     result = node.output
     if result.ndim >= 4 or node.inputs[0].dtype != _FLOAT or not _is_misread(node):
         return None
@@ -254,9 +255,10 @@ FOR_GPU.on("reshape")(reshape_chain)
 
 
 @GPU_RULES.add(
-    "broadcast", when=lambda node, _: _is_fixed(node) and math.prod(node.output.shape) > 0
+    "broadcast", when=lambda node, _: _is_static(node) and math.prod(node.output.shape) > 0
 )
-def tile(ctx: Context, x: Tensor) -> Tensor:
+def tile(ctx: LiteRtEmitter, x: Tensor) -> Tensor:
+    """The delegate has TILE, and no BROADCAST_TO."""
     shape = ctx.result.shape
     if x.data is not None:
         return constant(np.broadcast_to(x.data, shape), x.dtype)

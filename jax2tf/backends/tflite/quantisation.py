@@ -1,0 +1,248 @@
+"""Rewrites float subgraphs to a chosen precision, in the forms that LiteRT's kernels take."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from jax2tf import dtypes
+from jax2tf.backends.common.quantised_constants import (
+    INT4,
+    INT8,
+    INT16,
+    grid_of,
+    integer_weights_and_bias,
+    narrowed_constant,
+    quantised_like,
+    quantised_weights,
+)
+from jax2tf.backends.common.subgraph import (
+    Attribute,
+    EntryPoint,
+    Operator,
+    QuantisationParameters,
+    Subgraph,
+    Tensor,
+    constant,
+)
+from jax2tf.backends.tflite.opcodes import (
+    BIAS_INDEX,
+    POOLS,
+    fits_constant_reshape,
+    group,
+    static_sizes,
+)
+from jax2tf.dims import Shape
+from jax2tf.quantise.precision import Layer, Precision
+from jax2tf.quantise.rounding import Grid, QuantisedMatrix
+
+# The kernels whose results have the operand's scale, and those that prescribe one.
+_KEEP_SCALE = POOLS | group("RESHAPE TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT_V PAD PADV2")
+_FIXED_GRIDS = {
+    **{(opcode, INT8): Grid(1 / 256, -128, INT8) for opcode in ("LOGISTIC", "SOFTMAX")},
+    ("TANH", INT8): Grid(1 / 128, 0, INT8),
+    **{(opcode, INT16): Grid(2**-15, 0, INT16) for opcode in ("LOGISTIC", "SOFTMAX", "TANH")},
+}
+_UNIT_SCALE = QuantisationParameters(np.ones(1, np.float32))
+
+
+def apply_precision(entry_point: EntryPoint, precision: Precision) -> None:
+    """Rewrite an entry point and its nested subgraphs in place."""
+    main = entry_point.subgraph
+    for inner in list(main.nested()):
+        _SubgraphQuantiser(inner, precision).run({}, {})
+
+    def grids(side: str, names: list[str]) -> dict[int, Grid]:
+        by_name = precision.ports.get((main.name, side), {})
+        return {names.index(name): grid for name, grid in by_name.items()}
+
+    _SubgraphQuantiser(main, precision).run(
+        grids("inputs", entry_point.input_names), grids("outputs", entry_point.output_names)
+    )
+
+
+class _SubgraphQuantiser:
+    """Writes a subgraph's operators anew, with QUANTIZE and DEQUANTIZE where precisions meet."""
+
+    def __init__(self, subgraph: Subgraph, precision: Precision) -> None:
+        self._subgraph, self._precision = subgraph, precision
+        self._operators: list[Operator] = []
+        # By a tensor of the float subgraph: its quantised forms, the one that an integer kernel
+        # gives in its place, and what a DEQUANTIZE has made of that or of a narrow constant.
+        self._quantised: dict[tuple[Tensor, np.dtype], Tensor] = {}
+        self._replaced: dict[Tensor, Tensor] = {}
+        self._dequantised: dict[Tensor, Tensor] = {}
+
+    def run(self, input_grids: Mapping[int, Grid], output_grids: Mapping[int, Grid]) -> None:
+        """The grids are those of the inputs and outputs that are quantised, by position."""
+        subgraph = self._subgraph
+        for place, grid in input_grids.items():
+            x = subgraph.inputs[place]
+            subgraph.inputs[place] = quantised = self._replace(x, grid)
+            quantised.name, x.name = x.name, ""
+        for self._operator in subgraph.operators:
+            self._rewrite(self._operator)
+        for place, y in enumerate(subgraph.outputs):
+            if wanted := output_grids.get(place):
+                subgraph.outputs[place] = quantised = self._as_integers(y, wanted.dtype, wanted)
+                quantised.name, y.name = y.name, ""
+            else:
+                subgraph.outputs[place] = self._as_floats(y)
+        subgraph.operators = self._operators
+
+    def _rewrite(self, operator: Operator) -> None:
+        node, precision = operator.node, self._precision
+        layer = precision.layers.get(node) if node else None
+        if node in precision.integer and operator.outputs[0].dtype == dtypes.FLOAT32:
+            self._compute_on_integers(operator, precision.integer[node], layer)
+        elif layer and operator.opcode == "GATHER":
+            self._look_up(operator, layer.weights)
+        else:
+            if layer and operator.opcode in BIAS_INDEX:
+                operator.inputs[1] = self._weights_for_float_data(operator, layer)
+            operator.inputs = [x and self._as_floats(x) for x in operator.inputs]
+            self._operators.append(operator)
+
+    def _add(
+        self, opcode: str, inputs: list[Tensor | None], output: Tensor, **attributes: Attribute
+    ) -> Tensor:
+        self._operators.append(Operator(opcode, inputs, [output], attributes))
+        return output
+
+    def _reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        sizes = constant(static_sizes(shape), np.int32)
+        return self._add("RESHAPE", [x, sizes], Tensor(shape, x.dtype))
+
+    # ---- Narrow weights under float arithmetic ----
+
+    def _dequantise(self, x: Tensor) -> Tensor:
+        """XNNPACK does this to a constant only once, when it loads the model."""
+        return self._add("DEQUANTIZE", [x], Tensor(x.shape, dtypes.FLOAT32))
+
+    def _dequantise_blocks(self, matrix: QuantisedMatrix) -> Tensor:
+        """A row of floats per block. It serves any scales and block size, which no kernel does."""
+        values, dtype = (
+            matrix.codes.reshape(matrix.scales.size, -1),
+            INT4 if matrix.bits == 4 else INT8,
+        )
+        floats = self._dequantise(Tensor(values.shape, dtype, values, None, _UNIT_SCALE))
+        scales = constant(matrix.scales.reshape(-1, 1))
+        return self._add("MUL", [floats, scales], Tensor(values.shape, floats.dtype))
+
+    def _as_floats(self, x: Tensor) -> Tensor:
+        if x not in self._dequantised:
+            if x in self._replaced:
+                self._dequantised[x] = self._add("DEQUANTIZE", [self._replaced[x]], x)
+            elif x.data is not None and x.value in self._precision.constants:
+                stored = narrowed_constant(x, self._precision.constants[x.value])
+                self._dequantised[x] = self._dequantise(stored)
+        return self._dequantised.get(x, x)
+
+    def _weights_for_float_data(self, operator: Operator, layer: Layer) -> Tensor:
+        """Quantised weights where a kernel quantises its input as it runs; else expanded ones."""
+        (x, weights, *_), opcode, matrix = operator.operands, operator.opcode, layer.weights
+        stored = quantised_weights(matrix, weights, channels_last=opcode == "DEPTHWISE_CONV_2D")
+        if layer.is_dynamic and opcode == "FULLY_CONNECTED":
+            operator.attributes["asymmetricQuantizeInputs"] = True
+            return stored
+        # XNNPACK has no such kernel for the other convolutions.
+        if layer.is_dynamic and opcode == "CONV_2D" and x.shape[-1] == weights.shape[-1]:
+            return stored
+        if matrix.scales.shape[1] == 1:
+            return self._dequantise(stored)
+        floats = self._dequantise_blocks(matrix)
+        if opcode == "DEPTHWISE_CONV_2D":
+            rows = self._reshape(floats, matrix.codes.shape)
+            columns = Tensor(rows.shape[::-1], rows.dtype)
+            floats = self._add("TRANSPOSE", [rows, constant([1, 0], np.int32)], columns)
+        return self._reshape(floats, weights.shape)
+
+    def _look_up(self, gather: Operator, matrix: QuantisedMatrix) -> None:
+        """Gather from a quantised table. Where a kernel allows, only the rows read are expanded."""
+        (table, rows), (result,), scales = gather.operands, gather.outputs, matrix.scales
+        has_half_scales = np.array_equal(scales, scales.astype(np.float16))
+        has_block_kernel = matrix.bits == 4 and has_half_scales and len(table.shape) == 2
+        if scales.shape[1] > 1 and not has_block_kernel:
+            floats = self._reshape(self._dequantise_blocks(matrix), table.shape)
+            self._add("GATHER", [floats, rows], result)
+        elif matrix.bits == 4:
+            self._look_up_int4(quantised_weights(matrix, table), rows, result)
+        else:
+            self._look_up_int8(quantised_weights(matrix, table), scales, rows, result)
+
+    def _look_up_int4(self, table: Tensor, rows: Tensor, result: Tensor) -> None:
+        count, row = math.prod(rows.shape), table.shape[1:]
+        ids = self._add("RESHAPE", [rows, constant([-1], np.int32)], Tensor((count,), rows.dtype))
+        found = self._add("EMBEDDING_LOOKUP", [ids, table], Tensor((count, *row), result.dtype))
+        sizes = constant(static_sizes(result.shape), np.int32)
+        if not fits_constant_reshape(result.shape):
+            leading = Tensor((len(rows.shape),), dtypes.INT32)
+            self._add("SHAPE", [rows], leading, outType=dtypes.INT32)
+            sizes = Tensor((len(result.shape),), dtypes.INT32)
+            self._add("CONCATENATION", [leading, constant(row, np.int32)], sizes)
+        self._add("RESHAPE", [found, sizes], result)
+
+    def _look_up_int8(
+        self, table: Tensor, scales: np.ndarray, rows: Tensor, result: Tensor
+    ) -> None:
+        table.quantisation = _UNIT_SCALE  # WebGPU misreads a table of int8 that has no scale.
+        found = Tensor(result.shape, INT8, quantisation=_UNIT_SCALE)
+        floats = self._dequantise(self._add("GATHER", [table, rows], found))
+        ones = (1,) * (len(table.shape) - 1)
+        row_scales = Tensor((*rows.shape, *ones), result.dtype)
+        self._add("GATHER", [constant(scales.reshape(-1, *ones)), rows], row_scales)
+        self._add("MUL", [floats, row_scales], result)
+
+    # ---- Integer arithmetic ----
+
+    def _replace(self, x: Tensor, grid: Grid) -> Tensor:
+        """A quantised tensor that is given or computed in place of `x`."""
+        self._quantised[x, grid.dtype] = self._replaced[x] = quantised_like(x, grid)
+        return self._replaced[x]
+
+    def _calibrated_grid(self, x: Tensor, dtype: np.dtype) -> Grid:
+        ranges, node = self._precision.ranges, self._operator.node
+        assert node is not None
+        # One tensor can stand for several values, as before and after a cast between halves.
+        values = [x.value] if x.value and x.value in ranges else node.inputs
+        lows, highs = zip(*(ranges[value] for value in values if value in ranges))
+        return Grid.spanning(min(lows), max(highs), dtype)
+
+    def _as_integers(self, x: Tensor, dtype: np.dtype, wanted: Grid | None = None) -> Tensor:
+        if x.data is not None:
+            low, high = float(x.data.min()), float(x.data.max())
+            return quantised_like(x, wanted or Grid.spanning(low, high, dtype))
+        if (x, dtype) not in self._quantised:
+            result = quantised_like(x, wanted or self._calibrated_grid(x, dtype))
+            self._quantised[x, dtype] = self._add("QUANTIZE", [self._as_floats(x)], result)
+        quantised = self._quantised[x, dtype]
+        if wanted is None or grid_of(quantised) == wanted:
+            return quantised
+        return self._add("QUANTIZE", [quantised], quantised_like(x, wanted))
+
+    def _compute_on_integers(
+        self, operator: Operator, dtype: np.dtype, layer: Layer | None
+    ) -> None:
+        opcode, result = operator.opcode, operator.outputs[0]
+        shared = self._calibrated_grid(result, dtype) if opcode == "CONCATENATION" else None
+        layer = layer if opcode in BIAS_INDEX else None
+        inputs = [
+            self._as_integers(x, dtype, shared)
+            if x and x.dtype == dtypes.FLOAT32 and not (layer and x.data is not None)
+            else x
+            for x in operator.inputs
+        ]
+        input_grid = next(grid_of(x) for x in inputs if x and x.quantisation)
+        if layer:
+            bias, channels_last = BIAS_INDEX[opcode], opcode == "DEPTHWISE_CONV_2D"
+            matrix, inputs[bias] = integer_weights_and_bias(layer, inputs[bias], input_grid)
+            inputs[1] = quantised_weights(matrix, operator.operands[1], channels_last=channels_last)
+        if opcode == "PADV2":  # The padding value has to be on the data's scale.
+            inputs[2] = self._as_integers(operator.operands[2], dtype, input_grid)
+        if dtype == INT16 and opcode in ("ADD", "SUB"):
+            operator.attributes["potScaleInt16"] = False
+        grid = input_grid if opcode in _KEEP_SCALE else _FIXED_GRIDS.get((opcode, dtype))
+        grid = grid or self._calibrated_grid(result, dtype)
+        operator.inputs = inputs
+        operator.outputs = [self._replace(y, grid) for y in operator.outputs]
+        self._operators.append(operator)

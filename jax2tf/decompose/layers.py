@@ -1,9 +1,11 @@
-"""What the passes recover or fuse, for targets and dtypes with no kernel for it."""
+"""The ops that passes fuse, for targets and dtypes with no kernel for them."""
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax2tf.decompose.common import like, reshape
+from jax2tf.frontend.kernel import kernel
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
@@ -29,3 +31,36 @@ def gelu(x: Array, *, approximate: bool) -> Array:
     if approximate:
         return x * (0.5 + 0.5 * lax.tanh(like(x, np.sqrt(2 / np.pi)) * (x + 0.044715 * x**3)))
     return 0.5 * x * lax.erfc(-x * like(x, np.sqrt(0.5)))
+
+
+def _row_mean(x: Array) -> Array:
+    return kernel("mean", x, shape=x.shape[:-1], axes=(x.ndim - 1,))[..., None]
+
+
+@decomposition("rms_norm")
+def rms_norm(x: Array, scale: Array, *, epsilon: float) -> Array:
+    return x * lax.rsqrt(_row_mean(x * x) + epsilon) * _per_channel(scale, x)
+
+
+@decomposition("layer_norm")
+def layer_norm(
+    x: Array, scale: Array, bias: Array, *, epsilon: float, fast_variance: bool
+) -> Array:
+    mean = _row_mean(x)
+    if fast_variance:
+        variance = jnp.maximum(_row_mean(x * x) - mean * mean, 0)
+    else:
+        variance = _row_mean(jnp.square(x - mean))
+    return bias_add((x - mean) * lax.rsqrt(variance + epsilon) * _per_channel(scale, x), bias)
+
+
+@decomposition("attention")
+def attention(
+    q: Array, k: Array, v: Array, bias: Array, mask: Array, *, scale: float, masked_value: float
+) -> Array:
+    # The query heads that share a key head are stacked as its rows.
+    rows = (*k.shape[:2], q.shape[1] // k.shape[1] * q.shape[2])
+    scores = reshape(reshape(q, *rows, q.shape[3]) @ k.mT, *q.shape[:3], k.shape[2])
+    scores = jnp.where(mask, scores * scale + bias, masked_value)
+    weights = kernel("softmax", scores, shape=scores.shape)
+    return reshape(reshape(weights, *rows, k.shape[2]) @ v, *q.shape[:3], v.shape[3])

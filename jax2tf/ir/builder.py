@@ -99,7 +99,7 @@ class Builder:
         self.source: object = parent.source if parent else ""
         self.depth: int = parent.depth + 1 if parent else 0
         self._parent, self._loop = parent, loop
-        self._nodes: list[Node] = []
+        self.nodes: list[Node] = []
         self._running: list[Rewrite] = []
         self._known: dict[Hashable, list[Value]] = {}
         self._constants: dict[Hashable, tuple[object, Value]] = parent._constants if parent else {}
@@ -108,7 +108,7 @@ class Builder:
         return Value(tuple(shape), dtype, depth=self.depth)
 
     def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-        return Graph(list(inputs), self._nodes, list(outputs))
+        return Graph(list(inputs), self.nodes, list(outputs))
 
     def constant(
         self,
@@ -194,7 +194,7 @@ class Builder:
             return values
         for value in node.outputs:
             value.depth = self.depth
-        self._nodes.append(node)
+        self.nodes.append(node)
         return node.outputs
 
     def _attempt(self, function: Rewrite, node: Node) -> Value | Sequence[Value] | None:
@@ -292,6 +292,26 @@ class Builder:
         limits = tuple(start + size for start, size in zip(starts, shape))
         bounds = {"start_indices": tuple(starts), "limit_indices": limits, "strides": (1,) * x.ndim}
         return self.add("slice", [x], [(tuple(shape), x.dtype)], bounds)[0]
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """Join along the first axis."""
+        shape = (sum(x.shape[0] for x in parts), *parts[0].shape[1:])
+        return self.op("concatenate", *parts, shape=shape, dimension=0)
+
+    def split(self, x: Value, sizes: Shape) -> list[Value]:
+        """Cut along the first axis."""
+        results = [((size, *x.shape[1:]), x.dtype) for size in sizes]
+        return self.add("split", [x], results, {"sizes": sizes, "axis": 0})
+
+    def pad(self, x: Value, padding: Iterable[tuple[Dim, Dim]]) -> Value:
+        """Add zeros before and after each axis."""
+        edges = tuple(padding)
+        shape = tuple(low + size + high for size, (low, high) in zip(x.shape, edges, strict=True))
+        return self.op("pad_edges", x, self.constant(0, x.dtype), shape=shape, padding=edges)
+
+    def reduce(self, op: str, x: Value, axes: Sequence[int]) -> Value:
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+        return self.op(op, x, shape=shape, axes=tuple(axes))
 
     def matmul(
         self, x: Value, y: Value, transpose_a: bool = False, transpose_b: bool = False

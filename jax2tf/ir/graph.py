@@ -113,6 +113,9 @@ class Graph:
             for region in node.regions:
                 yield from region.walk()
 
+    def holds(self, *ops: str) -> bool:
+        return any(node.op in ops for node in self.walk())
+
     def operands(self) -> Iterator[Value]:
         """Every use of a value, nested regions included."""
         for node in self.nodes:

@@ -139,6 +139,20 @@ _LAYERS = {
     "loose_softmax": Schema(_ONE, _ONE, fits=s.keeps_shape),
 }
 
+# decompose/layers.py defines them. Norms run along the last axis.
+_COMPOSITES = {
+    # The data, then scale and bias.
+    "layer_norm": Schema(
+        _ONE * 3, _ONE, {"epsilon": float, "fast_variance": bool}, fits=s.per_channel
+    ),
+    "rms_norm": Schema(_TWO, _ONE, {"epsilon": float}, fits=s.per_channel),
+    # Queries, keys and values as [batch, heads, positions, features]; neighbouring query heads may
+    # share a key head. Then a bias and a mask, which broadcast to [batch, heads, queries, keys].
+    "attention": Schema(
+        [*_ONE * 4, _BOOL], _ONE, {"scale": float, "masked_value": float}, fits=s.attention
+    ),
+}
+
 _OTHER_KERNELS = {
     "range": Schema([], [_INDEX], fits=lambda node: node.output.ndim == 1, typed=False),
     "dim_as_value": Schema([], [_OTHER], {"dim": Size}, fits=s.gives(lambda dim: ()), typed=False),
@@ -237,9 +251,10 @@ _ON_THE_WAY = {
     "refused": Schema(None, None, {"obstacle": Obstacle}),
 }
 
-KERNELS: Mapping[str, Schema] = (
-    _ELEMENTWISE | _REDUCTIONS | _MOVES | _LAYERS | _OTHER_KERNELS | _CONTROL | _FOR_A_COMPILER
-)
+KERNELS: Mapping[str, Schema] = {
+    **(_ELEMENTWISE | _REDUCTIONS | _MOVES | _LAYERS | _COMPOSITES),
+    **(_OTHER_KERNELS | _CONTROL | _FOR_A_COMPILER),
+}
 SCHEMAS: Mapping[str, Schema] = {**KERNELS, **_ON_THE_WAY}
 TYPED = frozenset(name for name, schema in KERNELS.items() if schema.typed)
 

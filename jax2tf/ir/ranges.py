@@ -19,6 +19,7 @@ from jax2tf import dims, dtypes
 from jax2tf.ir.graph import Node, Range, Value
 from jax2tf.ir.norms import match_norm
 from jax2tf.ir.ops import PRODUCTS
+from jax2tf.ir.pattern import look_through, match
 
 HEADROOM = 2.0**16
 ANYTHING = Range(-math.inf, math.inf, nan=True)
@@ -233,10 +234,7 @@ def _sum(node: Node, x: Range, y: Range) -> Range:
 @_on("sub")
 def _difference(node: Node, x: Range, y: Range) -> Range:
     found = _sum(node, x, _negated(node, y))
-    largest = node.inputs[1]
-    while view := largest.made_by("reshape", "broadcast"):
-        largest = view.inputs[0]
-    reduction = largest.made_by("reduce_max")
+    reduction = look_through(node.inputs[1], "reshape", "broadcast").made_by("reduce_max")
     # As in a softmax. Only over all axes, or with the others in their places, is each below it.
     if reduction and reduction.inputs[0] is node.inputs[0]:
         axes, shape = reduction.params["axes"], node.inputs[0].shape
@@ -256,12 +254,19 @@ def _scaled(node: Node, x: Range, y: Range) -> Range:
     return _saturated(node, _times(x, y), x, y) if is_mild else _times(x, y)
 
 
+def _norm_bound(count: dims.Dim) -> float:
+    """A row over its root mean square is at most the root of its length; doubled for rounding."""
+    return 2 * math.sqrt(_at_most(count))
+
+
 def _normalised(node: Node, found: Range) -> Range:
-    """A row over its own root mean square is at most the root of its length."""
-    if not (normalised := match_norm(node)):
+    """Narrows the range of a `mul` or a `div` that completes a norm."""
+    norm = match_norm(node, views=("reshape", "broadcast", "convert_element_type", "cast"))
+    if not norm or norm.data not in node.inputs:  # Data that is scaled first may overflow.
         return found
-    count, scale = normalised
-    bound = 2 * math.sqrt(_at_most(count)) * (range_of(scale).magnitude if scale else 1)
+    reduction = norm.reduction
+    bound = _norm_bound(math.prod(reduction.inputs[0].shape[i] for i in reduction.params["axes"]))
+    bound *= range_of(norm.scale).magnitude if norm.scale else 1
     return Range(max(found.low, -bound), min(found.high, bound), found.nan)
 
 
@@ -269,7 +274,9 @@ def _normalised(node: Node, found: Range) -> Range:
 def _product(node: Node, x: Range, y: Range) -> Range:
     if node.inputs[0] is node.inputs[1]:
         return _power(node, x)
-    return _normalised(node, _scaled(node, x, y))
+    found = _normalised(node, _scaled(node, x, y))
+    is_silu = match(("mul", "x", ("logistic", "x")), node.output)  # Never below -0.28.
+    return found._replace(low=max(found.low, -1)) if is_silu else found
 
 
 def _reciprocal(x: Range) -> Range:
@@ -390,3 +397,23 @@ def _layer(node: Node, x: Range, weights: Range) -> Range:
         count = math.prod(right)
     # Padding adds terms of zero times a weight.
     return _total(node, _scaled(node, _union([x, Range(0, 0)]), weights), count)
+
+
+@_on("layer_norm rms_norm")
+def _norm(node: Node, x: Range, scale: Range, bias: Range | None = None) -> Range:
+    width = node.output.shape[-1]
+    squares = _rounded(Range(0, 4 * x.magnitude * x.magnitude * _at_most(width)), node.output.dtype)
+    is_defined = squares.is_bounded and not x.nan and node.params["epsilon"] > 0
+    bound = _norm_bound(width)
+    scaled = _times(Range(-bound, bound, not is_defined), scale)
+    return _sum(node, scaled, bias) if bias else scaled
+
+
+@_on("attention")
+def _attention(node: Node, q: Range, k: Range, v: Range, bias: Range, mask: Range) -> Range:
+    scale, masked = (Range(node.params[x], node.params[x]) for x in ("scale", "masked_value"))
+    dots = _total(node, _scaled(node, q, k), node.inputs[0].shape[-1])
+    scores = _sum(node, _scaled(node, dots, scale), bias)
+    scores = _rounded(scores if mask.low else _union([scores, masked]), node.output.dtype)
+    weights = Range(0, 1, not scores.is_finite)
+    return _total(node, _scaled(node, weights, v), node.inputs[1].shape[2])

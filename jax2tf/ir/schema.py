@@ -60,7 +60,7 @@ def is_of_type(value: Dim, kind: Any) -> bool:
 
 
 def same(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    """Equal dynamic dimensions can be written in different ways, so only known sizes are compared."""
+    """Whether shapes agree. Only static sizes are compared: a dynamic one has many spellings."""
     return len(a) == len(b) and all(
         x == y or is_symbolic_dim(x) or is_symbolic_dim(y) for x, y in zip(a, b)
     )
@@ -111,6 +111,16 @@ def product(node: Node) -> bool:
     )
     fitting = same((*stack, inner), (*other, summed))
     return fitting and same((*stack, rows, columns), node.output.shape)
+
+
+def attention(node: Node) -> bool:
+    q, k, v, bias, mask = (x.shape for x in node.inputs)
+    return (
+        len(q) == len(k) == len(v) == 4
+        and same((q[0], q[3], *k[:3], q[1] % k[1]), (k[0], k[3], *v[:3], 0))
+        and all(spreads_to(x, (*q[:3], k[2])) for x in (bias, mask))
+        and same((*q[:3], v[3]), node.output.shape)
+    )
 
 
 def slides(node: Node) -> bool:

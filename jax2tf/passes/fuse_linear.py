@@ -8,7 +8,7 @@ from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.ops import PRODUCTS
 from jax2tf.passes.fold import is_own_constant
 
-LINEAR = Rewrites()
+FUSE_LINEAR = Rewrites()
 # Beyond these a folded scale could overflow or flush a weight that the original order did not.
 _MILDEST_SCALE, _STRONGEST_SCALE = 1e-12, 1e12
 # Moving a shift past another step can cost a unit in its last place: up to this size, 2^-13.
@@ -49,7 +49,7 @@ def _bias_add(b: Builder, x: Value, bias: Value) -> Value:
     return b.op("bias_add", x, bias, shape=x.shape)
 
 
-@LINEAR.on("add", "sub")
+@FUSE_LINEAR.on("add", "sub")
 def shift(b: Builder, node: Node) -> Value | None:
     if not (found := _per_channel(b, node, commutes=node.op == "add")):
         return None
@@ -94,7 +94,7 @@ def _batch_norm(b: Builder, scaled: Value, offset: Value) -> Value | None:
     return b.op("batch_norm", x, scale, offset, mean, shape=x.shape)
 
 
-@LINEAR.on("mul", "div")
+@FUSE_LINEAR.on("mul", "div")
 def scale_into_weights(b: Builder, node: Node) -> Value | None:
     if node.output.dtype not in dtypes.FLOATS:  # In half floats, it would round differently.
         return None

@@ -9,7 +9,7 @@ from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match
 from jax2tf.ir.target import Target
 
-FENCE_LATER = Rewrites()
+SINK_FENCES = Rewrites()
 LAST_STEP = Rewrites()
 # How much larger than its input a projection may be: all of its steps are then held at once.
 _MOST_GROWTH = 32
@@ -63,7 +63,7 @@ def _project_before_the_loop(fenced: bool, b: Builder, node: Node) -> list[Value
     return b.add("scan", node.inputs + stacked, types_of(node.outputs), node.params, [region])
 
 
-@FENCE_LATER.on("add")
+@SINK_FENCES.on("add")
 def fence_the_sum(b: Builder, node: Node) -> Value | None:
     """One array to write for each step, where the row and its sum would be two."""
     found = match(("add", ("fence", "row"), "other"), node.output)

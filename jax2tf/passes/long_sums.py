@@ -18,20 +18,22 @@ from jax2tf import dims, dtypes
 from jax2tf.dims import Dim
 from jax2tf.ir.builder import Builder, Rewrites, rewrite
 from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.pattern import look_through
+from jax2tf.passes.simplify import CLEANUP
 
 LONGEST = 2**12
 # A product's kernel keeps several running sums.
 _LONGEST_PRODUCT = 2**14
 
 
-def split_long_sums(graph: Graph, cleanup: Rewrites, with_products: bool) -> Graph:
-    """`with_products` splits those of two computed arrays too, which slows training."""
-    ops = {"reduce_sum", "mean", "cumsum", *["dot_general"] * with_products}
+def split_long_sums(graph: Graph, in_matmuls: bool) -> Graph:
+    """`in_matmuls` splits those of two computed arrays too, which slows training."""
+    ops = {"reduce_sum", "mean", "cumsum", *["dot_general"] * in_matmuls}
     if not any(node.op in ops and _is_long(node) for node in graph.walk()):
         return graph
     # Those that it makes are short, though with a dynamic size that cannot be seen.
     is_splitting = False
-    rewrites = Rewrites(cleanup)
+    rewrites = Rewrites(CLEANUP)
 
     @rewrites.on(*ops)
     def split(b: Builder, node: Node) -> Value | None:
@@ -68,15 +70,11 @@ def _is_long(node: Node) -> bool:
     if node.op != "dot_general":
         return _may_exceed(length, LONGEST, x)
     # Weights have both signs, and attention's are at most 1 in all.
-    if len(axes) != 1 or any(y.const is not None or _is_softmax(y) for y in node.inputs):
+    sources = (look_through(y, "reshape", "transpose", "convert_element_type") for y in node.inputs)
+    is_weighted = any(y.const is not None for y in node.inputs)
+    if len(axes) != 1 or is_weighted or any(y.made_by("softmax") for y in sources):
         return False
     return all(_may_exceed(length, _LONGEST_PRODUCT, y) for y in node.inputs)
-
-
-def _is_softmax(value: Value) -> bool:
-    while view := value.made_by("reshape", "transpose", "convert_element_type"):
-        value = view.inputs[0]
-    return value.made_by("softmax") is not None
 
 
 def _in_blocks(b: Builder, x: Value, axis: int, *, few: bool = False) -> Value:

@@ -6,7 +6,8 @@ import numpy as np
 
 from jax2tf import dims, dtypes
 from jax2tf.ir.builder import Builder, Rewrites, types_of
-from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.graph import Graph, Node, Value, prune
+from jax2tf.ir.pattern import match
 from jax2tf.passes.canonical import filled
 from jax2tf.passes.fold import SMALL
 
@@ -23,8 +24,15 @@ def _needed(region: Graph, roots: Sequence[Value]) -> set[Value]:
     return needed
 
 
-def drop_dead_state(graph: Graph) -> None:
+def drop_dead_state(graph: Graph) -> Graph:
     """Remove, in place, results of loops and branches that nothing depends on."""
+    if not any(node.regions for node in graph.nodes):
+        return graph
+    _trim_region(graph)
+    return prune(graph)
+
+
+def _trim_region(graph: Graph) -> None:
     used = set(graph.outputs)
     for node in reversed(graph.nodes):
         if not node.effect and used.isdisjoint(node.outputs):
@@ -33,10 +41,11 @@ def drop_dead_state(graph: Graph) -> None:
             _trim_loop(node, used)
         elif node.op == "if":
             keep = [i for i, value in enumerate(node.outputs) if value in used]
-            for holder in (node, *node.regions):
-                holder.outputs = [holder.outputs[i] for i in keep]  # type: ignore[attr-defined]
+            node.outputs = [node.outputs[i] for i in keep]
+            for branch in node.regions:
+                branch.outputs = [branch.outputs[i] for i in keep]
         for region in node.regions:
-            drop_dead_state(region)
+            _trim_region(region)
             used |= _needed(region, region.outputs)
         used.update(node.inputs)
 
@@ -62,6 +71,22 @@ def _trim_loop(node: Node, used: set[Value]) -> None:
     body.outputs = [body.outputs[i] for i in sorted(results)]
     if node.op == "scan":
         node.params["num_carry"] = sum(i < carried for i in results)
+
+
+def match_counter(loop: Node) -> tuple[int, Value] | None:
+    """For a `while` that counts up by one to a limit: the counter's position, and the limit."""
+    condition, body = loop.regions
+    found = match(("lt", "count", "limit"), condition.outputs[0])
+    if not found or found["count"] not in condition.inputs:
+        return None
+    position, limit = condition.inputs.index(found["count"]), found["limit"]
+    if limit in condition.inputs:  # `fori_loop` carries its limit in the state.
+        carried = condition.inputs.index(limit)
+        if body.outputs[carried] is not body.inputs[carried]:
+            return None
+        limit = loop.inputs[carried]
+    counts = match(("add", "count", 1.0), body.outputs[position], {"count": body.inputs[position]})
+    return (position, limit) if counts else None
 
 
 def scan_as_while(b: Builder, node: Node) -> list[Value]:
@@ -94,7 +119,7 @@ def scan_as_while(b: Builder, node: Node) -> list[Value]:
     return b.add("while", initial, types, {}, regions)[1:]
 
 
-def steps_in_turn(
+def inline_steps(
     b: Builder, scan: Node, state: list[Value], rows: Sequence[Sequence[Value]]
 ) -> tuple[list[Value], list[tuple[Value, ...]]]:
     """Given each step's rows: the final state, and for each stacked output, its rows."""
@@ -132,9 +157,5 @@ def one_layer_after_another(b: Builder, node: Node) -> list[Value] | None:
         part = b.slice(x, (i, *[0] * (x.ndim - 1)), (1, *x.shape[1:]))
         return b.reshape(part, x.shape[1:])
 
-    def stacked(y: Value, rows: Sequence[Value]) -> Value:
-        parts = (b.reshape(x, (1, *x.shape)) for x in rows)
-        return b.op("concatenate", *parts, shape=y.shape, dimension=0)
-
-    state, ys = steps_in_turn(b, node, state, [[row(x, i) for x in stacks] for i in range(length)])
-    return state + list(map(stacked, node.outputs[carried:], ys))
+    state, ys = inline_steps(b, node, state, [[row(x, i) for x in stacks] for i in range(length)])
+    return state + [b.concatenate([b.reshape(y, (1, *y.shape)) for y in rows]) for rows in ys]

@@ -10,9 +10,11 @@ from collections import defaultdict
 from jax2tf import dims, dtypes
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, rewrite, types_of
-from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.graph import Graph, Node, Value, prune
 from jax2tf.ir.target import Target
 from jax2tf.passes.legalise import legalise
+from jax2tf.passes.loops import drop_dead_state
+from jax2tf.passes.simplify import CLEANUP
 
 ONE_STEP_AHEAD = Rewrites()
 REARRANGING = frozenset(
@@ -25,13 +27,14 @@ _LARGEST_DRAW = 1024
 _HARMLESS = ops.ELEMENTWISE | REARRANGING
 
 
-def join_draws(graph: Graph, target: Target, cleanup: Rewrites) -> Graph:
-    if sum(node.op in ON_KEYS for node in graph.walk()) < 2:
-        return graph
-    graph = rewrite(legalise(graph, target, cleanup, only=ON_KEYS), ONE_STEP_AHEAD)
-    for region in graph.regions():
-        _join_in(region)
-    return rewrite(graph, cleanup)
+def merge_random_draws(graph: Graph, target: Target) -> Graph:
+    """threefry(a), threefry(b) -> split(threefry(concatenate(a, b)))."""
+    if sum(node.op in ON_KEYS for node in graph.walk()) >= 2:
+        graph = rewrite(legalise(graph, target, CLEANUP, only=ON_KEYS), ONE_STEP_AHEAD)
+        for region in graph.regions():
+            _join_in(region)
+        graph = rewrite(graph, CLEANUP)
+    return prune(drop_dead_state(graph))
 
 
 def _is_draw(node: Node) -> bool:
@@ -74,19 +77,13 @@ def _as_one(draws: list[Node]) -> list[Node]:
 
     def joined(place: int) -> Value:
         parts = (b.broadcast(draw.inputs[place], draw.output.shape) for draw in draws)
-        flat = (b.reshape(x, (size,)) for x, size in zip(parts, sizes))
-        return b.op("concatenate", *flat, shape=whole, dimension=0)
+        return b.concatenate([b.reshape(x, (size,)) for x, size in zip(parts, sizes)])
 
     words = b.add("threefry2x32", list(map(joined, range(4))), [(whole, dtypes.UINT32)] * 2, {})
-    views = []
     for place, word in enumerate(words):
-        types = [((size,), word.dtype) for size in sizes]
-        parts = b.add("split", [word], types, {"sizes": sizes, "axis": 0})
-        views += [
-            Node("reshape", [part], {}, [draw.outputs[place]], source=draw.source)
-            for part, draw in zip(parts, draws)
-        ]
-    return b.finish([], []).nodes + views
+        for part, draw in zip(b.split(word, sizes), draws):
+            b.nodes.append(Node("reshape", [part], {}, [draw.outputs[place]], source=draw.source))
+    return b.nodes
 
 
 def _first_draws(body: Graph) -> Graph:

@@ -13,7 +13,10 @@ _AXIS_PARAM = {
     "concatenate": "dimension",
     **dict.fromkeys(("split", "cumsum", "cumprod", "arg_extreme", "take"), "axis"),
 }
-_LAST_AXIS = {"softmax", "loose_softmax", "top", "fft_last", "rfft", "irfft", "bias_add"}
+_LAST_AXIS = {
+    *("softmax", "loose_softmax", "bias_add", "layer_norm", "rms_norm"),
+    *("top", "fft_last", "rfft", "irfft"),
+}
 
 
 def reduce_rank(b: Builder, node: Node, limit: int) -> list[Value] | None:

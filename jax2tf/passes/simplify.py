@@ -8,15 +8,12 @@ from jax2tf import dims, dtypes
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
 from jax2tf.ir.graph import Node, Value
-from jax2tf.ir.pattern import scalar
+from jax2tf.ir.pattern import operand_orders, scalar, unbroadcast
+from jax2tf.passes.canonical import CANONICAL
+from jax2tf.passes.fold import FOLD
 
 SIMPLIFY = Rewrites()
 _MANY_PARTS = 8
-
-
-def unbroadcast(value: Value) -> Value:
-    node = value.made_by("broadcast")
-    return node.inputs[0] if node else value
 
 
 @SIMPLIFY.on("reshape")
@@ -80,7 +77,7 @@ def neutral_operand(b: Builder, node: Node) -> Value | None:
         neutral = ~np.zeros((), dtype)
     else:
         neutral = np.array(node.op in ("mul", "small_mul", "div"), dtype)
-    for x, other in [node.inputs, node.inputs[::-1]][: 1 + (node.op not in ("sub", "div"))]:
+    for x, other in operand_orders(node):
         if (number := scalar(other)) is not None:
             if number == neutral:
                 return b.broadcast(x, node.output.shape)
@@ -152,8 +149,7 @@ def join_before_reshaping(b: Builder, node: Node) -> Value | None:
         return None
     if not (shape := parts[0].shape) or any(x.shape != shape for x in parts):
         return None
-    joined = b.op("concatenate", *parts, shape=(len(parts) * shape[0], *shape[1:]), dimension=0)
-    return b.reshape(joined, node.output.shape)
+    return b.reshape(b.concatenate(parts), node.output.shape)
 
 
 @SIMPLIFY.on("dynamic_slice")
@@ -189,3 +185,7 @@ def slice_before_transpose(b: Builder, node: Node) -> Value | None:
     params = {name: tuple(values[i] for i in inverse) for name, values in node.params.items()}
     shape = tuple(node.output.shape[i] for i in inverse)
     return b.transpose(b.add("slice", inner.inputs, [(shape, node.output.dtype)], params)[0], order)
+
+
+# What runs beside every optimising pass.
+CLEANUP = Rewrites(CANONICAL, FOLD, SIMPLIFY)

@@ -14,6 +14,7 @@ from jax2tf.ir.target import Target
 from jax2tf.passes.legalise import legalise
 from jax2tf.passes.merge_random import ON_KEYS
 from jax2tf.passes.pairs import MOVES, Pairing
+from jax2tf.passes.simplify import CLEANUP
 
 _HALVES = Pairing(
     dtypes.UINT32,
@@ -29,11 +30,11 @@ _GENERATORS = ON_KEYS | frozenset(
 )
 
 
-def split_uint32(graph: Graph, target: Target, cleanup: Rewrites) -> Graph:
-    if not target.integers_in_floats or not _HALVES.occurs_in(graph):
+def split_uint32(graph: Graph, target: Target) -> Graph:
+    if not _HALVES.occurs_in(graph):
         return graph
-    graph = legalise(graph, target, cleanup, only=_GENERATORS)
-    return rewrite(graph, Rewrites(cleanup, _HALVES.rewrites(_Splitter())))
+    graph = legalise(graph, target, CLEANUP, only=_GENERATORS)
+    return rewrite(graph, Rewrites(CLEANUP, _HALVES.rewrites(_Splitter())))
 
 
 class _Splitter:

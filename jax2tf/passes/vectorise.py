@@ -15,7 +15,7 @@ from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import match
 from jax2tf.passes.merge_random import ON_KEYS, REARRANGING
 
-ALL_STEPS = Rewrites()
+VECTORISE_SCANS = Rewrites()
 # In elements for one example: of one step's value, beyond which its op is worth starting; and of
 # all steps', which are held at once.
 _LARGEST_STEP, _LARGEST_STACK = 2**14, 2**20
@@ -109,7 +109,7 @@ def _work(nodes: Sequence[Node]) -> int:
     return sum(_OPS_IN_RANDOM if node.op in ON_KEYS else node.op != "reshape" for node in nodes)
 
 
-@ALL_STEPS.on("scan")
+@VECTORISE_SCANS.on("scan")
 def before_the_loop(b: Builder, scan: Node) -> list[Value] | None:
     (body,), carried, length = scan.regions, scan.params["num_carry"], scan.params["length"]
     if not dims.is_static(length) or length < _FEWEST_STEPS:

@@ -14,8 +14,8 @@ from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.ir.builder import Rewrites, rewrite
 from jax2tf.ir.graph import Range
 from jax2tf.ir.ranges import range_of
-from jax2tf.passes.fuse_layers import RECOVER
-from jax2tf.passes.pipeline import CLEANUP
+from jax2tf.passes.fuse_layers import FUSE_LAYERS
+from jax2tf.passes.simplify import CLEANUP
 
 pytestmark = pytest.mark.any_jax
 
@@ -40,7 +40,8 @@ FUNCTIONS = {
     "below another's largest": lambda x, y: x - x.max(1),
     "softmax": lambda x, y: jax.nn.softmax(x),
     "gelu": lambda x, y: jax.nn.gelu(x, False),
-    "product": lambda x, y: x @ y,
+    "silu": lambda x, y: jax.nn.silu(x),
+    "matmul": lambda x, y: x @ y,
     "padded pool": lambda x, y: nn.max_pool(x[..., None], (2,), padding=((2, 2),)),
     "filled lookup": lambda x, y: jnp.take(x, np.int32([0, 99]), 1),
     "branch": lambda x, y: lax.cond(x[0, 0] > 0, lambda: x, lambda: -y),
@@ -50,7 +51,7 @@ FUNCTIONS = {
 
 def found_range(fn, *ranges, shape=(14, 14)):
     jaxpr = jax.make_jaxpr(fn)(*[np.zeros(shape, "f")] * len(ranges))
-    graph = rewrite(import_jaxpr(jaxpr), Rewrites(CLEANUP, RECOVER))
+    graph = rewrite(import_jaxpr(jaxpr), Rewrites(CLEANUP, FUSE_LAYERS))
     for x, known in zip(graph.inputs, ranges):
         x.range = known
     return range_of(graph.outputs[0])
@@ -84,3 +85,10 @@ def test_dividing_by_another_arrays_norm_is_not_bounded():
         return x * lax.rsqrt((y * y).mean(1, keepdims=True) + 1e-6)
 
     assert not found_range(fn, Range(-INF, INF), Range(-1, 1)).is_bounded
+
+
+def test_dividing_by_the_norms_of_other_rows_is_not_bounded():
+    def fn(x):
+        return x * lax.rsqrt((x * x).mean(1) + 1e-6)
+
+    assert not found_range(fn, Range(-INF, INF)).is_bounded

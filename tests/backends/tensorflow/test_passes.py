@@ -12,11 +12,11 @@ from jax import lax
 
 import jax2tf
 from jax2tf.backends.tensorflow.emit import emit
-from jax2tf.backends.tensorflow.passes.unroll import unroll_short_loops
 from jax2tf.backends.tensorflow.passes.xla_cpu import has_cpu_form, suit_xla_on_cpu
 from jax2tf.backends.tensorflow.targets import TENSORFLOW, XLA
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.passes.pipeline import lower
+from jax2tf.passes.unroll import unroll_short_loops
 
 INT32 = np.iinfo(np.int32)
 STATE = normal(3)

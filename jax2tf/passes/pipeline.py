@@ -11,6 +11,7 @@ from jax2tf.ir.target import Target
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.effects import dropping_effects
+from jax2tf.passes.fold import PRECOMPUTE
 from jax2tf.passes.fuse_attention import FUSE_ATTENTION
 from jax2tf.passes.fuse_layers import FUSE_ACTIVATIONS, FUSE_LAYERS
 from jax2tf.passes.fuse_linear import FUSE_LINEAR
@@ -23,7 +24,6 @@ from jax2tf.passes.long_sums import split_long_sums
 from jax2tf.passes.loops import drop_dead_state
 from jax2tf.passes.merge_matmuls import merge_matmuls
 from jax2tf.passes.merge_random import merge_random_draws
-from jax2tf.passes.precompute import PRECOMPUTE
 from jax2tf.passes.simplify import CLEANUP
 from jax2tf.passes.split_uint32 import split_uint32
 from jax2tf.passes.unroll import unroll_scans

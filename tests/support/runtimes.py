@@ -6,7 +6,6 @@ from places import ROOT
 
 from jax2tf.backends import FORMATS
 from jax2tf.backends.tfjs import runtime as tfjs
-from jax2tf.backends.tflite import runtime as tflite
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 CHROMIUM = next(filter(None, map(shutil.which, _BROWSERS)), None)
@@ -24,6 +23,6 @@ MISSING = {
     "savedmodel": FORMATS["savedmodel"].missing,
     "serving": FORMATS["serving"].missing,
     "tfjs": tfjs.missing,
-    "tflite": tflite.missing,
+    "tflite": FORMATS["tflite"].missing,
     "browser": _browser,
 }

@@ -386,14 +386,10 @@ def _is_above_floor(editor: _WebGpuEditor, x: Tensor) -> bool:
         return True
     if not (producer := editor.producers.get(x)):
         return False
-    operands = producer.operands
-    if producer.opcode == "MUL":  # SiLU, which intervals do not bound.
-        gates = (editor.producers.get(y) for y in operands)
-        return any(y and y.opcode == "LOGISTIC" and y.inputs[0] in operands for y in gates)
     if producer.opcode == "PADV2":
         return _is_padding_of_maximum(editor, producer)
     is_move = producer.opcode in ("RESHAPE", "TRANSPOSE", "MAX_POOL_2D")
-    return is_move and _is_above_floor(editor, operands[0])
+    return is_move and _is_above_floor(editor, producer.operands[0])
 
 
 @_workaround("MAX_POOL_2D")

@@ -12,7 +12,8 @@ from jax2tf.errors import ExportError
 from jax2tf.exporting.answers import Answers, turns_allowed
 from jax2tf.frontend.entry import Entry
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _LEAST_SECONDS = 60.0
 # Multiples of what JAX took to compile and to run; seconds for a turn of a loop, and for a byte.
 _COMPILING, _RUNNING, _TURN, _BYTE = 10, 300, 2e-4, 1e-7

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from jax2tf.backends.savedmodel import files
-from jax2tf.backends.tensorflow.checks import PASSED, chosen
+from jax2tf.backends.tensorflow.checks import PASSED, select
 from jax2tf.backends.tensorflow.context import Tensor
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
 from jax2tf.frontend.state import State
@@ -37,7 +37,7 @@ class HeldState:
             with tf.control_dependencies(results):
                 for variable, old, new in zip(self.variables, before, results[end - count : end]):
                     if new is not old:
-                        kept = chosen(tf.equal(results[-1], PASSED), new, old) if may_fail else new
+                        kept = select(tf.equal(results[-1], PASSED), new, old) if may_fail else new
                         variable.assign(files.as_dtype(kept, variable.dtype), read_value=False)
             return results[: end - count] + results[end:]
 

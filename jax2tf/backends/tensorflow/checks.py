@@ -11,7 +11,7 @@ from jax2tf.backends.tensorflow.compat import being_compiled
 from jax2tf.backends.tensorflow.context import Tensor
 from jax2tf.passes.checks import void
 
-# In place of the number of a check that failed.
+# A graph's "failure" is the index of the message of the check that failed, or else this.
 PASSED = -1
 
 
@@ -29,7 +29,7 @@ def fail(message: str) -> tf.Operation:
 
 
 def assert_passed(failure: Tensor, messages: Sequence[str]) -> list[tf.Operation]:
-    """Ops that fail unless `failure` is PASSED; otherwise it is the place of a message."""
+    """Ops that fail with `messages[failure]`, unless `failure` is PASSED."""
     if being_compiled():
         return []
     # One for each message: XLA, should it compile the graph later, cannot pick among strings.
@@ -37,19 +37,21 @@ def assert_passed(failure: Tensor, messages: Sequence[str]) -> list[tf.Operation
 
 
 def enforced(results: Sequence[Tensor], messages: Sequence[str]) -> list[Tensor]:
-    """The results before the last, which is the failure. With no messages, there is no failure.
+    """Assert that the last result, the failure, is PASSED, and return the others.
 
-    XLA ignores assertions, and a caller may compile any graph, so a failure also voids the results.
+    With no messages there is no such result. XLA ignores assertions, and a caller may compile any
+    graph, so a failure also overwrites the results.
     """
     if not messages:
         return list(results)
     *outputs, failure = results
     with tf.control_dependencies(assert_passed(failure, messages)):
         passed = tf.equal(failure, PASSED)
-    return [chosen(passed, y, tf.constant(void(np.dtype(y.dtype.as_numpy_dtype)))) for y in outputs]
+    return [select(passed, y, tf.constant(void(np.dtype(y.dtype.as_numpy_dtype)))) for y in outputs]
 
 
-def chosen(which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+def select(which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """`tf.where`, for every dtype."""
     if np.dtype(yes.dtype.as_numpy_dtype) in dtypes.FLOAT8:  # These have no kernel.
         return tf.cast(tf.where(which, *(tf.cast(x, tf.float32) for x in (yes, no))), yes.dtype)
     return tf.where(which, yes, no)
@@ -60,7 +62,7 @@ def _assertion(holds: Tensor, message: str, size: Tensor | None) -> tf.Operation
 
 
 def _shape_check(holds: Tensor, message: str, size: Tensor | None) -> tf.Operation:
-    """XLA ignores assertions, but reports a wrong shape together with the name of the op."""
+    """An op that fails under XLA, which ignores assertions but names an op of the wrong shape."""
     shape = [1 if size is None else size, 1 - tf.cast(holds, tf.int32)]
     name = re.sub(r"[^A-Za-z0-9]+", "_", message).strip("_")
     return tf.ensure_shape(tf.zeros(shape, name=name), [None, 0], name=name).op

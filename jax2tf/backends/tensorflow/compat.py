@@ -16,6 +16,7 @@ from tensorflow.python.framework.function_def_to_graph import function_def_to_gr
 from tensorflow.python.framework.ops import gradient_registry
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model.save_context import in_save_context
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 __all__ = [
     "CancellationManager",
@@ -30,20 +31,19 @@ __all__ = [
 
 def being_compiled() -> bool:
     """Whether the graph under construction is inside `jit_compile=True`."""
-    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
 def uses_onednn() -> bool:
-    """It depends on the CPU and on `TF_ENABLE_ONEDNN_OPTS`."""
-    try:
-        from tensorflow.python.util._pywrap_util_port import IsMklEnabled
-    except ImportError:
-        return False
+    """Whether TensorFlow uses oneDNN, which depends on the CPU and `TF_ENABLE_ONEDNN_OPTS`."""
     return bool(IsMklEnabled())
 
 
 def let_gradient_die_with_graph(op: tf.Operation) -> None:
-    """`tf.custom_gradient` registers a closure for ever, and with it the graph and its weights."""
+    """Tie the lifetime of an op's custom gradient to its graph.
+
+    `tf.custom_gradient` registers a closure for ever, and with it the graph and its weights.
+    """
     record = gradient_registry._registry[op.get_attr("_gradient_op_type").decode()]
     graph, weak = op.graph, weakref.proxy(record["type"])
     # A branch or a loop's body is rebuilt from its definition, so the graphs around it hold on too.
@@ -65,7 +65,7 @@ def trackable() -> tf.Module:
 
 
 def owners(handles: Iterable[tf.Tensor]) -> list[object]:
-    """By the link through which TensorFlow itself names an untracked table in its error."""
+    """The objects, such as lookup tables, to which resource handles belong."""
     found = [x._parent_trackable() for x in handles if hasattr(x, "_parent_trackable")]
     return [owner for owner in found if owner is not None]
 
@@ -82,6 +82,6 @@ def called_graph(op: tf.Operation, attribute: str) -> tf.Graph:
 
 
 def keep_from_grappler(tensor: tf.Tensor) -> None:
-    """TensorFlow's graph optimiser then merges the op that gives it into no other."""
+    """Keep TensorFlow's graph optimiser from merging the tensor's op into another."""
     if tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph():
         tensor.op._set_attr("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))

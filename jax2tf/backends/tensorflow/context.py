@@ -1,4 +1,4 @@
-"""What a rule can ask of the emitter."""
+"""The context that rules get, and the types that TensorFlow's back ends share."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ from jax2tf.ir.target import Target
 Tensor: TypeAlias = tf.Tensor
 Function: TypeAlias = tf.types.experimental.PolymorphicFunction
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
+# A rule, or an op of `tf.raw_ops`. Its parameters are those of the op.
+OpFunction: TypeAlias = Callable[..., Tensor]  # type: ignore[explicit-any]
+# From tensors, in order, to a flat list of them.
+FlatFunction: TypeAlias = Callable[..., list[Tensor]]  # type: ignore[explicit-any]
+# The value of each dynamic dimension.
+DimValues: TypeAlias = Mapping[str, int | Tensor]
 ON_TENSORS: dims.Functions = {
     "floordiv": tf.math.floordiv,
     "mod": tf.math.floormod,
@@ -29,7 +35,7 @@ ON_TENSORS: dims.Functions = {
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TensorFlowTarget(Target):
-    """A runtime of TensorFlow graphs."""
+    """A target whose graphs are written as TensorFlow ops, by `rules`."""
 
     rules: Table
 
@@ -42,7 +48,7 @@ class Context:
     def __init__(
         self,
         target: TensorFlowTarget,
-        sizes: Mapping[str, int | Tensor],
+        sizes: DimValues,
         run: Callable[[Context, Graph, Sequence[Tensor]], list[Tensor]],
         known: ChainMap[Hashable, Tensor] | None = None,
     ) -> None:
@@ -79,6 +85,8 @@ class Context:
         return self.known[key]
 
     def static_shape(self, shape: Shape) -> list[int | None]:
+        """A shape as TensorFlow has it, with None for sizes that are known only at run time."""
+
         def known(dim: Dim) -> int | None:
             names = dims.variables([dim])
             fixed = all(isinstance(self.sizes.get(name), int) for name in names)
@@ -87,5 +95,6 @@ class Context:
         return [dim if isinstance(dim, int) else known(dim) for dim in shape]
 
     def region(self, graph: Graph, arguments: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Emit a nested graph, and return its outputs."""
         inner = Context(self.target, self.sizes, self._run, self.known.new_child())
         return self._run(inner, graph, arguments)

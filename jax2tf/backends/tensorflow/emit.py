@@ -1,4 +1,4 @@
-"""Running the rules over a legal graph."""
+"""Emitting a legal graph as TensorFlow ops, one rule for each node."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.checks import PASSED, enforced
-from jax2tf.backends.tensorflow.context import Context, Tensor, TensorFlowTarget
+from jax2tf.backends.tensorflow.context import Context, DimValues, Tensor, TensorFlowTarget
 from jax2tf.dims import Shape, is_static
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.builder import Builder, TensorType
@@ -19,6 +19,7 @@ from jax2tf.passes.checks import gather_checks, has_checks
 
 # In bytes. Larger constants count as weights, and are kept out of the graph's own definition.
 LARGEST_INLINE_CONSTANT = 1024
+# Turns a weight into a tensor: a constant, a variable or a placeholder.
 Store = Callable[[np.ndarray], Tensor]
 
 
@@ -35,23 +36,23 @@ def emit(
     graph: Graph,
     arguments: Sequence[Tensor],
     target: TensorFlowTarget,
-    sizes: Mapping[str, int | Tensor],
+    sizes: DimValues,
     store: Store = captured,
 ) -> list[Tensor]:
-    """`sizes` gives each dynamic dimension, and `store` turns a weight into a tensor."""
+    """Emit a graph and the assertions of its checks, and return its outputs."""
     checked = with_failure(graph)
     return enforced(emit_as_it_is(checked.graph, arguments, target, sizes, store), checked.messages)
 
 
 class Checked(NamedTuple):
-    """If there are messages, the graph's last output is the place of one, or PASSED."""
+    """A graph without checks. With `messages`, its last output is the index of one, or PASSED."""
 
     graph: Graph
     messages: tuple[str, ...] = ()
 
 
 def with_failure(graph: Graph) -> Checked:
-    """A graph that reports a failed check, and leaves the failing to its caller."""
+    """Replace a graph's checks by a last output, the failure, which the caller has to assert."""
     if not has_checks(graph):
         return Checked(graph)
     *nodes, check = gather_checks(graph).nodes
@@ -65,31 +66,32 @@ def emit_as_it_is(
     graph: Graph,
     arguments: Sequence[Tensor],
     target: TensorFlowTarget,
-    sizes: Mapping[str, int | Tensor],
+    sizes: DimValues,
     store: Store,
 ) -> list[Tensor]:
-    """As `emit`, of a graph whose checks have been gathered."""
-    ctx = Context(target, sizes, _run)
+    """Emit a graph whose checks are an output already, and return its outputs."""
+    ctx = Context(target, sizes, _emit_nodes)
     for value, array in weights(graph, target):
         ctx.known[value] = store(array)
-    return _run(ctx, graph, arguments)
+    return _emit_nodes(ctx, graph, arguments)
 
 
 def weights(graph: Graph, target: Target) -> Iterator[tuple[Value, np.ndarray]]:
+    """The graph's large constants, each with its array in the target's dtype."""
     for value in dict.fromkeys(graph.operands()):
         if value.const is not None and value.const.nbytes > LARGEST_INLINE_CONSTANT:
-            yield value, _carried(value, target)
+            yield value, _stored_array(value, target)
 
 
-def _carried(value: Value, target: Target) -> np.ndarray:
+def _stored_array(value: Value, target: Target) -> np.ndarray:
     assert value.const is not None
     return value.const.astype(target.physical(value.dtype), copy=False)
 
 
-def _run(ctx: Context, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+def _emit_nodes(ctx: Context, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     def read(value: Value) -> Tensor:
         if value not in ctx.known:
-            ctx.known[value] = tf.constant(_carried(value, ctx.target))
+            ctx.known[value] = tf.constant(_stored_array(value, ctx.target))
         return ctx.known[value]
 
     def bind(values: Sequence[Value], tensors: Sequence[Tensor]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 from jax.extend.core import JaxprEqn
 
-from jax2tf.backends.tensorflow.stablehlo import export_module
+from jax2tf.backends.tensorflow.stablehlo import JaxFunction, Specs, export_module
 from jax2tf.backends.tensorflow.targets import XLA
 from jax2tf.errors import Obstacle, UnsupportedError
 from jax2tf.frontend import compat, notices
@@ -26,9 +26,12 @@ class NativeOptions:
     platforms: tuple[str, ...] | None
     disabled_checks: tuple[jax.export.DisabledSafetyCheck, ...]
 
+    def export(self, function: JaxFunction, specs: Specs) -> jax.export.Exported:
+        return export_module(function, specs, XLA, self.platforms, self.disabled_checks)
+
 
 def calls_tensorflow(jaxpr: compat.Jaxpr) -> bool:
-    """StableHLO cannot hold TensorFlow's ops and variables, so such a function is no module."""
+    """Whether the function uses `call_tf`, whose ops and variables StableHLO cannot hold."""
     return any(equation.primitive.name == CALL_TF for equation in compat.equations(jaxpr))
 
 
@@ -50,7 +53,7 @@ def _obstacles(jaxpr: compat.Jaxpr, options: NativeOptions) -> list[Obstacle]:
     ]
 
 
-def _blame(jaxpr: compat.Jaxpr, options: NativeOptions, error: Exception) -> Obstacle:
+def _find_obstacle(jaxpr: compat.Jaxpr, options: NativeOptions, error: Exception) -> Obstacle:
     """Find the equation that cannot be exported, by trying one of each primitive alone."""
     reason = str(error).strip().split("\n")[0]
     for name, path in {p[-1].primitive.name: p for p in compat.paths(jaxpr)}.items():
@@ -58,12 +61,9 @@ def _blame(jaxpr: compat.Jaxpr, options: NativeOptions, error: Exception) -> Obs
         if any("jaxpr" in key or key == "branches" for key in equation.params):
             continue
         try:
-            export_module(
+            options.export(
                 lambda *args, e=equation: compat.bind(e.primitive, args, e.params),
                 [var.aval for var in equation.invars],
-                XLA,
-                platforms=options.platforms,
-                disabled_checks=options.disabled_checks,
             )
         except Exception as own:
             if str(own).strip().split("\n")[0] == reason:
@@ -72,6 +72,7 @@ def _blame(jaxpr: compat.Jaxpr, options: NativeOptions, error: Exception) -> Obs
 
 
 def native_graph(jaxpr: compat.Jaxpr, options: NativeOptions) -> Graph:
+    """A graph of one `call_module` node. Raises UnsupportedError if JAX cannot export it."""
     jaxpr = compat.plain_arrays_only(jaxpr)
     if obstacles := _obstacles(jaxpr, options):
         raise UnsupportedError(_NAME, obstacles)
@@ -91,15 +92,9 @@ def native_graph(jaxpr: compat.Jaxpr, options: NativeOptions) -> Graph:
     inputs = [builder.input(*physical(aval)) for aval in jaxpr.in_avals]
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in inputs]
     try:
-        exported = export_module(
-            jax.jit(on_tensors, **compat.outer_shardings(jaxpr)),
-            specs,
-            XLA,
-            platforms=options.platforms,
-            disabled_checks=options.disabled_checks,
-        )
+        exported = options.export(jax.jit(on_tensors, **compat.outer_shardings(jaxpr)), specs)
     except (NotImplementedError, ValueError) as error:
-        raise UnsupportedError(_NAME, [_blame(jaxpr, options, error)]) from error
+        raise UnsupportedError(_NAME, [_find_obstacle(jaxpr, options, error)]) from error
     params = {"exported": exported}
     outputs = builder.add("call_module", inputs, map(physical, jaxpr.out_avals), params)
     return builder.finish(inputs, outputs)

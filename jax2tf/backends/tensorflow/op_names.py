@@ -43,4 +43,5 @@ _OTHERS = """
     fence:XlaOptimizationBarrier loose_softmax:Softmax"""
 _PAIRS = [*(UNARY | BINARY | REDUCTIONS).items(), *(entry.split(":") for entry in _OTHERS.split())]
 
+# By our op, every TensorFlow op that may do its work.
 OP_NAMES = {op: {name for other, name in _PAIRS if other == op} for op, _ in _PAIRS}

@@ -1,36 +1,37 @@
 """Reading the dynamic dimensions off the input tensors, and checking those when the graph runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.checks import require
-from jax2tf.backends.tensorflow.context import ON_TENSORS, Tensor
+from jax2tf.backends.tensorflow.context import ON_TENSORS, DimValues, Tensor
 from jax2tf.dims import Shape
 from jax2tf.frontend.sizes import Sizes, axes_of
 
 # From the inputs and the dynamic dimensions, to the outputs.
-Run = Callable[[Sequence[Tensor], Mapping[str, int | Tensor]], list[Tensor]]
+Run = Callable[[Sequence[Tensor], DimValues], list[Tensor]]
 
 
 def sizes_of(names: Sequence[str], shapes: Sequence[Shape], tensors: Sequence[Tensor]) -> Sizes:
-    """Only the leading tensors have names, and dynamic dimensions."""
+    """Solve for the dynamic dimensions. Tensors beyond those that have `names` are ignored."""
 
-    def real(tensor: Tensor, rank: int) -> list[int | Tensor]:
+    def actual_shape(tensor: Tensor, rank: int) -> list[int | Tensor]:
         known = [None] * rank if tensor.shape.rank is None else tensor.shape.as_list()
         shape = tf.shape(tensor) if None in known else known
         return [shape[axis] if size is None else size for axis, size in enumerate(known)]
 
     inputs = zip(names, shapes, tensors)
-    axes = [axis for name, shape, x in inputs for axis in axes_of(name, shape, real(x, len(shape)))]
+    axes = [
+        axis
+        for name, shape, x in inputs
+        for axis in axes_of(name, shape, actual_shape(x, len(shape)))
+    ]
     return Sizes(axes, ON_TENSORS)
 
 
 def run_checked(
-    names: Sequence[str],
-    shapes: Sequence[Shape],
-    tensors: Sequence[Tensor],
-    run: Run,
+    names: Sequence[str], shapes: Sequence[Shape], tensors: Sequence[Tensor], run: Run
 ) -> list[Tensor]:
     """Call `run(tensors, dynamic dimensions)` so that it computes only on inputs that fit."""
     sizes = sizes_of(names, shapes, tensors)
@@ -48,11 +49,9 @@ def run_checked(
 
 
 def run_after(
-    checks: Sequence[tf.Operation],
-    tensors: Sequence[Tensor],
-    values: Mapping[str, int | Tensor],
-    run: Run,
+    checks: Sequence[tf.Operation], tensors: Sequence[Tensor], values: DimValues, run: Run
 ) -> list[Tensor]:
+    """Call `run(tensors, values)` so that its inputs and its results wait for `checks`."""
     if not checks:
         return run(tensors, values)
     with tf.control_dependencies(checks):

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -21,6 +21,10 @@ from jax2tf.ir.extensions import USERS_DECOMPOSITIONS
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.target import Target
 
+# A function of arrays, or a lowering rule.
+JaxFunction: TypeAlias = Callable[..., Tree]  # type: ignore[explicit-any]
+Specs: TypeAlias = Sequence[jax.ShapeDtypeStruct | jax.core.AbstractValue]
+
 # JAX lowers these to LAPACK or cuSOLVER calls, for which TensorFlow's XLA has no handlers.
 _LIBRARY_CALLS = """
     cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu
@@ -35,8 +39,10 @@ _KNOWN_CUSTOM_CALL = re.compile(
 )
 
 
-def _from_decomposition(primitive: Primitive, target: Target) -> Callable[..., Tree]:
-    def meaning(
+def _lower_by_decomposition(primitive: Primitive, target: Target) -> JaxFunction:
+    """A lowering rule that lowers our decomposition of the primitive."""
+
+    def decomposed(
         results: Sequence[ShapedArray], *args: jax.Array, **params: object
     ) -> list[jax.Array]:
         inputs, outputs = ([Value(*physical(x)) for x in side] for side in (args, results))
@@ -48,16 +54,16 @@ def _from_decomposition(primitive: Primitive, target: Target) -> Callable[..., T
                 return jax.tree.leaves(values)
         raise NotImplementedError(f"{primitive.name} has no form that TensorFlow's XLA can run")
 
-    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> object:
-        function = functools.partial(meaning, ctx.avals_out, **params)
+    def lower(ctx: mlir.LoweringRuleContext, *args: object, **params: object) -> object:
+        function = functools.partial(decomposed, ctx.avals_out, **params)
         return mlir.lower_fun(function, multiple_results=True)(ctx, *args)
 
     return lower
 
 
-def _own_overrides(
+def _overrides_for_program(
     jaxpr: compat.Jaxpr, target: Target
-) -> Iterator[tuple[Primitive, Callable[..., Tree]]]:
+) -> Iterator[tuple[Primitive, JaxFunction]]:
     """Lowerings for the primitives of one program, where JAX's would not run in TensorFlow."""
     equations = list(compat.equations(jaxpr))
     meshes = [e.params["mesh"] for e in equations if e.primitive.name == "shard_map"]
@@ -65,12 +71,16 @@ def _own_overrides(
     for primitive in dict.fromkeys(equation.primitive for equation in equations):
         is_collective = collectives.DECOMPOSITIONS[primitive.name]
         if USERS_DECOMPOSITIONS[primitive.name] or (one_device and is_collective):
-            yield primitive, _from_decomposition(primitive, target)
+            yield primitive, _lower_by_decomposition(primitive, target)
         elif primitive.name.startswith(_SPARSE) and (rule := compat.own_lowering(primitive)):
             yield primitive, rule
 
 
-def _keeping_nan(primitive: Primitive, function: Callable[..., Tree]) -> Callable[..., Tree]:
+def _lower_keeping_nan(primitive: Primitive, function: JaxFunction) -> JaxFunction:
+    """A lowering rule that uses `function` on floats, and JAX's own rule on other dtypes."""
+    own = compat.own_lowering(primitive)
+    assert own
+
     def without_calls(*args: jax.Array, **params: object) -> Tree:
         # A call would need the dynamic dimensions, which a window's reducer does not have.
         with jax.disable_jit():
@@ -78,36 +88,38 @@ def _keeping_nan(primitive: Primitive, function: Callable[..., Tree]) -> Callabl
 
     guarded = mlir.lower_fun(without_calls, multiple_results=False)
 
-    def lower(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: object) -> object:
+    def lower(ctx: mlir.LoweringRuleContext, *args: object, **params: object) -> object:
         if dtypes.is_float(ctx.avals_out[0].dtype):
             return guarded(ctx, *args, **meaningful_params(primitive.name, params))
-        return compat.own_lowering(primitive)(ctx, *args, **params)  # type: ignore[misc]
+        return own(ctx, *args, **params)
 
     return lower
 
 
 @functools.cache
-def _overrides(target: Target) -> tuple[tuple[Primitive, Callable[..., Tree]], ...]:
+def _overrides_for_target(target: Target) -> tuple[tuple[Primitive, JaxFunction], ...]:
     named = compat.primitives_by_name()
     library = [named[name] for name in _LIBRARY_CALLS.split() if name in named]
     return (
-        *((primitive, _from_decomposition(primitive, target)) for primitive in library),
-        *((named[name], _keeping_nan(named[name], f)) for name, f in nan_safe.FORMS.items()),
+        *((primitive, _lower_by_decomposition(primitive, target)) for primitive in library),
+        *((named[name], _lower_keeping_nan(named[name], f)) for name, f in nan_safe.FORMS.items()),
         (named["debug_print"], compat.lower_to_nothing),
     )
 
 
 def export_module(
-    function: Callable[..., Tree],
-    specs: Sequence[jax.ShapeDtypeStruct | jax.core.AbstractValue],
+    function: JaxFunction,
+    specs: Specs,
     target: Target,
-    *,
     platforms: Sequence[str] | None = None,
     disabled_checks: Sequence[jax.export.DisabledSafetyCheck] = (),
 ) -> jax.export.Exported:
-    """Raises NotImplementedError where the module would save, and then fail when called."""
-    jitted: Any = function if hasattr(function, "lower") else jax.jit(function)
-    overrides = (*_own_overrides(jitted.trace(*specs).jaxpr, target), *_overrides(target))
+    """Export a function as StableHLO. Raises NotImplementedError if TensorFlow cannot run it."""
+    jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
+    overrides = (
+        *_overrides_for_program(jitted.trace(*specs).jaxpr, target),
+        *_overrides_for_target(target),
+    )
     exported = jax.export.export(
         jitted,
         platforms=platforms,
@@ -125,11 +137,15 @@ def export_module(
 
 
 def call_module(b: Builder, node: Node, target: Target) -> list[Value]:
-    """One equation as StableHLO."""
+    """Replace a node by a `call_module` node that holds JAX's own StableHLO for it."""
     function, inputs, outputs = node.primitive, node.inputs, node.outputs
-    free = [dim for value in (*inputs, *outputs) for dim in value.shape if not dims.is_static(dim)]
+    dynamic = [
+        dim for value in (*inputs, *outputs) for dim in value.shape if not dims.is_static(dim)
+    ]
     # The module reads each dynamic dimension from the shape of an empty extra operand.
-    sizes = [jax.export.symbolic_shape(name, scope=free[0].scope) for name in dims.variables(free)]
+    sizes = [
+        jax.export.symbolic_shape(name, scope=dynamic[0].scope) for name in dims.variables(dynamic)
+    ]
     operands = [*inputs, *(b.broadcast(b.constant(0, np.int32), (0, *size)) for size in sizes)]
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
     results = types_of(outputs)
@@ -137,7 +153,7 @@ def call_module(b: Builder, node: Node, target: Target) -> list[Value]:
     # Like the ops around it, the module runs anywhere if it can; else where JAX now runs.
     for platforms in (_EVERY_PLATFORM, None):
         try:
-            exported = export_module(jitted, specs, target, platforms=platforms)
+            exported = export_module(jitted, specs, target, platforms)
         except Exception as error:
             reason = str(error).strip().split("\n")[0]
         else:

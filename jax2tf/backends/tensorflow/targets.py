@@ -19,7 +19,7 @@ from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Feature, Target, kernels
 
-# From this many weights on, a product takes longer than TensorFlow needs to start an op.
+# From this many weights on, a matmul takes longer than TensorFlow needs to start an op.
 _LARGE = 2**16
 # What every runtime of TensorFlow graphs has.
 STRUCTURE = f"reshape cast small_mul range dim_as_value if while {ops.CALL_TF}"
@@ -52,13 +52,13 @@ _FEATURES = frozenset(
 
 
 def _fuses_safely(node: Node, target: Target) -> bool:
-    """TensorFlow fuses these into a convolution before them, and then fails if it is grouped."""
+    """False after a grouped convolution, into which TensorFlow would fuse the op and then fail."""
     conv = node.inputs[0].made_by("conv2d")
     return not conv or conv.inputs[0].shape[-1] == conv.inputs[1].shape[-2]
 
 
 def _needs_precision(node: Node, target: Target) -> bool:
-    """Ordinary ops cannot ask an accelerator for more precision, or accumulate in a wider type."""
+    """Whether the node asks for more precision, or a wider sum, than ordinary ops can give."""
     lhs, rhs = (value.dtype for value in node.inputs)
     precision = node.params["precision"]
     if lhs != rhs or not (precision is None or isinstance(precision, tuple)):
@@ -69,8 +69,9 @@ def _needs_precision(node: Node, target: Target) -> bool:
 
 
 def _merging_pays(weights: Value, in_region: bool) -> bool:
+    """Whether matmuls that share an input are faster as one."""
     rows, columns = weights.shape
-    # TensorFlow runs separate products side by side, which suits the few rows of a loop's step.
+    # TensorFlow runs separate matmuls side by side, which suits the few rows of a loop's step.
     # And splitting a result that is wider than the input costs more than reading the input again.
     return bool(rows * columns < _LARGE or (not in_region and columns <= rows))
 
@@ -121,6 +122,6 @@ XLA: TensorFlowTarget = dataclasses.replace(
 
 
 def plain_tensorflow() -> TensorFlowTarget:
-    """Suited to the kernels that TensorFlow uses in this process. Only speed depends on that."""
+    """The plain target, tuned for oneDNN if this process uses it. Only speed depends on that."""
     rewrites = Rewrites(FOR_FUSION, FOR_ONEDNN) if compat.uses_onednn() else FOR_FUSION
     return dataclasses.replace(TENSORFLOW, rewrites=rewrites, slow_loops=True)

@@ -1,11 +1,12 @@
-"""Folds a bias and an activation into the convolution or matrix product before them."""
+"""Fusing a bias and an activation into the convolution or matmul before them."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.tfjs.graph import AttrValue, Body, Node, Value
+from jax2tf.backends.tfjs.graph import AttrValue, TfjsGraph, TfjsNode, TfjsValue
 
 _FUSED = {
     "Conv2D": "_FusedConv2D",
@@ -15,11 +16,11 @@ _FUSED = {
 _ACTIVATIONS = {"Relu", "Relu6", "Elu", "Sigmoid"}
 
 
-def fuse(body: Body) -> None:
-    """Rewrites `body` in place."""
+def fuse_bias_and_activation(body: TfjsGraph) -> None:
+    """In place: Relu(BiasAdd(MatMul(x, w), b)) -> _FusedMatMul(x, w, b). Convolutions too."""
     nodes = body.nodes()
     # None stands for the body's caller.
-    users: dict[Node, list[Node | None]] = defaultdict(list)
+    users: dict[TfjsNode, list[TfjsNode | None]] = defaultdict(list)
     for node in nodes:
         for value in node.inputs:
             users[value.node].append(node)
@@ -27,12 +28,12 @@ def fuse(body: Body) -> None:
         users[value.node].append(None)
     only_user = {node: found[0] for node, found in users.items() if len(found) == 1}
 
-    absorbed: dict[Node, Value] = {}
+    absorbed: dict[TfjsNode, TfjsValue] = {}
     for node in nodes:
         if _can_fuse(node):
             absorbed |= _absorb(node, only_user)
 
-    def resolve(value: Value) -> Value:
+    def resolve(value: TfjsValue) -> TfjsValue:
         while value.node in absorbed:
             value = absorbed[value.node]
         return value
@@ -42,7 +43,7 @@ def fuse(body: Body) -> None:
     body.results = [resolve(value) for value in body.results]
 
 
-def _can_fuse(node: Node) -> bool:
+def _can_fuse(node: TfjsNode) -> bool:
     if node.op not in _FUSED or node.attrs["T"].type != tf.float32.as_datatype_enum:
         return False
     if node.op == "MatMul":
@@ -51,24 +52,26 @@ def _can_fuse(node: Node) -> bool:
     return bool(node.attrs["data_format"].s == b"NHWC")
 
 
-def _absorb(node: Node, only_user: dict[Node, Node | None]) -> dict[Node, Value]:
-    """Fuses into `node` what follows it; maps each node so made needless to its operand."""
+def _absorb(
+    node: TfjsNode, only_user: dict[TfjsNode, TfjsNode | None]
+) -> dict[TfjsNode, TfjsValue]:
+    """Fuse into `node` what follows it. Returns the operand that replaces each fused node."""
 
-    def follow(last: Node) -> tuple[Node, Node | None]:
-        # A dense layer on a sequence has a reshape between the product and the bias.
+    def follow(last: TfjsNode) -> tuple[TfjsNode, TfjsNode | None]:
+        # A dense layer on a sequence has a reshape between the matmul and the bias.
         while (user := only_user.get(last)) and user.op == "Reshape":
             last = user
         return last, user
 
     absorbed = {}
     last, user = follow(node)
-    bias = _bias(node, last, user) if user else None
+    bias = _find_bias(node, last, user) if user else None
     if user and bias:
-        absorbed[user] = Value(last)
+        absorbed[user] = TfjsValue(last)
         last, user = follow(user)
     steps = [b"BiasAdd" if bias else b"NoOp"]
     if user and user.op in _ACTIVATIONS:
-        absorbed[user] = Value(last)
+        absorbed[user] = TfjsValue(last)
         steps.append(user.op.encode())
     if absorbed:
         node.op = _FUSED[node.op]
@@ -78,7 +81,7 @@ def _absorb(node: Node, only_user: dict[Node, Node | None]) -> dict[Node, Value]
     return absorbed
 
 
-def _bias(node: Node, last: Node, user: Node) -> Value | None:
+def _find_bias(node: TfjsNode, last: TfjsNode, user: TfjsNode) -> TfjsValue | None:
     """The vector that `user` adds to the channels of `node`, which reach it through `last`."""
     others = [value for value in user.inputs if value.node is not last]
     if user.op not in ("BiasAdd", "Add", "AddV2") or len(others) != 1:
@@ -91,11 +94,11 @@ def _bias(node: Node, last: Node, user: Node) -> Value | None:
     rank = 2 if node.op == "MatMul" else 4
     if array is None or not per_channel or last is not node or array.ndim > rank:
         return None
-    return bias if array.ndim == 1 else Value(Node("Const", constant=np.ravel(array)))
+    return bias if array.ndim == 1 else TfjsValue(TfjsNode("Const", constant=np.ravel(array)))
 
 
-def _channels(node: Node) -> int | None:
+def _channels(node: TfjsNode) -> int | None:
     kernel = node.inputs[1].node.constant
     if kernel is None:
         return None
-    return kernel.shape[-1] * (kernel.shape[-2] if node.op == "DepthwiseConv2dNative" else 1)
+    return math.prod(kernel.shape[-2 if node.op == "DepthwiseConv2dNative" else -1 :])

@@ -1,16 +1,16 @@
 """A TensorFlow function as the bare graph that TF.js needs: live nodes, bodies and weights."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.op_names import CALLS
-from jax2tf.backends.tfjs.checks import STAND_IN
+from jax2tf.backends.tfjs.checks import CHECK_OP
 from jax2tf.errors import ExportError
-from jax2tf.ir import arrays
+from jax2tf.ir.arrays import ArrayKey
 
 NodeDef: TypeAlias = tf.compat.v1.NodeDef
 AttrValue: TypeAlias = tf.compat.v1.AttrValue
@@ -33,33 +33,35 @@ _STORAGE = {
 
 
 @dataclass(eq=False)
-class Node:
+class TfjsNode:
     """One op. `attrs` holds AttrValue protos, and `bodies` the attributes that name functions."""
 
     op: str
-    inputs: list["Value"] = field(default_factory=list)
+    inputs: list["TfjsValue"] = field(default_factory=list)
     attrs: dict[str, AttrValue] = field(default_factory=dict)
-    bodies: dict[str, "Body"] = field(default_factory=dict)
+    bodies: dict[str, "TfjsGraph"] = field(default_factory=dict)
     constant: np.ndarray | None = None
     output_count: int = 1
 
 
-class Value(NamedTuple):
+class TfjsValue(NamedTuple):
     """One output of a node."""
 
-    node: Node
+    node: TfjsNode
     port: int = 0
 
 
 @dataclass(eq=False)
-class Body:
+class TfjsGraph:
     """The main graph, or a branch, condition or loop body."""
 
-    arguments: list[Node]
-    results: list[Value]
-    signature: Any = None
+    arguments: list[TfjsNode]
+    results: list[TfjsValue]
+    # For a function, the dtypes of its arguments and of its results, as TensorFlow numbers them.
+    argument_types: Sequence[int] = ()
+    result_types: Sequence[int] = ()
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[TfjsNode]:
         """The nodes that the results need, arguments left out, each after its inputs."""
         return _postorder(
             [result.node for result in self.results],
@@ -67,7 +69,7 @@ class Body:
             set(self.arguments),
         )
 
-    def with_nested(self) -> list["Body"]:
+    def with_nested(self) -> list["TfjsGraph"]:
         """Every body that this one reaches, and last itself."""
         return _postorder(
             [self], lambda body: [b for node in body.nodes() for b in node.bodies.values()], set()
@@ -82,7 +84,7 @@ def storage_dtype(dtype: str, what: str) -> str:
 
 
 def to_storage(array: np.ndarray, what: str) -> np.ndarray:
-    """`array` as TF.js holds it."""
+    """Cast an array to the dtype in which TF.js holds it."""
     stored = np.asarray(array, storage_dtype(array.dtype.name, what))
     if array.dtype == np.int64 and not np.array_equal(stored, array):
         raise ExportError(f"{what} does not fit in int32, the widest integer of TF.js")
@@ -90,10 +92,11 @@ def to_storage(array: np.ndarray, what: str) -> np.ndarray:
 
 
 def read(
-    function: tf.types.experimental.ConcreteFunction, stand_ins: Mapping[str, np.ndarray]
-) -> tuple[Body, list[str], list[str]]:
-    """A concrete function's graph, with the names of its arguments and of its results."""
-    reader = _Reader(function.graph)
+    function: tf.types.experimental.ConcreteFunction,
+    weights_by_placeholder: Mapping[str, np.ndarray],
+) -> tuple[TfjsGraph, list[str], list[str]]:
+    """Read a concrete function. Returns its graph, and the names of its inputs and outputs."""
+    reader = _GraphDefReader(function.graph)
     captures = list(function.graph.captures)
     specs = tf.nest.flatten(function.structured_input_signature)
     specs = [spec for spec in specs if isinstance(spec, tf.TensorSpec)]
@@ -104,9 +107,9 @@ def read(
     for name, tensor in zip(names, placeholders):
         storage_dtype(tensor.dtype.name, f"the input {name!r}")
         attrs = {key: tensor.op.node_def.attr[key] for key in ("dtype", "shape")}
-        bound[tensor.op.name] = Value(Node("Placeholder", attrs=attrs))
+        bound[tensor.op.name] = TfjsValue(TfjsNode("Placeholder", attrs=attrs))
     arguments = [value.node for value in bound.values()]
-    bound |= {name: reader.constant(array) for name, array in stand_ins.items()}
+    bound |= {name: reader.constant(array) for name, array in weights_by_placeholder.items()}
     for outer, inner in captures:
         if outer.dtype == tf.resource:
             raise ExportError("TF.js has no variables; pass the weights as tensors or arrays")
@@ -114,10 +117,10 @@ def read(
 
     outputs = function.structured_outputs
     results = reader.walk(reader.main, bound, [tensor.name for tensor in outputs.values()])
-    return Body(arguments, results), names, list(outputs)
+    return TfjsGraph(arguments, results), names, list(outputs)
 
 
-class _Reader:
+class _GraphDefReader:
     """Inlines calls, drops needless copies and edges, and keeps one node per distinct constant."""
 
     def __init__(self, graph: tf.Graph) -> None:
@@ -125,34 +128,35 @@ class _Reader:
         self.main = definition.node
         self._graph = graph
         self._library = {f.signature.name: f for f in definition.library.function}
-        self._bodies: dict[str, Body] = {}
-        self._constants: dict[Hashable, Node] = {}
+        self._bodies: dict[str, TfjsGraph] = {}
+        self._constants: dict[ArrayKey, TfjsNode] = {}
 
-    def constant(self, value: np.ndarray) -> Value:
+    def constant(self, value: np.ndarray) -> TfjsValue:
         # Small ones are shared too: TF.js walks over all weights on each step of a loop.
         if (array := np.asarray(value)).dtype == object:  # The messages of checks.
-            return Value(Node("Const", constant=array))
+            return TfjsValue(TfjsNode("Const", constant=array))
         array = to_storage(array, "a constant")
-        key = (array.dtype, array.shape, arrays.digest(array))
-        return Value(self._constants.setdefault(key, Node("Const", constant=array)))
+        node = TfjsNode("Const", constant=array)
+        return TfjsValue(self._constants.setdefault(ArrayKey(array), node))
 
     def walk(
-        self, definitions: Sequence[NodeDef], bound: Mapping[str, Value], wanted: Sequence[str]
-    ) -> list[Value]:
+        self, definitions: Sequence[NodeDef], bound: Mapping[str, TfjsValue], wanted: Sequence[str]
+    ) -> list[TfjsValue]:
+        """Convert the nodes that the `wanted` tensors need, given the values of those `bound`."""
         by_name = {definition.name: definition for definition in definitions}
         outputs = {name: [value] for name, value in bound.items()}
 
         def operands(name: str) -> list[str]:
-            """A copy that waits for checks has them as further operands."""
+            """A node's data inputs, and for an Identity also the checks that it waits for."""
             texts = by_name[name].input
             waits = [x[1:] for x in texts if x.startswith("^") and by_name[name].op == "Identity"]
-            checks = [x for x in waits if x in by_name and by_name[x].op == STAND_IN]
+            checks = [x for x in waits if x in by_name and by_name[x].op == CHECK_OP]
             return [text for text in texts if not text.startswith("^")] + checks
 
         def producers(texts: Sequence[str]) -> list[str]:
             return [text.partition(":")[0] for text in texts]
 
-        def find(text: str) -> Value:
+        def find(text: str) -> TfjsValue:
             name, *place = text.split(":")
             port = int(place[-1]) if place else 0
             if len(place) == 2:
@@ -164,14 +168,16 @@ class _Reader:
             outputs[name] = self._node(by_name[name], [find(text) for text in operands(name)])
         return [find(text) for text in wanted]
 
-    def _node(self, definition: NodeDef, inputs: list[Value]) -> list[Value]:
+    def _node(self, definition: NodeDef, inputs: list[TfjsValue]) -> list[TfjsValue]:
         op = definition.op
         if op == "Const":
             return [self.constant(tf.make_ndarray(definition.attr["value"].tensor))]
-        if op == STAND_IN:
-            return [Value(Node("Reshape", [self.constant(np.zeros((), np.float32)), inputs[1]]))]
+        if op == CHECK_OP:
+            return [
+                TfjsValue(TfjsNode("Reshape", [self.constant(np.zeros((), np.float32)), inputs[1]]))
+            ]
         if op == "Identity" and len(inputs) > 1:
-            return [Value(Node(op, inputs))]
+            return [TfjsValue(TfjsNode(op, inputs))]
         if op in _COPIES:
             return inputs
         if op in CALLS or op in self._library:
@@ -180,7 +186,7 @@ class _Reader:
             # TF.js would return its operand, and then free it while it is still in use.
             return inputs[:1]
         count = sum(len(ports) for ports in self._ports(definition).values())
-        node = Node(_CONTROL_FLOW.get(op, op), inputs, output_count=count)
+        node = TfjsNode(_CONTROL_FLOW.get(op, op), inputs, output_count=count)
         for key, attr in sorted(self._attrs(definition).items()):
             if attr.HasField("func"):
                 node.bodies[key] = self._body(attr.func.name)
@@ -188,20 +194,21 @@ class _Reader:
                 node.attrs[key] = attr
         if op == "Cast":
             storage_dtype(tf.as_dtype(node.attrs["DstT"].type).name, "the result of a cast")
-        return [Value(node, port) for port in range(count)]
+        return [TfjsValue(node, port) for port in range(count)]
 
-    def _call(self, name: str, inputs: Sequence[Value]) -> list[Value]:
+    def _call(self, name: str, inputs: Sequence[TfjsValue]) -> list[TfjsValue]:
         function = self._library[name]
         bound = {arg.name: value for arg, value in zip(function.signature.input_arg, inputs)}
         wanted = [function.ret[arg.name] for arg in function.signature.output_arg]
         return self.walk(function.node_def, bound, wanted)
 
-    def _body(self, name: str) -> Body:
+    def _body(self, name: str) -> TfjsGraph:
         if name not in self._bodies:
             signature = self._library[name].signature
-            arguments = [Node("Placeholder") for _ in signature.input_arg]
-            results = self._call(name, [Value(node) for node in arguments])
-            self._bodies[name] = Body(arguments, results, signature)
+            arguments = [TfjsNode("Placeholder") for _ in signature.input_arg]
+            types = [[x.type for x in side] for side in (signature.input_arg, signature.output_arg)]
+            results = self._call(name, [TfjsValue(node) for node in arguments])
+            self._bodies[name] = TfjsGraph(arguments, results, *types)
         return self._bodies[name]
 
     def _attrs(self, definition: NodeDef) -> dict[str, AttrValue]:
@@ -230,7 +237,7 @@ def _is_identity(permutation: np.ndarray | None) -> bool:
 def _postorder(
     roots: Sequence[_Item], children: Callable[[_Item], Iterable[_Item]], seen: set[_Item]
 ) -> list[_Item]:
-    """Depth first and without recursion, since a graph can be thousands of nodes deep."""
+    """List items after their children. No recursion, since a graph can be very deep."""
     order: list[_Item] = []
     stack: list[tuple[list[_Item], Iterator[_Item]]] = [([], iter(roots))]
     while stack:

@@ -1,7 +1,4 @@
-"""Forms that keep TF.js off its slow wasm kernels, and cost its other backends little.
-
-Also those that keep empty arrays from the kernels that fail on them.
-"""
+"""Rewrites for TF.js: off its slow wasm kernels, and off those that fail on empty arrays."""
 
 import math
 
@@ -19,7 +16,7 @@ FOR_WASM = Rewrites()
 NEVER_EMPTY = Rewrites(SMALL_INPUTS)
 # On WebGL, Select, Reverse and Cumsum go no higher.
 MAX_RANK = 4
-# In multiply-adds. A smaller product does not repay three more ops.
+# In multiply-adds. A smaller matmul does not repay three more ops.
 _MOST_HEADS, _LEAST_WORK = 16, 2**17
 _MOST_PARTS = 4
 
@@ -28,35 +25,41 @@ def _typical_size(*values: Value) -> float:
     return sum(dims.for_one_example(math.prod(value.shape)) for value in values)
 
 
-def _turned(b: Builder, x: Value, turn: bool = True) -> Value:
-    return b.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if turn else x
+def _swap_last_axes(b: Builder, x: Value, swap: bool = True) -> Value:
+    return b.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) if swap else x
 
 
 @FOR_WASM.on("matmul", "conv2d_transpose")
-def sum_of_nothing(b: Builder, node: Node) -> Value | None:
-    """Over an empty axis, these kernels leave in their result whatever its memory held."""
+def pad_empty_contraction(b: Builder, node: Node) -> Value | None:
+    """Pad a summed axis that may be empty: matmul(x, y) -> slice(matmul(pad(x), pad(y))).
+
+    Over an empty axis, these kernels leave in their result whatever its memory held.
+    """
     shape = node.inputs[0].shape
     summed = (shape[-2 if node.params["transpose_a"] else -1],) if node.op == "matmul" else shape
     return pad_and_cut(b, node) if dims.may_be_empty(summed) else None
 
 
 @NEVER_EMPTY.on("top")
-def top_of_nothing(b: Builder, node: Node) -> list[Value] | None:
-    """The kernel divides by the length of a row."""
+def pad_empty_top(b: Builder, node: Node) -> list[Value] | None:
+    """Pad rows that may be empty, as the kernel divides by their length: slice(top(pad(x)))."""
     (x,) = node.inputs
     return None if dims.at_least(x.shape[-1], 1) else pad_axes_and_cut(b, node, range(x.ndim))
 
 
 @NEVER_EMPTY.on("transpose", "arg_extreme", "cumsum", "cumprod", *REDUCTIONS)
-def transpose_of_nothing(b: Builder, node: Node) -> list[Value] | None:
-    """Transpose divides by the leading sizes that stay in place. The others call it first."""
+def pad_empty_transpose(b: Builder, node: Node) -> list[Value] | None:
+    """Pad axes that may be empty: transpose(x) -> slice(transpose(pad(x))).
+
+    Transpose divides by the leading sizes that stay in place, and the other kernels call it first.
+    """
     (x,), params = node.inputs, node.params
     last = sorted(params.get("axes", [params["axis"]] if "axis" in params else []))
     kept = [axis for axis in range(x.ndim) if axis not in last]
     order = list(params.get("permutation", kept + last))
 
     def may_stay(axis: int) -> bool:
-        """It drops axes of size 1, so only one of a fixed, greater size is sure to pass this."""
+        """Whether the axis may keep its place once the kernel has dropped axes of size 1."""
         passing = set(range(axis)) ^ set(order[: order.index(axis)])
         return not any(dims.at_least(x.shape[other], 2) for other in passing)
 
@@ -68,8 +71,11 @@ def transpose_of_nothing(b: Builder, node: Node) -> list[Value] | None:
 
 
 @FOR_WASM.on("matmul")
-def untransposed_product(b: Builder, node: Node) -> Value | None:
-    """Only one product of untransposed matrices goes to XNNPACK; others take 20 times as long."""
+def untranspose_matmul(b: Builder, node: Node) -> Value | None:
+    """Make transposes explicit: matmul(x, y, transpose_b) -> matmul(x, transpose(y)).
+
+    Only a single matmul of untransposed matrices goes to XNNPACK; others take 20 times as long.
+    """
     (left, right), result = node.inputs, node.output
     flags = node.params["transpose_a"], node.params["transpose_b"]
     if not any(flags) or result.dtype != dtypes.FLOAT32:
@@ -82,13 +88,18 @@ def untransposed_product(b: Builder, node: Node) -> Value | None:
     flagged = [x for x, flag in zip(node.inputs, flags) if flag]
     others = [x for x, flag in zip(node.inputs, flags) if not flag]
     if _typical_size(*flagged) <= _typical_size(*others, result):
-        return b.matmul(_turned(b, left, flags[0]), _turned(b, right, flags[1]))
-    return _turned(b, b.matmul(_turned(b, right, not flags[1]), _turned(b, left, not flags[0])))
+        return b.matmul(_swap_last_axes(b, left, flags[0]), _swap_last_axes(b, right, flags[1]))
+    return _swap_last_axes(
+        b, b.matmul(_swap_last_axes(b, right, not flags[1]), _swap_last_axes(b, left, not flags[0]))
+    )
 
 
 @FOR_WASM.on("matmul")
-def one_head_at_a_time(b: Builder, node: Node) -> Value | None:
-    """For the same reason, as a stack of attention's products, for one example."""
+def split_matmul_by_head(b: Builder, node: Node) -> Value | None:
+    """Split a batched matmul: matmul(q, k) -> concatenate(matmul(q[h], k[h]) for each head h).
+
+    For one example each part is then a single matmul, which goes to XNNPACK.
+    """
     result, flags = node.output, (node.params["transpose_a"], node.params["transpose_b"])
     stack = result.shape[:-2]
     if result.dtype != dtypes.FLOAT32 or not stack or not dims.is_static(heads := stack[-1]):
@@ -104,21 +115,21 @@ def one_head_at_a_time(b: Builder, node: Node) -> Value | None:
     order = (result.ndim - 3, *range(result.ndim - 3), result.ndim - 2, result.ndim - 1)
 
     def parts(x: Value) -> list[Value]:
-        """Not by Split, which copies the whole array for each part."""
+        """One slice for each head. Split would copy the whole array for each."""
         x = b.transpose(x, order)
         rows = (b.constant(head, np.int32) for head in range(heads))
         return [b.op("take_rows", x, row, shape=x.shape[1:]) for row in rows]
 
-    factors = (parts(_turned(b, x, flag)) for x, flag in zip(node.inputs, flags))
+    operands = (parts(_swap_last_axes(b, x, flag)) for x, flag in zip(node.inputs, flags))
     shape = (*stack[:-1], *result.shape[-2:])
-    products = [b.matmul(*pair) for pair in zip(*factors)]
-    joined = b.op("concatenate", *products, shape=(heads * shape[0], *shape[1:]), dimension=0)
+    results = [b.matmul(*pair) for pair in zip(*operands)]
+    joined = b.op("concatenate", *results, shape=(heads * shape[0], *shape[1:]), dimension=0)
     return b.transpose(b.reshape(joined, (heads, *shape)), np.argsort(order))
 
 
 @FOR_WASM.on("split")
 def split_by_taking_rows(b: Builder, node: Node) -> list[Value] | None:
-    """Split copies the whole array for each part."""
+    """split(x) -> take_rows(x, i) for each part i, since Split copies the whole array for each."""
     (x,), count, part = node.inputs, len(node.outputs), node.output.shape
     if x.dtype != dtypes.FLOAT32 or node.params["axis"] or len(set(node.params["sizes"])) > 1:
         return None
@@ -127,13 +138,16 @@ def split_by_taking_rows(b: Builder, node: Node) -> list[Value] | None:
     row = part[1:] if part[0] == 1 and x.ndim > 1 else part
     if len(row) >= MAX_RANK:
         return None
-    rows, places = b.reshape(x, (count, *row)), (b.constant(i, np.int32) for i in range(count))
-    return [b.reshape(b.op("take_rows", rows, i, shape=row), part) for i in places]
+    rows, indices = b.reshape(x, (count, *row)), (b.constant(i, np.int32) for i in range(count))
+    return [b.reshape(b.op("take_rows", rows, i, shape=row), part) for i in indices]
 
 
 @FOR_WASM.on("take")
 def take_whole_rows(b: Builder, node: Node) -> Value | None:
-    """GatherNd copies a row at once. GatherV2 locates every element, and takes 20 times as long."""
+    """Gather along the first axis: take(x, i) -> take_rows(x, i), between transposes if need be.
+
+    GatherNd copies a row at once. GatherV2 locates every element, and takes 20 times as long.
+    """
     (x, indices), result, axis = node.inputs, node.output, node.params["axis"]
     if x.dtype != dtypes.FLOAT32 or not 2 <= x.ndim <= MAX_RANK or indices.ndim > 1:
         return None
@@ -155,7 +169,7 @@ def take_whole_rows(b: Builder, node: Node) -> Value | None:
 
 @FOR_WASM.on("gelu")
 def gelu_by_sigmoid(b: Builder, node: Node) -> Value | None:
-    """`(1 + tanh(u)) / 2` is `sigmoid(2 u)`, whose kernel takes a tenth of the time."""
+    """gelu(x) = x * (1 + tanh(u)) / 2 -> x * logistic(2 * u), which takes a tenth of the time."""
     (x,) = node.inputs
     if not node.params["approximate"] or x.dtype != dtypes.FLOAT32:
         return None

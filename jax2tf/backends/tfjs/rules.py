@@ -21,8 +21,9 @@ rule = RULES.add
 
 
 def _broadcasts_by_adding(ctx: Context, value: Value) -> bool:
-    """On wasm, only float arithmetic broadcasts quickly; all else takes 200 times as long.
+    """Whether to broadcast a value by adding zeros to it.
 
+    On wasm, only float arithmetic broadcasts quickly; all else takes 200 times as long.
     And BroadcastTo and Select leave a size of 1 as it is where it should become 0.
     """
     return ctx.target.physical(value.dtype) != dtypes.INT32 or dims.may_be_empty(ctx.result.shape)
@@ -43,7 +44,7 @@ def broadcast(ctx: Context, x: Tensor) -> Tensor:
     return _broadcast(ctx, x, ctx.node.inputs[0])
 
 
-def on_whole_operands(ctx: Context, *operands: Tensor) -> Tensor:
+def broadcast_operands_first(ctx: Context, *operands: Tensor) -> Tensor:
     """The usual rule, on operands in the result's shape if it would broadcast them slowly."""
 
     def is_slow(value: Value) -> bool:
@@ -60,12 +61,12 @@ for _op in (
     *ops.COMPARISONS,
     *["select", "maximum", "minimum", "and", "or", "small_mul", "floor_div", "floor_mod"],
 ):
-    rule(_op)(on_whole_operands)
+    rule(_op)(broadcast_operands_first)
 
 
 @rule("pow")
 def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
-    """In JavaScript, 1 ** NaN and (-1) ** Infinity are NaN. In JAX they are 1."""
+    """Give 1 for 1 ** NaN and (-1) ** Infinity, as JAX does. JavaScript gives NaN."""
     if range_of(ctx.node.inputs[1]).is_finite:
         return tf.pow(x, y)
     is_one = tf.equal(x, 1.0) | (tf.equal(x, -1.0) & tf.equal(tf.abs(y), np.inf))
@@ -73,8 +74,8 @@ def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
 
 
 @rule("take", when=lambda node, _: dims.may_be_empty(node.inputs[0].shape))
-def take_from_nothing(ctx: Context, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    """From an empty array, the wasm kernel returns a result of four axes, whatever its rank."""
+def take_from_empty(ctx: Context, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """Reshape the result: from an empty array, the wasm kernel always returns four axes."""
     return shapes.reshape(ctx, indexing.take(ctx, x, indices, axis=axis))
 
 
@@ -87,7 +88,7 @@ def take_rows(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
 
 @rule("set_rows")
 def set_rows_of_copy(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    """The cpu kernel writes into its operand, and there an Identity shares its buffer."""
+    """Copy by multiplying: the cpu kernel writes into its operand, which an Identity shares."""
     return indexing.set_rows(ctx, x * 1, rows, updates)
 
 
@@ -101,7 +102,7 @@ def depthwise_conv2d(
     dilations: Sequence[int],
     padding: str,
 ) -> Tensor:
-    """Unlike TensorFlow's, this kernel dilates."""
+    """Use the kernel directly, since unlike TensorFlow's it dilates."""
     settings = {"strides": layers.spatial(strides), "dilations": layers.spatial(dilations)}
     return tf.raw_ops.DepthwiseConv2dNative(input=x, filter=weights, padding=padding, **settings)
 
@@ -123,7 +124,7 @@ def _may_reduce_nothing(node: Node, target: Target) -> bool:
 
 
 def padded_reduction(ctx: Context, x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    """Over an empty axis, TF.js returns whatever its memory held. So no axis is left empty."""
+    """Append the identity to axes that may be empty, over which TF.js would return garbage."""
     source, op = ctx.node.inputs[0], ctx.node.op
     shape, identity = list(source.shape), ops.identity_of(op, source.dtype)
     for axis in axes:

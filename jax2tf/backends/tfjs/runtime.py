@@ -19,8 +19,8 @@ _PACKAGES = {"cpu": "@tensorflow/tfjs", "wasm": "@tensorflow/tfjs-backend-wasm"}
 _SLOWNESS = {"cpu": 30, "wasm": 3}
 _INSTALL = "npm install " + " ".join(f"{package}@4.22" for package in _PACKAGES.values())
 _CRASH_ADVICE = (
-    "node needs up to three times the size of the weights; "
-    "if memory ran out, export on a larger machine, or with verify=False"
+    "node needs over twice the size of the weights; "
+    "if memory ran out, export on a larger machine, or export the model in parts"
 )
 
 

@@ -17,13 +17,13 @@ _ALL = frozenset({*_NUMBERS, dtypes.BOOL})
 
 
 def _keeps_integers(node: Node, target: Target) -> bool:
-    """On wasm, a slice with steps turns integers into floats."""
+    """False for a strided slice of integers, which wasm turns into floats."""
     is_float = target.physical(node.output.dtype) == dtypes.FLOAT32
     return is_float or set(node.params["strides"]) <= {1}
 
 
 def _pads_exactly(node: Node, target: Target) -> bool:
-    """On wasm, the padding value passes through float32."""
+    """Whether the padding value survives float32, through which wasm passes it."""
     value, is_float = node.inputs[1].const, target.physical(node.output.dtype) == dtypes.FLOAT32
     return is_float or (value is not None and abs(int(value)) <= 2**24)
 

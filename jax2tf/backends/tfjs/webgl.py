@@ -1,4 +1,4 @@
-"""What TF.js's WebGL backend would get wrong without an error.
+"""Guards against what TF.js's WebGL backend would get wrong without an error.
 
 It holds integers in floats, so a call fails there if one that has to be exact reaches 2^24. And
 its division gives 1 for any two equal numbers, zeros and infinities included.
@@ -21,7 +21,7 @@ from jax2tf.passes.canonical import CANONICAL
 
 RULES = Table()
 _LARGEST_EXACT = 2**24
-_WORDS = {dtypes.INT32, dtypes.UINT32}
+_INTEGERS = {dtypes.INT32, dtypes.UINT32}
 # From exact operands, their result may be too large.
 _GROWING = frozenset(
     """add sub mul square integer_pow pow shift_left shift_right_logical reduce_sum reduce_prod
@@ -29,7 +29,7 @@ _GROWING = frozenset(
     scatter-mul convert_element_type bitcast_convert_type""".split()  # noqa: SIM905
 )
 # An operand that is large and a little off leaves their result so too.
-_PASSING = ops.MOVES | frozenset(
+_PASS_ROUNDING_ON = ops.MOVES | frozenset(
     """max min clamp neg abs reduce_max reduce_min pad gather dynamic_slice
     dynamic_update_slice""".split()  # noqa: SIM905
 )
@@ -44,7 +44,7 @@ def _may_be_undefined(node: Node, target: Target) -> bool:
 
 @RULES.add("div", when=_may_be_undefined)
 def divide(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
-    """Where `y` is zero or infinite, `x` times `1 / |y|` can stand for `x`, and is NaN if due."""
+    """Give NaN for 0 / 0 and inf / inf, by scaling `x` with `1 / |y|` where `y` is 0 or inf."""
     size = tf.abs(y)
     # On wasm, Select is fast only on operands of one shape.
     ones = tf.raw_ops.Fill(dims=ctx.vector(ctx.node.inputs[1].shape), value=1.0)
@@ -53,8 +53,8 @@ def divide(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
 
 
 def with_integer_checks(graph: Graph) -> Graph:
-    """An imported graph, with a check after each integer that may be large and has to be exact."""
-    if not any(x.dtype in _WORDS and x.const is None for x in graph.operands()):
+    """Add a check after each integer that may be large and has to be exact."""
+    if not any(x.dtype in _INTEGERS and x.const is None for x in graph.operands()):
         return graph
     graph = rewrite(graph, Rewrites(CANONICAL))
     exact, data = _needed_exactly(graph), _made_from_data(graph)
@@ -65,7 +65,7 @@ def with_integer_checks(graph: Graph) -> Graph:
             if _may_grow(node, data, region is not graph) and node.output in exact:
                 nodes += _check(node.output, f"the result of {node.op} at {node.source}")
         region.nodes = nodes
-    inputs = [x for x in graph.inputs if x.dtype in _WORDS and x in exact]
+    inputs = [x for x in graph.inputs if x.dtype in _INTEGERS and x in exact]
     # Inside the graph a uint32 is two halves, which are exact.
     outputs = [y for y in graph.outputs if y.dtype == dtypes.UINT32 and y.const is None]
     graph.nodes[:0] = [node for x in inputs for node in _check(x, "an input")]
@@ -74,22 +74,23 @@ def with_integer_checks(graph: Graph) -> Graph:
 
 
 def _needed_exactly(graph: Graph) -> set[Value]:
+    """The values whose rounding would change an output."""
     exact = {y for region in graph.regions() for y in region.outputs}
     for node in reversed(list(graph.walk())):
-        if node.op in _PASSING or node.op in ("add", "sub"):
+        if node.op in _PASS_ROUNDING_ON or node.op in ("add", "sub"):
             if exact.intersection(node.outputs):
                 exact.update(node.inputs[: _FIRST_INDEX.get(node.op)])
-        elif not _reads_roughly(node):
+        elif not _tolerates_rounding(node):
             exact.update(node.inputs)
     return exact
 
 
-def _reads_roughly(node: Node) -> bool:
+def _tolerates_rounding(node: Node) -> bool:
     """Whether its result is the same when a large operand is rounded."""
     if node.op in ops.COMPARISONS:
         return any(range_of(x).magnitude < _LARGEST_EXACT or _is_size(x) for x in node.inputs)
     if node.op == "shift_right_arithmetic":
-        return scalar(node.inputs[1]) == 31
+        return bool(scalar(node.inputs[1]) == 31)
     return node.op == "convert_element_type" and not dtypes.is_integer(node.output.dtype)
 
 
@@ -100,7 +101,7 @@ def _is_size(x: Value) -> bool:
 
 
 def _made_from_data(graph: Graph) -> set[Value]:
-    """As opposed to sizes and constants alone."""
+    """The values that depend on an input's elements, and not only on sizes and constants."""
     data = {x for region in graph.regions() for x in region.inputs}
     for node in graph.walk():
         if node.regions or data.intersection(node.inputs):
@@ -109,6 +110,7 @@ def _made_from_data(graph: Graph) -> set[Value]:
 
 
 def _may_grow(node: Node, data: set[Value], in_region: bool) -> bool:
+    """Whether the node may give an int32 of 2^24 or more. A loop's counter is taken not to."""
     if node.op not in _GROWING or node.output.dtype != dtypes.INT32:
         return False
     if node.output not in data and not any(map(_has_large_integers, node.inputs)):
@@ -118,7 +120,7 @@ def _may_grow(node: Node, data: set[Value], in_region: bool) -> bool:
 
 
 def _check(x: Value, what: str) -> list[Node]:
-    """`(x + 1) - (x - 1)` is 2 in int32, and in floats only below 2^24."""
+    """Nodes that fail unless `(x + 1) - (x - 1)` is 2, which in floats holds only below 2^24."""
     b = Builder()
     b.source, one = x.node.source if x.node else "", b.constant(1, np.int32)
     # Unlike a sum, this always runs on the GPU, and so keeps the rest there.
@@ -134,7 +136,7 @@ def _check(x: Value, what: str) -> list[Node]:
 
 
 def warnings(entry: Entry) -> list[str]:
-    """Where such a check is likely to fail."""
+    """Warn of integers on which a call is likely to fail on WebGL."""
     found = [
         f"on the WebGL backend a call fails if '{name}' holds 2^24 or more; for a PRNG key, pass "
         "in that of a small seed and return none, or run the model on the wasm backend"

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from jax2tf.backends.tensorflow.context import ConcreteFunction
 from jax2tf.backends.tfjs import fuse, graph, weights
-from jax2tf.backends.tfjs.graph import Body, Node, Value
+from jax2tf.backends.tfjs.graph import TfjsGraph, TfjsNode, TfjsValue
 from jax2tf.errors import InputError
 
 # TF.js keeps tensors in plain JavaScript objects, where these keys are always taken.
@@ -22,30 +22,30 @@ _INHERITED_KEYS = re.compile(
     r"__\w+__|constructor|hasOwnProperty|isPrototypeOf|propertyIsEnumerable"
     r"|toLocaleString|toString|valueOf"
 )
-_PRODUCTS = {"MatMul", "BatchMatMulV2", "_FusedMatMul"}
+_MATMULS = {"MatMul", "BatchMatMulV2", "_FusedMatMul"}
 _VIEWS = {"Reshape", "Squeeze", "ExpandDims"}
 
 
 def write(
     function: ConcreteFunction,
     path: Path,
-    stand_ins: Mapping[str, np.ndarray] | None = None,
+    placeholders: Mapping[str, np.ndarray] | None = None,
     narrowed: Mapping[Hashable, str] | None = None,
 ) -> dict[str, int]:
     """Writes a concrete function into the folder `path` and returns its op counts.
 
     The function takes named TensorSpecs, returns a flat dict of tensors and has no variables.
-    `stand_ins` gives the weights that placeholders in it stand for, by the placeholders' names,
+    `placeholders` gives the weights that placeholders in it stand for, by the placeholders' names,
     and `narrowed` the dtype in which to store some, by their fingerprints.
     """
-    main, input_names, output_names = graph.read(function, stand_ins or {})
+    main, input_names, output_names = graph.read(function, placeholders or {})
     for name in input_names + output_names:
         if _INHERITED_KEYS.fullmatch(name):
             raise InputError(f"JavaScript reserves the name {name!r}; rename that input or output")
     bodies = main.with_nested()
     for body in bodies:
-        fuse.fuse(body)
-        _copy_reshaped_factors(body)
+        fuse.fuse_bias_and_activation(body)
+        _copy_reshaped_weights(body)
         body.results = [
             _copy(value) if body is main or _needs_copy(value) else value for value in body.results
         ]
@@ -53,7 +53,7 @@ def write(
     inputs = dict(zip(input_names, main.arguments))
     outputs = {name: value.node for name, value in zip(output_names, main.results)}
     outputs = {name: outputs[name] for name in sorted(outputs, key=_javascript_order)}
-    names = _Names()
+    names = _NodeNames()
     for name, node in [*inputs.items(), *outputs.items()]:
         names.offer(node, name)
 
@@ -77,8 +77,8 @@ def write(
         },
         "userDefinedMetadata": {"structuredOutputKeys": list(outputs)},
         "modelTopology": {
-            "node": [_node(node, names) for node in main.arguments + main.nodes()],
-            "library": {"function": [_function(body, names) for body in bodies[:-1]]},
+            "node": [_node_json(node, names) for node in main.arguments + main.nodes()],
+            "library": {"function": [_function_json(body, names) for body in bodies[:-1]]},
             "versions": {"producer": versions.producer, "minConsumer": versions.min_consumer},
         },
         "weightsManifest": _manifest(arrays, path, narrowed or {}),
@@ -103,23 +103,23 @@ def _manifest(
     return manifest
 
 
-class _Names(dict[Node | Body, str]):
+class _NodeNames(dict[TfjsNode | TfjsGraph, str]):
     """Names that are unique across all functions, since TF.js looks weights up in one table."""
 
-    def __missing__(self, item: Node | Body) -> str:
-        self[item] = f"{item.op if isinstance(item, Node) else 'function'}/{len(self)}"
+    def __missing__(self, item: TfjsNode | TfjsGraph) -> str:
+        self[item] = f"{item.op if isinstance(item, TfjsNode) else 'function'}/{len(self)}"
         return self[item]
 
-    def offer(self, node: Node, name: str) -> None:
+    def offer(self, node: TfjsNode, name: str) -> None:
         """Gives `node` the user's name if that is safe; the signature holds it in any case."""
         if re.fullmatch(r"[A-Za-z_]\w*", name) and name not in self.values():
             self[node] = name
 
-    def of(self, value: Value) -> str:
+    def of(self, value: TfjsValue) -> str:
         return f"{self[value.node]}:{value.port}" if value.port else self[value.node]
 
 
-def _needs_copy(result: Value) -> bool:
+def _needs_copy(result: TfjsValue) -> bool:
     """Whether TF.js would mishandle this as the result of a function.
 
     It remembers one returned port per node, and a loop frees its previous state even if that is
@@ -130,21 +130,25 @@ def _needs_copy(result: Value) -> bool:
     return node.op == "Const" or node.output_count > 1 or bool(node.bodies)
 
 
-def _copy_reshaped_factors(body: Body) -> None:
-    """wasm knows a right factor or a fused bias by its buffer, and so by its first shape."""
+def _copy_reshaped_weights(body: TfjsGraph) -> None:
+    """Copy a reshaped right operand or bias: matmul(x, reshape(w)) -> matmul(x, copy(reshape(w))).
+
+    The wasm backend caches these by their buffer, and so with the shape that it first saw.
+    """
     for node in body.nodes():
-        places = [1] * (node.op in _PRODUCTS) + [2] * ("fused_ops" in node.attrs)
+        places = [1] * (node.op in _MATMULS) + [2] * ("fused_ops" in node.attrs)
         for place in places:
             if place < len(node.inputs) and node.inputs[place].node.op in _VIEWS:
                 node.inputs[place] = _copy(node.inputs[place])
 
 
-def _copy(value: Value) -> Value:
-    return Value(Node("Identity", [value]))
+def _copy(value: TfjsValue) -> TfjsValue:
+    return TfjsValue(TfjsNode("Identity", [value]))
 
 
 def _javascript_order(key: str) -> float:
-    """Objects list keys that look like array indices first, and TF.js pairs outputs by position."""
+    """A sort key for the order of an object's keys, by which TF.js pairs outputs with names."""
+    # Keys that look like array indices come first.
     is_index = re.fullmatch(r"0|[1-9][0-9]{0,9}", key) and int(key) < 2**32 - 1
     return int(key) if is_index else float("inf")
 
@@ -159,31 +163,25 @@ def _tensor_info(node_name: str, tensor: tf.Tensor) -> dict[str, object]:
 
 def _json(message: Message) -> dict[str, object]:
     # By default a dimension of size 0 is left out, and TF.js reads that as NaN.
-    return MessageToDict(message, always_print_fields_with_no_presence=True)
+    return dict(MessageToDict(message, always_print_fields_with_no_presence=True))
 
 
-def _node(node: Node, names: _Names) -> dict[str, object]:
+def _node_json(node: TfjsNode, names: _NodeNames) -> dict[str, object]:
     attrs = {key: _json(attr) for key, attr in node.attrs.items()}
     attrs |= {key: {"func": {"name": names[body]}} for key, body in node.bodies.items()}
     inputs = [names.of(value) for value in node.inputs]
     return {"name": names[node], "op": node.op, "input": inputs, "attr": attrs}
 
 
-def _function(body: Body, names: _Names) -> dict[str, object]:
+def _function_json(body: TfjsGraph, names: _NodeNames) -> dict[str, object]:
     results = {f"result/{i}": names.of(value) for i, value in enumerate(body.results)}
     arguments = [names[node] for node in body.arguments]
     return {
         "signature": {
             "name": names[body],
-            "inputArg": [
-                {"name": name, "type": arg.type}
-                for name, arg in zip(arguments, body.signature.input_arg)
-            ],
-            "outputArg": [
-                {"name": name, "type": arg.type}
-                for name, arg in zip(results, body.signature.output_arg)
-            ],
+            "inputArg": [{"name": n, "type": t} for n, t in zip(arguments, body.argument_types)],
+            "outputArg": [{"name": n, "type": t} for n, t in zip(results, body.result_types)],
         },
-        "nodeDef": [_node(node, names) for node in body.nodes()],
+        "nodeDef": [_node_json(node, names) for node in body.nodes()],
         "ret": results,
     }

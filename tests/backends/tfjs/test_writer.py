@@ -145,7 +145,7 @@ def test_the_runtime_outlives_errors_and_the_death_of_node(node, tmp_path):
     with pytest.raises(ExportError, match="shape"):
         node.run(tmp_path, {"x": normal(2, 4)})
     node._process.kill()
-    with pytest.raises(ExportError, match=r"TF.js crashed \(exit status -9.*verify=False"):
+    with pytest.raises(ExportError, match=r"TF.js crashed \(exit status -9.*if memory ran out"):
         node.run(tmp_path, feeds)
     np.testing.assert_array_equal(node.run(tmp_path, feeds)["y"], -feeds["x"])
     assert node.run(tmp_path, {"x": normal(0, 3)})["y"].shape == (0, 3)

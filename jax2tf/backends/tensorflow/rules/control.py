@@ -3,8 +3,8 @@
 import functools
 import string
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 from jax2tf import dtypes
 from jax2tf.backends.tensorflow.checks import PASSED, assert_passed
 from jax2tf.backends.tensorflow.compat import being_compiled
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import Context, FlatFunction, Tensor
 from jax2tf.dims import Shape
 from jax2tf.frontend import notices
 from jax2tf.ir import ops
@@ -25,27 +25,29 @@ RULES = Table()
 rule = RULES.add
 
 
-def _widened(x: Tensor) -> Tensor:
-    """TensorFlow cannot pass float8 into a branch or a loop. float16 holds each of its values."""
+def _widen_float8(x: Tensor) -> Tensor:
+    """Cast float8 to float16, exactly: TensorFlow cannot pass it into a branch or a loop."""
     return tf.cast(x, tf.float16) if np.dtype(x.dtype.as_numpy_dtype) in dtypes.FLOAT8 else x
 
 
-def _regions(ctx: Context) -> list[Callable[..., list[Tensor]]]:
+def _regions(ctx: Context) -> list[FlatFunction]:
     """The node's regions as functions, which take, capture and return float8 widened."""
     used = (x for region in ctx.node.regions for x in region.operands())
     outer = [x for x in dict.fromkeys(used) if x in ctx.known]
-    captured = {x: wide for x in outer if (wide := _widened(ctx.known[x])) is not ctx.known[x]}
+    captured = {x: wide for x in outer if (wide := _widen_float8(ctx.known[x])) is not ctx.known[x]}
 
     def run(region: Graph, *arguments: Tensor) -> list[Tensor]:
         inputs = [*region.inputs, *captured]
         given = zip(inputs, [*arguments, *captured.values()], strict=True)
         narrow = [tf.cast(x, ctx.dtype(value)) for value, x in given]
-        return list(map(_widened, ctx.region(Graph(inputs, region.nodes, region.outputs), narrow)))
+        return list(
+            map(_widen_float8, ctx.region(Graph(inputs, region.nodes, region.outputs), narrow))
+        )
 
     return [functools.partial(run, region) for region in ctx.node.regions]
 
 
-def _narrowed(ctx: Context, results: Sequence[Tensor]) -> list[Tensor]:
+def _cast_results(ctx: Context, results: Sequence[Tensor]) -> list[Tensor]:
     return [tf.cast(y, ctx.dtype(value)) for y, value in zip(results, ctx.node.outputs)]
 
 
@@ -55,7 +57,7 @@ def if_(ctx: Context, predicate: Tensor) -> list[Tensor]:
     # The predicate comes back too, since TensorFlow wants a result from a branch with effects only.
     spare = [] if ctx.node.outputs else [predicate]
     results = tf.cond(predicate, lambda: yes() + spare, lambda: no() + spare)
-    return _narrowed(ctx, tf.nest.flatten(results))
+    return _cast_results(ctx, tf.nest.flatten(results))
 
 
 @rule("while")
@@ -66,16 +68,17 @@ def while_(ctx: Context, *state: Tensor) -> list[Tensor]:
     results = tf.while_loop(
         lambda *values: condition(*values[:count])[0],
         lambda *values: body(*values[:count]) + list(values[count:]),
-        [*map(_widened, state), *spare],
+        [*map(_widen_float8, state), *spare],
         shape_invariants=shapes + [x.shape for x in spare],
     )
-    return _narrowed(ctx, tf.nest.flatten(results))
+    return _cast_results(ctx, tf.nest.flatten(results))
 
 
 @rule("compiled")
 def compiled(ctx: Context, *operands: Tensor) -> list[Tensor]:
     (region,) = ctx.node.regions
-    return tf.function(lambda: ctx.region(region, operands), jit_compile=True, autograph=False)()
+    function = tf.function(lambda: ctx.region(region, operands), jit_compile=True, autograph=False)
+    return list(function())
 
 
 @rule("rng_uniform")
@@ -87,7 +90,7 @@ def rng_uniform(ctx: Context, low: Tensor, high: Tensor, *, shape: Shape) -> Ten
 def check(
     ctx: Context, failed: Tensor, code: Tensor, *, messages: Sequence[tuple[int, str]]
 ) -> list[Tensor]:
-    """One that cannot wait for the graph's end, where it is made again."""
+    """Assert a check that cannot wait for the graph's end. The next node waits for it."""
     ctx.awaited = assert_passed(tf.where(failed, code, PASSED), [text for _, text in messages])
     return []
 
@@ -124,8 +127,12 @@ def debug_print(
     return []
 
 
+class _TensorFlowCode(Protocol):
+    def run(self, *tensors: Tensor) -> list[Tensor]: ...
+
+
 @rule(ops.CALL_TF)
-def original_ops(ctx: Context, *tensors: Tensor, callee: Any) -> list[Tensor]:
+def call_tf(ctx: Context, *tensors: Tensor, callee: _TensorFlowCode) -> list[Tensor]:
     # A small runtime carries some dtypes in others.
     results = callee.run(*(tf.cast(x, value.dtype) for x, value in zip(tensors, ctx.node.inputs)))
     return [tf.cast(y, ctx.dtype(value)) for y, value in zip(results, ctx.node.outputs)]

@@ -1,14 +1,12 @@
 """Elementwise ops."""
 
-from collections.abc import Callable
-
 import numpy as np
 import tensorflow as tf
 from jax import lax
 
 from jax2tf import dtypes
 from jax2tf.backends.tensorflow import op_names
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import Context, OpFunction, Tensor
 from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Condition, Target
@@ -17,11 +15,11 @@ RULES = Table()
 rule = RULES.add
 
 
-def _unary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _unary(op: OpFunction) -> OpFunction:
     return lambda ctx, x: op(x=x)
 
 
-def _binary(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _binary(op: OpFunction) -> OpFunction:
     return lambda ctx, x, y: op(x=x, y=y)
 
 
@@ -53,7 +51,7 @@ def _squares_an_unusual_integer(node: Node, target: Target) -> bool:
 
 @rule("mul", when=_squares_an_unusual_integer)
 def square_as_signed(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
-    """TensorFlow turns `(a - b) ** 2` into SquaredDifference, which has no kernel for these."""
+    """Square in int32 or int64: `(a - b) ** 2` becomes SquaredDifference, which has only those."""
     signed = tf.cast(x, tf.int64 if x.dtype.size > 4 else tf.int32)
     return tf.cast(signed * signed, x.dtype)
 
@@ -70,7 +68,7 @@ def round_to_even(ctx: Context, x: Tensor, *, rounding_method: lax.RoundingMetho
 
 @rule("erf")
 def erf(ctx: Context, x: Tensor) -> Tensor:
-    """The float64 kernel gives NaN once x * x overflows. Beyond 6, the answer rounds to 1."""
+    """Clamp float64 to 6, where erf rounds to 1: that kernel gives NaN once x * x overflows."""
     if x.dtype == tf.float64:
         x = tf.where(tf.abs(x) > 6.0, 6.0 * tf.sign(x), x)
     return tf.raw_ops.Erf(x=x)
@@ -78,7 +76,7 @@ def erf(ctx: Context, x: Tensor) -> Tensor:
 
 @rule("gelu")
 def gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
-    """In the forms that TensorFlow's own fusers look for."""
+    """Write GELU out, in the forms that TensorFlow's own fusers look for."""
     if approximate:
         cube = x * x * x
         return 0.5 * x * (1.0 + tf.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * cube)))

@@ -14,6 +14,7 @@ _EXACT_EPSILON = 2.0**-10
 
 
 def spatial(values: Sequence[int]) -> list[int]:
+    """Values for the spatial axes, with a 1 for the batch and for the channels."""
     return [1, *map(int, values), 1]
 
 
@@ -44,7 +45,8 @@ def softmax(ctx: Context, x: Tensor) -> Tensor:
 
 
 @rule("conv2d")
-def conv2d(
+@rule("conv3d")
+def convolution(
     ctx: Context,
     x: Tensor,
     weights: Tensor,
@@ -55,7 +57,8 @@ def conv2d(
 ) -> Tensor:
     if not isinstance(padding, str):
         padding = [[0, 0], *([int(low), int(high)] for low, high in padding), [0, 0]]
-    return tf.nn.conv2d(x, weights, spatial(strides), padding, dilations=spatial(dilations))
+    kernel = tf.nn.conv2d if ctx.node.op == "conv2d" else tf.nn.conv3d
+    return kernel(x, weights, spatial(strides), padding, dilations=spatial(dilations))
 
 
 @rule("depthwise_conv2d")
@@ -72,19 +75,6 @@ def depthwise_conv2d(
     return tf.nn.depthwise_conv2d(x, weights, spatial(strides), padding, dilations=list(dilations))
 
 
-@rule("conv3d")
-def conv3d(
-    ctx: Context,
-    x: Tensor,
-    weights: Tensor,
-    *,
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    padding: str,
-) -> Tensor:
-    return tf.nn.conv3d(x, weights, spatial(strides), padding, dilations=spatial(dilations))
-
-
 @rule("conv2d_transpose")
 def conv2d_transpose(
     ctx: Context, x: Tensor, weights: Tensor, *, strides: Sequence[int], padding: str
@@ -99,14 +89,9 @@ def conv2d_transpose(
 
 
 @rule("max_pool")
-def max_pool(
-    ctx: Context, x: Tensor, *, sizes: Sequence[int], strides: Sequence[int], padding: str
-) -> Tensor:
-    return tf.nn.max_pool2d(x, spatial(sizes), spatial(strides), padding)
-
-
 @rule("avg_pool")
-def avg_pool(
+def pool(
     ctx: Context, x: Tensor, *, sizes: Sequence[int], strides: Sequence[int], padding: str
 ) -> Tensor:
-    return tf.nn.avg_pool2d(x, spatial(sizes), spatial(strides), padding)
+    kernel = tf.nn.max_pool2d if ctx.node.op == "max_pool" else tf.nn.avg_pool2d
+    return kernel(x, spatial(sizes), spatial(strides), padding)

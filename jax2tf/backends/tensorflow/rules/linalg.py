@@ -1,9 +1,8 @@
 """The linear algebra kernels of TensorFlow that keep JAX's meaning and never raise."""
 
 import tensorflow as tf
-from tensorflow import Tensor
 
-from jax2tf.backends.tensorflow.context import Context
+from jax2tf.backends.tensorflow.context import Context, Tensor
 from jax2tf.ir.table import Table
 
 RULES = Table()
@@ -13,12 +12,14 @@ rule = RULES.add
 @rule("cholesky")
 def cholesky(ctx: Context, x: Tensor) -> Tensor:
     factor = tf.linalg.cholesky(x)
-    places = tf.range(tf.shape(x)[-1])
-    lower = places[:, None] >= places
+    index = tf.range(tf.shape(x)[-1])
+    lower = index[:, None] >= index
     # XLA marks a failure in part of the result only. NaN in the input is no failure to LAPACK.
-    spoilt = tf.reduce_any(tf.math.is_nan(factor), [-2, -1], keepdims=True)
-    given = tf.reduce_any(tf.math.is_nan(x) & lower, [-2, -1], keepdims=True)
-    return tf.where(spoilt & ~given, tf.constant(float("nan"), x.dtype), tf.where(lower, factor, x))
+    has_failed = tf.reduce_any(tf.math.is_nan(factor), [-2, -1], keepdims=True)
+    nan_in_input = tf.reduce_any(tf.math.is_nan(x) & lower, [-2, -1], keepdims=True)
+    return tf.where(
+        has_failed & ~nan_in_input, tf.constant(float("nan"), x.dtype), tf.where(lower, factor, x)
+    )
 
 
 @rule("triangular_solve")
@@ -34,8 +35,8 @@ def triangular_solve(
     unit_diagonal: bool,
 ) -> Tensor:
     if unit_diagonal:
-        places = tf.range(tf.shape(a)[-1])
-        a = tf.where(tf.equal(places[:, None], places), tf.ones((), a.dtype), a)
+        index = tf.range(tf.shape(a)[-1])
+        a = tf.where(tf.equal(index[:, None], index), tf.ones((), a.dtype), a)
     # X A = B is the transpose of A' X' = B', and the kernel's transpose also conjugates.
     adjoint = transpose_a == left_side
     if conjugate_a != adjoint:

@@ -1,11 +1,11 @@
 """Ops that work along an axis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow import op_names
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import Context, OpFunction, Tensor
 from jax2tf.dims import Dim
 from jax2tf.ir.table import Table
 
@@ -13,7 +13,7 @@ RULES = Table()
 rule = RULES.add
 
 
-def _reduction(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _reduction(op: OpFunction) -> OpFunction:
     def reduce(ctx: Context, x: Tensor, *, axes: Sequence[int]) -> Tensor:
         return op(input=x, axis=ctx.vector(axes))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from jax2tf import dims
+from jax2tf.backends.common.slices import limits_and_end_mask, slice_sizes
 from jax2tf.backends.tensorflow.context import Context, Tensor
 from jax2tf.dims import Dim
 from jax2tf.ir.table import Table
@@ -16,11 +16,9 @@ rule = RULES.add
 @rule("reshape")
 def reshape(ctx: Context, x: Tensor) -> Tensor:
     static = ctx.static_shape(ctx.result.shape)
-    if static.count(None) == 1 and 0 not in static:  # No shape has to be computed.
-        return tf.raw_ops.Reshape(
-            tensor=x, shape=ctx.vector(-1 if n is None else n for n in static)
-        )
-    return tf.raw_ops.Reshape(tensor=x, shape=ctx.vector(ctx.result.shape))
+    can_infer = static.count(None) == 1 and 0 not in static  # Then no shape has to be computed.
+    shape = [-1 if n is None else n for n in static] if can_infer else ctx.result.shape
+    return tf.raw_ops.Reshape(tensor=x, shape=ctx.vector(shape))
 
 
 @rule("transpose")
@@ -43,7 +41,8 @@ def concatenate(ctx: Context, *parts: Tensor, dimension: int) -> Tensor:
 
 @rule("split")
 def split(ctx: Context, x: Tensor, *, sizes: Sequence[Dim], axis: int) -> list[Tensor]:
-    return tf.split(x, len(sizes) if len(set(sizes)) == 1 else list(map(int, sizes)), int(axis))
+    parts = len(sizes) if len(set(sizes)) == 1 else list(map(int, sizes))
+    return list(tf.split(x, parts, int(axis)))
 
 
 @rule("slice")
@@ -55,17 +54,11 @@ def slice_(
     limit_indices: Sequence[Dim],
     strides: Sequence[int],
 ) -> Tensor:
-    before, after = ctx.node.inputs[0].shape, ctx.result.shape
-    # An axis that runs to its end needs no size, which spares computing a free one.
-    to_end = [limit == size for limit, size in zip(limit_indices, before)]
+    starts = ctx.vector(start_indices)
     if set(strides) <= {1}:
-        sizes = [-1 if end and not dims.is_static(n) else n for end, n in zip(to_end, after)]
-        return tf.raw_ops.Slice(input=x, begin=ctx.vector(start_indices), size=ctx.vector(sizes))
-    limits = ctx.vector(0 if end else limit for end, limit in zip(to_end, limit_indices))
-    mask = sum(end << axis for axis, end in enumerate(to_end))
-    return tf.strided_slice(
-        x, ctx.vector(start_indices), limits, ctx.vector(strides), end_mask=mask
-    )
+        return tf.raw_ops.Slice(input=x, begin=starts, size=ctx.vector(slice_sizes(ctx.node)))
+    limits, mask = limits_and_end_mask(ctx.node)
+    return tf.strided_slice(x, starts, ctx.vector(limits), ctx.vector(strides), end_mask=mask)
 
 
 @rule("slice_at")
@@ -81,7 +74,7 @@ def pad_amounts(ctx: Context, padding: Sequence[tuple[Dim, Dim]]) -> Tensor:
 def pad_edges(
     ctx: Context, x: Tensor, value: Tensor, *, padding: Sequence[tuple[Dim, Dim]]
 ) -> Tensor:
-    """Never Pad, which oneDNN fuses into a convolution and loses batch and channel padding."""
+    """Always PadV2: oneDNN fuses Pad into a convolution, and loses batch and channel padding."""
     return tf.raw_ops.PadV2(input=x, paddings=pad_amounts(ctx, padding), constant_values=value)
 
 

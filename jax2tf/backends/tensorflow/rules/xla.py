@@ -97,7 +97,7 @@ def fence(ctx: Context, x: Tensor) -> Tensor:
     return xla.optimization_barrier(x)[0] if being_compiled() else x
 
 
-def annotated(x: Tensor, sharding: compat.HloSharding | None) -> Tensor:
+def _with_sharding(x: Tensor, sharding: compat.HloSharding | None) -> Tensor:
     if sharding is None:
         return x
     compact = xla_data_pb2.OpSharding.FromString(sharding.to_proto().SerializeToString())
@@ -114,7 +114,7 @@ def annotated(x: Tensor, sharding: compat.HloSharding | None) -> Tensor:
 
 @rule("sharding_constraint")
 def sharding_constraint(ctx: Context, x: Tensor, *, sharding: compat.HloSharding | None) -> Tensor:
-    return annotated(x, sharding)
+    return _with_sharding(x, sharding)
 
 
 @rule("call_module")
@@ -127,7 +127,7 @@ def call_module(ctx: Context, *operands: Tensor, exported: jax.export.Exported) 
         )
     argument_shardings, result_shardings = compat.exported_shardings(exported)
     results = xla.call_module(
-        [annotated(operands[i], argument_shardings[i]) for i in exported.module_kept_var_idx],
+        [_with_sharding(operands[i], argument_shardings[i]) for i in exported.module_kept_var_idx],
         version=version,
         module=exported.mlir_module_serialized,
         Tout=[ctx.dtype(value) for value in ctx.node.outputs],
@@ -136,4 +136,4 @@ def call_module(ctx: Context, *operands: Tensor, exported: jax.export.Exported) 
         disabled_checks=[str(check) for check in exported.disabled_safety_checks],
         use_shardy_partitioner=compat.shardy_is_on(),
     )
-    return list(map(annotated, results, result_shardings)) if ctx.node.outputs else []
+    return list(map(_with_sharding, results, result_shardings)) if ctx.node.outputs else []

@@ -5,11 +5,47 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypedDict
 
 from jax2tf.errors import listing
 
 _MOST_OPS_SHOWN, _MOST_LAYERS_SHOWN, _MOST_GAPS_SHOWN = 12, 8, 8
+
+
+class OutputReport(TypedDict):
+    signature: str
+    name: str
+    error: float
+    top_class_agreement: float | None
+
+
+class LayerReport(TypedDict):
+    name: str
+    source: str
+    weights: int
+    precision: str
+    # Of its own results: in `precision`, and in its first choice.
+    error: float
+    error_as_asked: float
+    reason: str
+    chosen_by: Literal["precision", "recipe", "budget", "limit"]
+
+
+class PortReport(TypedDict):
+    signature: str
+    name: str
+    dtype: str
+    scale: float
+    zero_point: int
+
+
+class Quantization(TypedDict):
+    precision: str
+    float_size_bytes: int
+    budget: float | None
+    outputs: list[OutputReport]
+    layers: list[LayerReport]
+    codes: list[PortReport]
 
 
 @dataclasses.dataclass
@@ -43,6 +79,8 @@ class Report:
         "codes", which give the "scale" and "zero_point" of integer inputs and outputs.
       gaps: What verification did not cover: each branch that no input reached, and the made-up
         inputs on which JAX's own answer is unstable.
+      min_runtime: The oldest release of the format's runtime that gives the right answer, where
+        the format says.
     """
 
     path: Path
@@ -60,10 +98,11 @@ class Report:
     warnings: list[str] = dataclasses.field(default_factory=list)
     state: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     limits: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    quantization: dict[str, Any] | None = None
+    quantization: Quantization | None = None
     gaps: list[str] = dataclasses.field(default_factory=list)
+    min_runtime: str | None = None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         fields = dataclasses.asdict(dataclasses.replace(self, path=Path())) | {
             "path": str(self.path)
         }
@@ -84,6 +123,8 @@ class Report:
         ops = [f"{op} {count}" for op, count in self.op_counts.items()]
         more = f", and {len(ops) - _MOST_OPS_SHOWN} more" if len(ops) > _MOST_OPS_SHOWN else ""
         lines.append(f"  ops: {', '.join(ops[:_MOST_OPS_SHOWN]) or 'none'}{more}")
+        if self.min_runtime:
+            lines.append(f"  needs {self.min_runtime} or later")
         if self.timings:
             times = ", ".join(f"{name} {ms:.2f} ms" for name, ms in self.timings.items())
             lines.append(
@@ -111,7 +152,7 @@ def size_text(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
-def _cost(facts: dict[str, Any], size: int) -> Iterator[str]:
+def _cost(facts: Quantization, size: int) -> Iterator[str]:
     whole, layers = facts["float_size_bytes"], facts["layers"]
     counts = Counter(layer["precision"] for layer in layers).most_common()
     yield (

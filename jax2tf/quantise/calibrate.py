@@ -1,4 +1,4 @@
-"""What the examples make of a graph's values: their ranges, and a sample of each layer's inputs."""
+"""Statistics statistics: histograms of a graph's values, and a sample of each layer's inputs."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -22,12 +22,12 @@ with np.errstate(invalid="ignore"):
 _MOST_COUNTED = 2**17
 # The rare large values of a network often mean more than their square says.
 _COST_OF_CLIPPING = 4
-_RARE, _MOST_ROOM = 32, 2.5
+_RARE, _LARGEST_MARGIN = 32, 2.5
 _LARGEST_ORDINARY = 1e6
 
 
-class Spread:
-    """How the elements of one value are distributed."""
+class Histogram:
+    """The distribution of one value's elements, in logarithmic bins."""
 
     def __init__(self) -> None:
         self.low, self.high = np.inf, -np.inf
@@ -41,12 +41,12 @@ class Spread:
         self._counts += step * np.bincount(bits, minlength=len(_CENTRES))
 
     @property
-    def is_ordinary(self) -> bool:
+    def is_quantisable(self) -> bool:
         """Whether it was reached, and holds no mask."""
         return bool(-_LARGEST_ORDINARY < self.low <= self.high < _LARGEST_ORDINARY)
 
     def range(self, levels: int, *, may_clip: bool = True) -> tuple[float, float]:
-        """For so many codes: that with the least squared error, and room for what was not seen."""
+        """The range to quantise in so many levels: clipped if that pays, else with a margin."""
         counts = np.where(np.abs(_CENTRES) > 1e-30, self._counts, 0)
         ends = np.array([min(self.low, 0), max(self.high, 0)], np.float64)
         if levels > 256:
@@ -60,20 +60,20 @@ class Spread:
             best = np.argmin(rounding + _COST_OF_CLIPPING * np.square(beyond) @ counts[held])
             if best:
                 return choices[best, 0], choices[best, 1]
-        room = 1.05 + 4 / np.sqrt(counts.sum() + 16)
+        margin = 1.05 + 4 / np.sqrt(counts.sum() + 16)
         if not may_clip and counts.sum() > 2**14:
             # Where a few values stand far above the rest, the next input may bring larger ones.
             order = np.argsort(-np.abs(_CENTRES))
             usual = abs(_CENTRES[order[np.searchsorted(np.cumsum(counts[order]), _RARE)]])
-            room = np.clip(np.abs(ends).max() / usual, room, _MOST_ROOM)
-        return room * ends[0], room * ends[1]
+            margin = np.clip(np.abs(ends).max() / usual, margin, _LARGEST_MARGIN)
+        return margin * ends[0], margin * ends[1]
 
     def deviation(self) -> float:
         shares = self._counts / self._counts.sum()
         return float(np.sqrt(shares @ np.square(_CENTRES - shares @ _CENTRES)))
 
 
-class _Rows:
+class _InputSample:
     """An even sample of the vectors that a weight multiplies; for a convolution, of its patches."""
 
     def __init__(self, limit: int) -> None:
@@ -97,6 +97,7 @@ class _Rows:
 
 
 def _patches(node: Node, window: Sequence[int], x: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """The convolution's windows around these pixels, as [pixel, tap, channel]."""
     image, *centres = (n[:, None] for n in np.unravel_index(pixels, x.shape[:3]))
     taps = np.indices(window).reshape(2, -1)
     places = [
@@ -108,31 +109,31 @@ def _patches(node: Node, window: Sequence[int], x: np.ndarray, pixels: np.ndarra
     return x[image, *places]
 
 
-class Calibration:
-    """`watch` is shown the values of the graphs as they run."""
+class Statistics:
+    """Collects inputs for each of `weights`, and a histogram for each of `ranged`."""
 
     def __init__(self, weights: Sequence[Weight], ranged: Collection[Value]) -> None:
-        self.spreads = {value: Spread() for value in ranged}
+        self.histograms = {value: Histogram() for value in ranged}
         layered = [weight for weight in weights if weight.layers]
         width = sum(weight.array[0].size * weight.groups for weight in layered)
         limit = np.clip(_ELEMENTS_IN_ALL_ROWS // max(width, 1), _FEWEST_ROWS, _MOST_ROWS)
-        self._rows = {weight: _Rows(limit) for weight in layered}
+        self._samples = {weight: _InputSample(limit) for weight in layered}
         self._readers: defaultdict[Value, list[tuple[Weight, Node]]] = defaultdict(list)
         for weight in layered:
             for node in weight.layers:
                 self._readers[node.inputs[0]].append((weight, node))
 
-    def watch(self, value: Value, x: np.ndarray) -> None:
+    def observe(self, value: Value, x: np.ndarray) -> None:
         if not x.size:
             return
-        if value in self.spreads:
-            self.spreads[value].add(x)
+        if value in self.histograms:
+            self.histograms[value].add(x)
         for weight, node in self._readers.get(value, ()):
-            self._rows[weight].add(node, weight.array.shape[1:-1], x)
+            self._samples[weight].add(node, weight.array.shape[1:-1], x)
 
-    def rows(self, weight: Weight) -> np.ndarray | None:
-        """Shaped [row, tap, channel]. None if no example reached the layer with finite numbers."""
-        if weight not in self._rows or not (parts := self._rows[weight].parts):
+    def inputs(self, weight: Weight) -> np.ndarray | None:
+        """The layer's inputs as [row, tap, channel]; None unless there are some, all finite."""
+        if weight not in self._samples or not (parts := self._samples[weight].parts):
             return None
         if len(parts) > 1:
             parts[:] = [np.concatenate(parts)]

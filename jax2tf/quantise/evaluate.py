@@ -1,9 +1,13 @@
-"""Running a lowered graph node by node, so that every value in it can be looked at."""
+"""Running a lowered graph node by node, so that calibration can observe every value in it.
 
+Common ops run in NumPy, which needs no compilation for each shape. Any other is run by JAX's own
+primitive, or decomposed into those ops, as for a runtime that lacks it.
+"""
+
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +16,17 @@ from jax.typing import ArrayLike
 from scipy import special
 
 from jax2tf import dims
+from jax2tf.ir.builder import Rewrites
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.ir.target import Target
+from jax2tf.ir.target import Feature, Target
+from jax2tf.passes.canonical import CANONICAL
+from jax2tf.passes.evaluate import NUMPY_OPS
+from jax2tf.passes.legalise import legalise
 
 # Called with each value and its array, on every step of a loop.
-Watch = Callable[[Value, np.ndarray], None]
+Observer = Callable[[Value, np.ndarray], None]
+# Takes a node's operands and parameters. Several results come as a list.
+_Op = Callable[..., object]  # type: ignore[explicit-any]
 _IMAGES = ("NHWC", "HWIO", "NHWC")
 _EXACT = lax.Precision.HIGHEST
 
@@ -46,7 +56,7 @@ def _convolve(
     )
 
 
-def _depthwise(x: np.ndarray, weights: np.ndarray, **window: Any) -> jax.Array:
+def _depthwise(x: np.ndarray, weights: np.ndarray, **window: object) -> jax.Array:
     return _convolve(x, weights.reshape(*weights.shape[:2], 1, -1), **window)
 
 
@@ -61,7 +71,7 @@ def _convolve_transposed(
 
 def _pool(
     start: float,
-    join: Callable[..., jax.Array],
+    join: Callable[[ArrayLike, ArrayLike], jax.Array],
     x: np.ndarray,
     sizes: Sequence[int],
     strides: Sequence[int],
@@ -70,8 +80,9 @@ def _pool(
     return lax.reduce_window(x, start, join, (1, *sizes, 1), (1, *strides, 1), padding)
 
 
-def _average_pool(x: np.ndarray, **window: Any) -> jax.Array:
-    return _pool(0.0, lax.add, x, **window) / _pool(0.0, lax.add, np.ones_like(x), **window)
+def _average_pool(x: np.ndarray, **window: object) -> jax.Array:
+    total = functools.partial(_pool, 0.0, lax.add, **window)
+    return total(x) / total(np.ones_like(x))
 
 
 def _window(starts: np.ndarray, shape: Sequence[int]) -> tuple[slice, ...]:
@@ -91,63 +102,56 @@ def _segment_sum(shape: Sequence[int], updates: np.ndarray, rows: np.ndarray) ->
 
 
 def _running(
-    function: Callable[..., np.ndarray], x: np.ndarray, axis: int, reverse: bool
+    function: Callable[[np.ndarray, int], np.ndarray], x: np.ndarray, axis: int, reverse: bool
 ) -> np.ndarray:
     return np.flip(function(np.flip(x, axis), axis), axis) if reverse else function(x, axis)
 
 
-def _reduction(
-    function: Callable[..., np.ndarray], x: np.ndarray, axes: Sequence[int]
-) -> np.ndarray:
+def _reduction(function: _Op, x: np.ndarray, axes: Sequence[int]) -> object:
     return function(x, tuple(axes))
 
 
 _SAME_IN_NUMPY = """
-    add sub:subtract mul:multiply small_mul:multiply div:divide floor_div:floor_divide
-    floor_mod:mod neg:negative abs square maximum minimum eq:equal ne:not_equal lt:less
-    le:less_equal gt:greater ge:greater_equal and:bitwise_and or:bitwise_or xor:bitwise_xor
-    not:invert right_shift floor ceil tanh sin cos tan asin acos atan atan2 sqrt exp expm1 log
-    finite_exp:exp finite_log:log finite_sqrt:sqrt small_sin:sin small_cos:cos
-    pow select:where bias_add:add cast:asarray"""
+    floor_mod:mod right_shift ceil tanh sin cos tan asin acos atan atan2 expm1 log1p pow
+    finite_exp:exp finite_log:log finite_sqrt:sqrt small_sin:sin small_cos:cos bias_add:add"""
 _REDUCTIONS = (
     "reduce_sum:sum reduce_prod:prod reduce_and:all reduce_or:any largest:max smallest:min mean"
 )
 
 
-def _in_numpy(table: str) -> dict[str, Callable[..., np.ndarray]]:
+def _in_numpy(table: str) -> dict[str, _Op]:
     return {pair.split(":")[0]: getattr(np, pair.split(":")[-1]) for pair in table.split()}
 
 
-_FUNCTIONS: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
+_FUNCTIONS: dict[str, _Op] = {
+    **NUMPY_OPS,
     **_in_numpy(_SAME_IN_NUMPY),
     **{op: functools.partial(_reduction, f) for op, f in _in_numpy(_REDUCTIONS).items()},
     **{op: functools.partial(_running, f) for op, f in _in_numpy("cumsum cumprod").items()},
+    "cast": np.asarray,
+    "rem": np.fmod,
+    "is_finite": np.isfinite,
+    "erf": special.erf,
+    "erfc": special.erfc,
     "trunc_div": lambda x, y: (x - np.fmod(x, y)) // y,
     "round": lambda x, rounding_method: np.rint(x),
-    **dict.fromkeys(("rsqrt", "finite_rsqrt"), lambda x: 1 / np.sqrt(x)),
+    "finite_rsqrt": NUMPY_OPS["rsqrt"],
     "logistic": special.expit,
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
     "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
     "gelu": _gelu,
-    "softmax": lambda x: special.softmax(x, -1),
+    **dict.fromkeys(("softmax", "loose_softmax"), lambda x: special.softmax(x, -1)),
     "matmul": _matmul,
     "conv2d": _convolve,
     "conv3d": _convolve,
     "depthwise_conv2d": _depthwise,
     "max_pool": functools.partial(_pool, -np.inf, lax.max),
     "avg_pool": _average_pool,
-    "transpose": lambda x, permutation: x.transpose(permutation),
-    "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
-    "slice": lambda x, start_indices, limit_indices, strides: x[
-        tuple(map(slice, start_indices, limit_indices, strides))
-    ],
     "update_slice": lambda x, starts, update: _updated(x, _window(starts, update.shape), update),
     "set_rows": _updated,
     "pad_edges": lambda x, value, padding: np.pad(x, padding, constant_values=value),
-    "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
-    "take": lambda x, indices, axis: x[(slice(None),) * axis + (indices,)],
     "take_rows": operator.getitem,
     "arg_extreme": lambda x, axis, largest: (np.argmax if largest else np.argmin)(x, axis),
     "bitcast_convert_type": lambda x, new_dtype: x.view(new_dtype),
@@ -155,7 +159,7 @@ _FUNCTIONS: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
     "check": lambda failed, code, messages: [],
 }
 # These take the result's shape first.
-_TO_SHAPE: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
+_TO_SHAPE: dict[str, _Op] = {
     "reshape": lambda shape, x: x.reshape(shape),
     "broadcast": lambda shape, x: np.broadcast_to(x, shape),
     "slice_at": lambda shape, x, starts: x[_window(starts, shape)],
@@ -164,18 +168,31 @@ _TO_SHAPE: dict[str, Callable[..., ArrayLike | Sequence[ArrayLike]]] = {
     "segment_sum": _segment_sum,
     "conv2d_transpose": _convolve_transposed,
 }
-OPS = frozenset({*_FUNCTIONS, *_TO_SHAPE, "if", "while"})
 
 
 class Evaluator:
+    """Runs graphs that were lowered for `target`, and shows `observe` each value."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
+        self._own_target = dataclasses.replace(
+            target,
+            name="calibration",
+            kernels=dict.fromkeys([*_FUNCTIONS, *_TO_SHAPE, "if", "while"], target.dtypes),
+            limits={},
+            features=frozenset(Feature),
+        )
         self._ends: dict[Graph, dict[Node, list[Value]]] = {}
+        self._decompositions: dict[Node, Graph] = {}
 
     def __call__(
-        self, graph: Graph, inputs: Sequence[np.ndarray], sizes: Mapping[str, int], watch: Watch
+        self,
+        graph: Graph,
+        inputs: Sequence[np.ndarray],
+        sizes: Mapping[str, int],
+        observe: Observer,
     ) -> list[np.ndarray]:
-        self._sizes, self._watch = sizes, watch
+        self._sizes, self._observe = sizes, observe
         self._arrays: dict[Value, np.ndarray] = {}
         wide = any(x.dtype.itemsize > 4 for x in inputs)
         with np.errstate(all="ignore"), jax.enable_x64(wide):
@@ -186,11 +203,11 @@ class Evaluator:
             return self._arrays[value]
         return value.const.astype(self._target.physical(value.dtype), copy=False)
 
-    def _bind(self, values: Sequence[Value], arrays: Sequence[ArrayLike]) -> None:
+    def _bind(self, values: Sequence[Value], arrays: Sequence[object]) -> None:
         for value, array in zip(values, arrays, strict=True):
             array = np.asarray(array).astype(self._target.physical(value.dtype), copy=False)
             self._arrays[value] = array
-            self._watch(value, array)
+            self._observe(value, array)
 
     def _run(self, graph: Graph, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         if graph not in self._ends:
@@ -203,22 +220,34 @@ class Evaluator:
                 del self._arrays[value]
         return list(map(self._read, graph.outputs))
 
-    def _results(self, node: Node, operands: list[np.ndarray]) -> Any:
+    def _results(self, node: Node, operands: list[np.ndarray]) -> object:
         if node.op == "if":
             return self._run(node.regions[not operands[0]], [])
         if node.op == "while":
             while self._run(node.regions[0], operands)[0]:
                 operands = self._run(node.regions[1], operands)
             return operands
-        params = {name: self._fixed(value) for name, value in node.params.items()}
+        if node.op not in self._own_target.kernels:
+            if node.primitive:
+                return list(node.primitive.on_data(*operands))
+            return self._run(self._decomposed(node), operands)
+        params = {name: self._static(value) for name, value in node.params.items()}
         if node.op in _TO_SHAPE:
-            return _TO_SHAPE[node.op](self._fixed(node.output.shape), *operands, **params)
+            return _TO_SHAPE[node.op](self._static(node.output.shape), *operands, **params)
         return _FUNCTIONS[node.op](*operands, **params)
 
-    def _fixed(self, value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return tuple(map(self._fixed, value))
-        return dims.evaluate(value, self._sizes) if jax.export.is_symbolic_dim(value) else value
+    def _decomposed(self, node: Node) -> Graph:
+        if node not in self._decompositions:
+            inputs = [Value(x.shape, x.dtype) for x in node.inputs]
+            alone = Graph(inputs, [dataclasses.replace(node, inputs=inputs)], node.outputs)
+            self._decompositions[node] = legalise(alone, self._own_target, Rewrites(CANONICAL))
+        return self._decompositions[node]
+
+    def _static(self, param: object) -> object:
+        """The parameter, with numbers in the place of dynamic dimensions."""
+        if isinstance(param, tuple | list):
+            return tuple(map(self._static, param))
+        return dims.evaluate(param, self._sizes) if jax.export.is_symbolic_dim(param) else param
 
 
 def _last_uses(graph: Graph) -> dict[Node, list[Value]]:

@@ -1,4 +1,4 @@
-"""Weights stored in float16 without loss, since small runtimes cannot expand bfloat16.
+"""Storing bfloat16 weights in float16 without loss, for runtimes that lack bfloat16.
 
 Nearly every large bfloat16 array has a few numbers below 2^-17, of which float16 would drop bits.
 So it is stored times a power of two, and one multiplication beside each use undoes that.
@@ -10,11 +10,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from jax2tf import dtypes
 from jax2tf.ir import ops
-from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.graph import Graph, Value
 from jax2tf.quantise import rounding
-from jax2tf.quantise.weights import Use, Weight
+from jax2tf.quantise.weights import Multiplications, Use, Weight
 
 _FLOAT16 = np.finfo(np.float16)
 # A layer's input is divided by the scale, and has to stay far from float32's smallest numbers.
@@ -31,7 +30,7 @@ def exact_scale(array: np.ndarray, most: float) -> float | None:
     if not math.isfinite(largest):
         return None
     matrix, limit = array.reshape(len(array), -1), float(_FLOAT16.max)
-    for rows in rounding.stretches(matrix):
+    for rows in rounding.row_chunks(matrix):
         lost = matrix[rows].astype(np.float32)
         while lost.size:
             if scale > most or largest * scale > limit:
@@ -42,15 +41,14 @@ def exact_scale(array: np.ndarray, most: float) -> float | None:
 
 
 def scale_weights(graphs: Iterable[Graph], scales: Iterable[tuple[Weight, float]]) -> list[Value]:
-    """In place; the graphs give the same results. Returns the constants that float16 now holds."""
+    """Scale the weights and undo that at each use, in place; return the scaled constants."""
     regions = [region for graph in graphs for region in graph.regions()]
     results = {y for region in regions for y in region.outputs}
     readers: defaultdict[Value, list[Use]] = defaultdict(list)
     for node in (node for region in regions for node in region.nodes):
         for place, x in enumerate(node.inputs):
             readers[x].append(Use(node, place))
-    before: defaultdict[Node, list[Node]] = defaultdict(list)
-    after: defaultdict[Node, list[Node]] = defaultdict(list)
+    edits = Multiplications()
 
     def undo(use: Use, scale: float) -> None:
         node = use.node
@@ -58,11 +56,11 @@ def scale_weights(graphs: Iterable[Graph], scales: Iterable[tuple[Weight, float]
             for reader in readers[node.output]:
                 undo(reader, scale)
         elif node.op in _LOOKUPS and use.place == 0:
-            after[node].append(_divide_result(node, scale))
+            edits.after(node, 1 / scale)
         else:
             # A layer keeps its weights constant, and its bias and activation fused.
             is_layer = node.op in ops.PRODUCTS and use.place == 1
-            before[node].append(_divide_operand(Use(node, 0) if is_layer else use, scale))
+            edits.before(Use(node, 0) if is_layer else use, 1 / scale)
 
     constants = []
     for weight, scale in scales:
@@ -71,25 +69,5 @@ def scale_weights(graphs: Iterable[Graph], scales: Iterable[tuple[Weight, float]
         constants += [use.value for use in weight.uses]
         for use in weight.uses if scale != 1 else ():
             undo(use, scale)
-    for region in regions:
-        region.nodes = [each for x in region.nodes for each in (*before[x], x, *after[x])]
+    edits.insert(regions)
     return constants
-
-
-def _division(x: Value, scale: float, result: Value, source: object) -> Node:
-    """Like `x`, the result may be a narrow float, which float32 carries."""
-    factor = Value((), dtypes.FLOAT32, const=np.asarray(1 / scale, np.float32))
-    result.node = Node("mul", [x, factor], {}, [result], source=source)
-    return result.node
-
-
-def _divide_operand(use: Use, scale: float) -> Node:
-    x = use.value
-    use.node.inputs[use.place] = result = Value(x.shape, x.dtype, uses=1)
-    return _division(x, scale, result, use.node.source)
-
-
-def _divide_result(node: Node, scale: float) -> Node:
-    result = node.output
-    node.outputs = [Value(result.shape, result.dtype, node, uses=1)]
-    return _division(node.output, scale, result, node.source)

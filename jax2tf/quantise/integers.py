@@ -1,85 +1,102 @@
-"""Which nodes compute on codes with fixed scales."""
+"""Static quantisation: which nodes compute on integers, and the ranges of their values."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.ir.graph import Graph, Node, Value, prune
+from jax2tf.quantise.calibrate import Histogram
+from jax2tf.quantise.policy import Policy
 
-# These round their results anew. The others move codes, or are part of the kernel before them.
-ROUNDING = frozenset(
+# These round their results anew. The others move values, or are fused into the kernel before them.
+REQUANTISING = frozenset(
     "add sub mul matmul gelu hard_swish logistic tanh softmax mean concatenate".split()  # noqa: SIM905
 )
-# Exact results matter more there than speed, unless the hardware has no floats.
-_ONLY_IF_NEEDED = ("softmax", "matmul")
+# Once channels are equalised, any of them may be the next to pass what the examples showed.
+_MARGIN_IF_RESCALED = 1.6
 
 
-def live_floats(node: Node) -> list[Value]:
+def _float_operands(node: Node) -> list[Value]:
     return [x for x in node.inputs if x.const is None and dtypes.is_float(x.dtype)]
 
 
-def sole_users(graph: Graph) -> dict[Value, Node]:
-    return {x: node for node in graph.walk() for x in node.inputs if x.uses == 1}
+class IntegerNodes:
+    """Chooses the nodes between integer layers that compute on integers too.
 
-
-def fused_results(node: Node, users: Mapping[Value, Node]) -> list[Value]:
-    """Its result, and that after each bias and activation which its kernel takes in."""
-    values = [node.output]
-    while (user := users.get(values[-1])) and user.op in ("bias_add", "relu", "relu6"):
-        values.append(user.output)
-    return values
-
-
-def on_codes(
-    graph: Graph,
-    layers: Mapping[Node, np.dtype],
-    followers: Mapping[np.dtype, Collection[str]],
-    allowed: Callable[[Node], bool],
-    everywhere: np.dtype | None = None,
-) -> dict[Node, np.dtype]:
-    """The layers, and what lies between them. Norms, masks and softmax stay in floats.
-
-    `everywhere` is for hardware without floats: all that has a kernel for these codes uses it.
+    `io_dtype` is for hardware without floats: then all that has a kernel for this dtype uses it.
     """
-    nodes: dict[Node, np.dtype] = {}
-    coded: dict[Value, np.dtype] = {}
-    for node in graph.walk():
-        kinds = [coded[x] for x in live_floats(node) if x in coded] + [everywhere]
-        dtype = layers.get(node, kinds[0])
-        if dtype is None or not live_floats(node) or not allowed(node):
-            continue
-        follows = node.op in followers[dtype] and _follows(node, coded, everywhere is not None)
-        if node in layers or follows:
-            nodes[node] = dtype
-            coded.update(dict.fromkeys(node.outputs, dtype))
-    if everywhere is not None:
+
+    def __init__(self, graphs: Iterable[Graph], policy: Policy, io_dtype: np.dtype | None) -> None:
+        self._graphs, self._policy, self._io_dtype = list(map(prune, graphs)), policy, io_dtype
+        nodes = (node for graph in self._graphs for node in graph.walk())
+        self._sole_users = {x: node for node in nodes for x in node.inputs if x.uses == 1}
+        self.ranges: dict[Value, tuple[float, float]] = {}
+
+    def fused_results(self, node: Node) -> list[Value]:
+        """A node's result, and that after each bias and activation which its kernel takes in."""
+        values = [node.output]
+        while (user := self._sole_users.get(values[-1])) and user.op in self._policy.fused_ops:
+            values.append(user.output)
+        return values
+
+    def values_around(self, node: Node) -> list[Value]:
+        """The values that need a range for this node to compute on integers."""
+        return [*_float_operands(node), *node.outputs, *self.fused_results(node)]
+
+    def has_ranges(self, node: Node) -> bool:
+        return all(x in self.ranges for x in self.values_around(node))
+
+    def set_range(self, x: Value, histogram: Histogram, dtype: np.dtype, *, is_port: bool) -> None:
+        if histogram.is_quantisable:
+            # One pixel matters little, and one token or one logit may decide all.
+            low, high = histogram.range(256**dtype.itemsize, may_clip=x.ndim == 4 and not is_port)
+            margin = _MARGIN_IF_RESCALED if x.ndim == 2 and x.made_by("mul") else 1
+            self.ranges[x] = margin * low, margin * high
+
+    def select(
+        self, layers: Mapping[Node, np.dtype], allowed: Callable[[Node], bool]
+    ) -> dict[Node, np.dtype]:
+        """These layers and what lies between them, with the dtype in which each computes."""
+        nodes: dict[Node, np.dtype] = {}
+        quantised: dict[Value, np.dtype] = {}
+        for node in (node for graph in self._graphs for node in graph.walk()):
+            operands = _float_operands(node)
+            inherited = next((quantised[x] for x in operands if x in quantised), self._io_dtype)
+            if (dtype := layers.get(node, inherited)) is None or not operands or not allowed(node):
+                continue
+            has_kernel = node.op in self._policy.integer_ops[dtype]
+            if node in layers or (has_kernel and self._follows(node, quantised)):
+                nodes[node] = dtype
+                quantised.update(dict.fromkeys(node.outputs, dtype))
+        if self._io_dtype is not None:
+            return nodes
+        # Rounding on the way to a float op would gain nothing.
+        wanted: set[Value] = set()
+        for node in reversed(list(nodes)):
+            if node in layers or not wanted.isdisjoint(node.outputs):
+                wanted.update(node.inputs)
+            elif node.op not in self._policy.fused_ops or node.inputs[0].node not in layers:
+                del nodes[node]
         return nodes
-    # Rounding on the way to a float op would gain nothing.
-    wanted: set[Value] = set()
-    for node in reversed(list(nodes)):
-        if node in layers or not wanted.isdisjoint(node.outputs):
-            wanted.update(node.inputs)
-        elif node.op not in ("bias_add", "relu", "relu6") or node.inputs[0].node not in layers:
-            del nodes[node]
-    return nodes
 
-
-def _follows(node: Node, coded: Collection[Value], everywhere: bool) -> bool:
-    first, *others = node.inputs
-    if node.op == "pad_edges":
-        is_zero = others[0].const is not None and not any(others[0].const.tobytes())
-        return is_zero and (everywhere or first in coded)
-    if everywhere:
-        constants = [x.const for x in node.inputs if x.const is not None]
-        is_layer = node.op == "matmul" and constants
-        return not is_layer and all(np.abs(x).max(initial=0) < 1e4 for x in constants)
-    if node.op == "bias_add":
-        return first in coded and others[0].const is not None
-    # Over other axes than an image's, a mean is part of a norm.
-    if node.op == "mean" and (first.ndim, tuple(node.params["axes"])) != (4, (1, 2)):
-        return False
-    # A residual connection, one side of which has been kept wide.
-    if node.op == "add" and first.ndim == 4 and first.shape == others[0].shape:
-        return len(live_floats(node)) == 2
-    return node.op not in _ONLY_IF_NEEDED and all(x in coded for x in node.inputs)
+    def _follows(self, node: Node, quantised: Collection[Value]) -> bool:
+        """Whether a node that is no layer should use integers. Norms and masks stay in floats."""
+        (first, *others), no_floats = node.inputs, self._io_dtype is not None
+        if node.op == "pad_edges":
+            is_zero = others[0].const is not None and not any(others[0].const.tobytes())
+            return is_zero and (no_floats or first in quantised)
+        if no_floats:
+            constants = [x.const for x in node.inputs if x.const is not None]
+            is_layer = node.op == "matmul" and constants
+            return not is_layer and all(np.abs(x).max(initial=0) < 1e4 for x in constants)
+        if node.op == "bias_add":
+            return first in quantised and others[0].const is not None
+        # Over other axes than an image's, a mean is part of a norm.
+        if node.op == "mean" and (first.ndim, tuple(node.params["axes"])) != (4, (1, 2)):
+            return False
+        # A residual connection, one side of which may be in floats.
+        if node.op == "add" and first.ndim == 4 and first.shape == others[0].shape:
+            return len(_float_operands(node)) == 2
+        prefers_floats = node.op in self._policy.float_if_possible
+        return not prefers_floats and all(x in quantised for x in node.inputs)

@@ -1,4 +1,4 @@
-"""The vocabulary of precisions, and what a user can ask for in it."""
+"""The names of precisions, and the `Recipe` in which a user asks for them."""
 
 import dataclasses
 import difflib
@@ -9,25 +9,13 @@ from numbers import Real
 from jax2tf.errors import InputError, listing
 
 FULL, HALF = "float32", "float16"
-# A step on the way to wider types: int8 weights, which are expanded for float arithmetic.
+# A fallback only: int8 weights, which are expanded for float arithmetic.
 WEIGHTS_ONLY = "int8 weights"
-# Each precision, and the ever wider ones that a layer moves through if it breaks the budget.
-LADDERS = {
-    FULL: (FULL,),
-    HALF: (HALF, FULL),
-    "uint8": ("uint8", HALF, FULL),
-    "dynamic": ("dynamic", WEIGHTS_ONLY, HALF, FULL),
-    "int4": ("int4", "dynamic", WEIGHTS_ONLY, HALF, FULL),
-    "int8": ("int8", "dynamic", WEIGHTS_ONLY, HALF, FULL),
-    "int16": ("int16", WEIGHTS_ONLY, HALF, FULL),
-}
-# Those that fix the scales of activations beforehand.
+# Static quantisation: the scales of activations are fixed beforehand, from examples.
 CALIBRATED = ("int8", "int16")
-BITS = dict.fromkeys(["uint8", "dynamic", WEIGHTS_ONLY, *CALIBRATED], 8) | {
-    FULL: 32,
-    HALF: 16,
-    "int4": 4,
-}
+# What a weight takes in each precision.
+BITS = {FULL: 32, HALF: 16, "int4": 4}
+BITS |= dict.fromkeys(["uint8", "dynamic", WEIGHTS_ONLY, *CALIBRATED], 8)
 # About twice what rounding costs a healthy network, and for int4 what a language model bears.
 _BUDGETS = {FULL: 0.01, HALF: 0.01, "int4": 0.25, "int8": 0.04, "int16": 0.05}
 _BUDGET_OF_EIGHT_BITS = 0.07
@@ -43,8 +31,10 @@ class Recipe:
         exempts it. A name may be some of the path, as in "Dense_0", and hold `*`. The first that
         matches counts.
       budget: The largest root mean square error, as a share of an output's standard deviation.
-      integer_io: With "int8" or "int16", float inputs and outputs travel as codes too, and as much
+      integer_io: With "int8" or "int16", float inputs and outputs are quantised too, and as much
         as the budget allows computes in integers.
+      logits: The names of the outputs that are logits over their last axis, and are judged by
+        their divergence. By default they are found, by their names and their shapes.
     """
 
     precision: str
@@ -52,6 +42,7 @@ class Recipe:
     weights: Mapping[str, str] = dataclasses.field(default_factory=dict)
     budget: float | None = None
     integer_io: bool = False
+    logits: Collection[str] | None = None
 
     def __post_init__(self) -> None:
         pairs = self.weights.items() if isinstance(self.weights, Mapping) else [(None, None)]
@@ -59,6 +50,11 @@ class Recipe:
             raise InputError('a recipe\'s weights are a dict, as in {"head/kernel": "float32"}')
         if self.budget is not None and not (isinstance(self.budget, Real) and self.budget > 0):
             raise InputError(f"a recipe's budget is a number above 0, not {self.budget!r}")
+        if isinstance(self.logits, str):
+            object.__setattr__(self, "logits", (self.logits,))
+        names = self.logits if isinstance(self.logits, Collection | None) else [None]
+        if not all(isinstance(name, str) for name in names or ()):
+            raise InputError(f"a recipe's logits are names of outputs, not {self.logits!r:.80}")
         if self.integer_io and self.precision not in CALIBRATED:
             raise InputError(
                 f"integer inputs and outputs need 'int8' or 'int16', not {self.precision!r}"
@@ -74,11 +70,12 @@ def as_recipe(quantize: object) -> Recipe | None:
 
 
 def precisions_in(recipe: Recipe) -> list[str]:
+    """The precisions that a format has to offer for this recipe."""
     named = [name for name in recipe.weights.values() if name != FULL]
     return list(dict.fromkeys([recipe.precision] * (recipe.precision != FULL or not named) + named))
 
 
-def usual_budget(recipe: Recipe) -> float:
+def default_budget(recipe: Recipe) -> float:
     return max(_BUDGETS.get(name, _BUDGET_OF_EIGHT_BITS) for name in precisions_in(recipe))
 
 
@@ -87,11 +84,13 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def chosen_for(recipe: Recipe, names: Collection[str]) -> str | None:
+    """The precision that the recipe gives a weight with these names, if it names it."""
     found = (to for key, to in recipe.weights.items() if any(_matches(key, n) for n in names))
     return next(found, None)
 
 
 def check_names(recipe: Recipe, names: Iterable[str]) -> None:
+    """Raise unless each pattern in the recipe matches one of these weights."""
     names = list(names)
     for pattern in recipe.weights:
         if not any(_matches(pattern, name) for name in names):

@@ -1,6 +1,6 @@
-"""Evening out channels before they are rounded. In floats, the graphs compute what they did.
+"""Equalising channels before quantisation, as SmoothQuant does. Float results stay the same.
 
-A channel far larger than the others takes all the codes. It is divided, and the weights that read
+A channel far larger than the others takes the whole range. It is divided, and the weights that read
 it are multiplied. Where only layers make and read a value, the division goes into their weights
 too; elsewhere it is one more op, or joins the scale of a norm.
 """
@@ -13,9 +13,10 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from jax2tf.ir.graph import Graph, Node, Value, prune
 from jax2tf.quantise import layers
-from jax2tf.quantise.calibrate import Calibration
+from jax2tf.quantise.calibrate import Statistics
+from jax2tf.quantise.policy import Policy
 from jax2tf.quantise.recipe import CALIBRATED, FULL, HALF
-from jax2tf.quantise.weights import Weight
+from jax2tf.quantise.weights import Multiplications, Use, Weight
 
 # The share of a channel's excess that is taken from it, as a power.
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
@@ -27,6 +28,8 @@ _FIXED = "fixed"
 
 
 class _Side(NamedTuple):
+    """The input or the output channels of a weight."""
+
     weight: Weight
     is_input: bool
 
@@ -82,14 +85,19 @@ def _with_inputs_scaled(array: np.ndarray, groups: int, factors: np.ndarray) -> 
 
 
 def _best_factors(
-    readers: Sequence[Weight], levels: Mapping[Weight, str], seen: Calibration, worth: float
+    readers: Sequence[Weight],
+    precisions: Mapping[Weight, str],
+    seen: Statistics,
+    policy: Policy,
+    worth: float,
 ) -> np.ndarray | None:
-    samples = {w: rows for w in readers if (rows := seen.rows(w)) is not None}
+    """By how much to divide each input channel of these layers; None if it gains too little."""
+    samples = {w: rows for w in readers if (rows := seen.inputs(w)) is not None}
     if not samples or len(samples) < len(readers):
         return None
     sizes = []
     for weight, rows in samples.items():
-        rows = rows if levels[weight] in CALIBRATED else layers.evened(rows)
+        rows = rows if precisions[weight] in CALIBRATED else layers.clip_norms(rows)
         size = np.sqrt(np.abs(rows).max((0, 1)) * np.sqrt(np.square(rows).mean((0, 1))))
         sizes.append(size / (size.max() + 1e-30))
     size = np.max(sizes, 0)
@@ -101,17 +109,18 @@ def _best_factors(
     def loss(factors: np.ndarray) -> float:
         total = 0.0
         for weight, rows in samples.items():
-            if (level := levels[weight]) in (FULL, HALF):
+            if (precision := precisions[weight]) in (FULL, HALF):
                 continue
-            array = weight.array[layers.some_channels(len(weight.array), weight.groups)]
+            array = weight.array[layers.sampled_channels(len(weight.array), weight.groups)]
             matrix = _with_inputs_scaled(array, weight.groups, factors).reshape(len(array), -1)
-            rounded = layers.coded(matrix, level, rows / factors, quick=True).numbers()
-            total += layers.squared_error(matrix, rounded, level, rows / factors, weight.groups)
+            inputs = rows / factors
+            rounded = layers.quantise(matrix, precision, inputs, policy, fit=False).dequantise()
+            total += layers.squared_error(matrix, rounded, precision, inputs, policy, weight.groups)
         return total
 
     best, least = None, (last := loss(np.ones_like(excess)))
     limit = worth * least
-    is_fixed = any(w.array.ndim == 2 and levels[w] in CALIBRATED for w in readers)
+    is_fixed = any(w.array.ndim == 2 and precisions[w] in CALIBRATED for w in readers)
     strongest = _STRONGEST_IF_DENSE if is_fixed and worth == _WORTH_AN_OP else 1
     for factors in (excess**strength for strength in _STRENGTHS if strength <= strongest):
         if (last := loss(factors)) >= least:
@@ -125,18 +134,23 @@ def _constant(like: Value, array: np.ndarray) -> Value:
 
 
 def rescale(
-    graphs: Sequence[Graph], levels: Mapping[Weight, str], seen: Calibration, *, may_add_ops: bool
+    graphs: Sequence[Graph],
+    precisions: Mapping[Weight, str],
+    seen: Statistics,
+    policy: Policy,
+    *,
+    may_add_ops: bool,
 ) -> bool:
-    """In place. Returns whether anything changed."""
-    done: set[Weight] = set()
-    changed = False
-    for members in _sharing_scales(graphs, list(levels)):
-        sides = [
-            side for w in levels for side in (_Side(w, True), _Side(w, False)) if side in members
-        ]
+    """Equalise the channels that `seen` shows to be uneven, in place; return whether any were."""
+    order = {weight: place for place, weight in enumerate(precisions)}
+    alone, changed = dict.fromkeys(precisions if may_add_ops else ()), False
+    for members in _sharing_scales(graphs, list(precisions)):
+        sides = [side for side in members if isinstance(side, _Side)]
+        sides.sort(key=lambda side: (order[side.weight], not side.is_input))
         readers = [side.weight for side in sides if side.is_input]
-        done.update(readers)
-        if (factors := _best_factors(readers, levels, seen, _WORTH_IT)) is None:
+        for weight in readers:
+            alone.pop(weight, None)
+        if (factors := _best_factors(readers, precisions, seen, policy, _WORTH_IT)) is None:
             continue
         changed = True
         for weight, is_input in sides:
@@ -146,47 +160,39 @@ def rescale(
                 weight.replace(weight.array / factors.reshape(-1, *[1] * (weight.array.ndim - 1)))
         for node in (x for x in members if isinstance(x, Node) and x.op == "bias_add"):
             node.inputs[1] = _constant(node.output, node.inputs[1].const / factors)
-    before: dict[Node, Node] = {}
-    after: dict[Node, Node] = {}
-    for weight in levels if may_add_ops else ():
-        if weight in done or weight.array.ndim != 2:
-            continue
-        if (factors := _best_factors([weight], levels, seen, _WORTH_AN_OP)) is not None:
-            changed = True
-            weight.replace(weight.array * factors)
-            for use in weight.uses:
-                if use.is_layer:
-                    before |= _divide_input(use.node, factors)
-                else:
-                    after[use.node] = _divide_result(use.node, factors)
-    for region in (region for graph in graphs for region in graph.regions()):
-        around = ((before.get(node), node, after.get(node)) for node in region.nodes)
-        region.nodes = [node for nodes in around for node in nodes if node]
+    found = {
+        weight: factors
+        for weight in alone
+        if weight.array.ndim == 2
+        and (factors := _best_factors([weight], precisions, seen, policy, _WORTH_AN_OP)) is not None
+    }
+    _divide_inputs(graphs, found)
+    return changed or bool(found)
+
+
+def _divide_inputs(graphs: Sequence[Graph], found: Mapping[Weight, np.ndarray]) -> None:
+    """Move factors into weights: layer(x, w) -> layer(x / factors, w * factors)."""
+    edits = Multiplications()
+    for weight, factors in found.items():
+        weight.replace(_with_inputs_scaled(weight.array, weight.groups, factors))
+        for use in weight.uses:
+            if not use.is_layer:  # A tied embedding.
+                edits.after(use.node, 1 / factors)
+            elif not _fold_into_norm(use.node.inputs[0], factors):
+                edits.before(Use(use.node, 0), 1 / factors)
     for graph in graphs:
+        edits.insert(graph.regions())
         prune(graph)
-    return changed
 
 
-def _division(x: Value, factors: np.ndarray, result: Value, source: object) -> Node:
-    inverse = _constant(x, 1 / factors.reshape(*[1] * (x.ndim - 1), -1))
-    result.node = Node("mul", [x, inverse], {}, [result], source=source)
-    return result.node
-
-
-def _divide_input(layer: Node, factors: np.ndarray) -> dict[Node, Node]:
-    x = source = layer.inputs[0]
+def _fold_into_norm(x: Value, factors: np.ndarray) -> bool:
+    """Divide the scale of the norm that gives `x`, if there is one: y * s -> y * (s / factors)."""
+    source = x
     while (view := source.made_by("reshape")) and source.uses == 1:
         source = view.inputs[0]
     if (norm := source.made_by("mul")) and source.uses == 1 and source.shape[-1:] == x.shape[-1:]:
         for place, scale in enumerate(norm.inputs):
             if scale.const is not None and scale.const.size == len(factors) == scale.shape[-1]:
                 norm.inputs[place] = _constant(scale, scale.const / factors)
-                return {}
-    layer.inputs[0] = Value(x.shape, x.dtype)
-    return {layer: _division(x, factors, layer.inputs[0], layer.source)}
-
-
-def _divide_result(lookup: Node, factors: np.ndarray) -> Node:
-    result = lookup.output
-    lookup.outputs = [Value(result.shape, result.dtype, lookup)]
-    return _division(lookup.output, factors, result, lookup.source)
+                return True
+    return False

@@ -1,7 +1,7 @@
 """The weights of lowered graphs: each once, however many layers and signatures read it."""
 
-import functools
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,14 +9,16 @@ import numpy as np
 
 from jax2tf import dims, dtypes
 from jax2tf.frontend.source import scope_of
-from jax2tf.ir import arrays
+from jax2tf.ir.arrays import ArrayKey
 from jax2tf.ir.graph import Graph, Node, Value
 
 # In elements. A smaller array has little to save.
-_SMALLEST_NARROWED = 1024
+_SMALLEST_QUANTISED = 1024
 
 
 class Use(NamedTuple):
+    """One operand of a node."""
+
     node: Node
     place: int
 
@@ -26,11 +28,12 @@ class Use(NamedTuple):
 
     @property
     def is_layer(self) -> bool:
+        """Whether it is the weights of a matmul or a convolution."""
         return self.place == 1 and self.axis is not None
 
     @property
     def axis(self) -> int | None:
-        """That of the result's channels, or of a table's rows; None for any other constant."""
+        """The axis of a layer's output channels or a table's rows; None for other constants."""
         op, params = self.node.op, self.node.params
         if self.place == 0:
             is_table = op == "take_rows" or (op == "take" and params["axis"] == 0)
@@ -42,14 +45,14 @@ class Use(NamedTuple):
         return {"conv2d": 3, "conv2d_transpose": 2, "depthwise_conv2d": 2}.get(op)
 
     def read(self) -> np.ndarray:
-        """With that axis first."""
+        """The constant, with `axis` first."""
         array = np.asarray(self.value.const)
         if self.node.op == "depthwise_conv2d" and self.is_layer:
             return np.moveaxis(array.reshape(*array.shape[:2], 1, -1), 3, 0)
         return np.moveaxis(array, self.axis or 0, 0)
 
     def write(self, array: np.ndarray) -> None:
-        """The use gets a value of its own, so that what is decided for it concerns no other."""
+        """Undo `read` into a new value, so that what is decided for this use concerns no other."""
         old, axis = self.value, 3 if self.node.op == "depthwise_conv2d" else self.axis
         const = np.moveaxis(array, 0, axis if self.axis and axis else 0).reshape(old.shape)
         self.node.inputs[self.place] = Value(old.shape, old.dtype, const=const, origin=old.origin)
@@ -57,6 +60,8 @@ class Use(NamedTuple):
 
 @dataclass(eq=False)
 class Weight:
+    """A float constant, laid out as `Use.read` gives it, and all its uses."""
+
     array: np.ndarray
     uses: list[Use] = field(default_factory=list)
 
@@ -70,11 +75,12 @@ class Weight:
 
     @property
     def has_rows(self) -> bool:
+        """Whether it is a layer's weights or a table, and so can have a scale for each row."""
         return self.uses[0].axis is not None
 
     @property
     def groups(self) -> int:
-        """Into which a convolution splits its channels."""
+        """The number of groups of a convolution, and 1 for anything else."""
         if not self.layers or self.layers[0].op == "matmul":
             return 1
         return self.layers[0].inputs[0].shape[-1] // self.array.shape[-1]
@@ -96,9 +102,41 @@ class Weight:
             use.write(array)
 
 
+class Multiplications:
+    """Multiplications by constants, which undo a rescaling of weights, to put beside nodes."""
+
+    def __init__(self) -> None:
+        self._before: defaultdict[Node, list[Node]] = defaultdict(list)
+        self._after: defaultdict[Node, list[Node]] = defaultdict(list)
+
+    def before(self, use: Use, factors: np.ndarray | float) -> None:
+        """Multiply an operand: f(x) -> f(x * factors)."""
+        x, node = use.value, use.node
+        node.inputs[use.place] = Value(x.shape, x.dtype, uses=1)
+        self._before[node].append(_multiplication(x, factors, use.value, node))
+
+    def after(self, node: Node, factors: np.ndarray | float) -> None:
+        """Multiply a result: f(x) -> f(x) * factors."""
+        result = node.output
+        node.outputs = [Value(result.shape, result.dtype, node, uses=1)]
+        self._after[node].append(_multiplication(node.output, factors, result, node))
+
+    def insert(self, regions: Iterable[Graph]) -> None:
+        for region in regions:
+            region.nodes = [n for x in region.nodes for n in (*self._before[x], x, *self._after[x])]
+
+
+def _multiplication(x: Value, factors: np.ndarray | float, result: Value, beside: Node) -> Node:
+    """`factors` are a scalar or run along the last axis. float32 carries any smaller float."""
+    array = np.array(factors, np.float32, ndmin=x.ndim if np.ndim(factors) else 0)
+    constant = Value(array.shape, array.dtype, const=array)
+    result.node = Node("mul", [x, constant], {}, [result], source=beside.source)
+    return result.node
+
+
 def is_large(array: np.ndarray) -> bool:
     # Vectors are biases, scales and frequencies: little to save and much to lose.
-    return array.size >= _SMALLEST_NARROWED and array.squeeze().ndim > 1
+    return array.size >= _SMALLEST_QUANTISED and array.squeeze().ndim > 1
 
 
 def _uses(graphs: Iterable[Graph]) -> Iterator[Use]:
@@ -111,11 +149,10 @@ def _uses(graphs: Iterable[Graph]) -> Iterator[Use]:
 
 
 def find_weights(graphs: Iterable[Graph]) -> list[Weight]:
-    found = arrays.Distinct[Weight](lambda weight: weight.array)
+    found: dict[Hashable, Weight] = {}
     for use in _uses(graphs):
         array = use.read()
         channels = use.node.inputs[0].shape[-1] if use.is_layer and array.ndim > 2 else None
-        kind = array.shape, use.axis is None, channels
-        place = found.place(array, functools.partial(Weight, array), kind=kind)
-        found.items[place].uses.append(use)
-    return found.items
+        key = ArrayKey(array), use.axis is None, channels
+        found.setdefault(key, Weight(array)).uses.append(use)
+    return list(found.values())

@@ -1,42 +1,52 @@
-"""The base of the backends that write quantised files."""
+"""The base class of the backends that write quantised files."""
 
 import abc
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from types import MappingProxyType
 
 import numpy as np
 
 from jax2tf.backends.common.interface import Backend, Samples, Written
 from jax2tf.frontend.entry import Entry
 from jax2tf.ir.graph import Graph, Value
+from jax2tf.ir.target import Arithmetic
 from jax2tf.passes.widen import round_inputs
-from jax2tf.quantise import narrow
-from jax2tf.quantise.arithmetic import arithmetic_of
-from jax2tf.quantise.precision import Precision
-from jax2tf.quantise.recipe import chosen_for
+from jax2tf.quantise import lossless
+from jax2tf.quantise.policy import Policy
+from jax2tf.quantise.recipe import CALIBRATED, Recipe, chosen_for, precisions_in
+from jax2tf.quantise.result import QuantisedGraphs
 
 
 class QuantisingBackend(Backend):
-    """One whose files can hold weights in other types than they compute in."""
+    """A backend whose files can hold quantised weights. It declares a policy and `write_as`."""
 
-    # By the dtype of codes, the ops beside layers that compute on them.
-    integer_ops: Mapping[np.dtype, Collection[str]] = MappingProxyType({})
-    # The widths of the codes that it can expand with a scale for each channel or block.
-    code_bits: tuple[int, ...] = ()
+    policy = Policy(fallbacks={"float16": (), "uint8": ("float16",)})
 
     @property
     def on_cpu(self) -> bool:
+        """Whether the file is meant for float32 arithmetic, and not for a GPU's float16."""
         return True
 
     @abc.abstractmethod
     def write_as(
-        self, entries: Sequence[Entry], samples: Samples, path: Path, precision: Precision
+        self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
-        """As `write`, from graphs that `lowered` gave."""
+        """Write the graphs that `lowered` gave, quantised as `precision` says."""
+
+    def write(self, entries: Sequence[Entry], samples: Samples, path: Path) -> Written:
+        graphs = {entry.name: self.lowered(entry) for entry in entries}
+        exact = lossless.store(graphs, self.target.name, self.policy, may_scale=self.on_cpu)
+        written = self.write_as(entries, samples, path, exact)
+        written.warnings += exact.warnings
+        return written
+
+    def frozen(self, entry: Entry) -> Graph:
+        """The entry's graph before lowering, with its weights as constants."""
+        return entry.frozen_graph()
 
     def lowered(self, entry: Entry) -> Graph:
+        """The entry's graph in the target's ops, ready to be quantised or written."""
         self.settings.progress(f"Converting {entry.name}")
         recipe, target = self.settings.quantize, self.target
 
@@ -44,27 +54,23 @@ class QuantisingBackend(Backend):
             is_named = recipe and weights.origin and chosen_for(recipe, weights.origin.names)
             return not is_named and self.target.merging_pays(weights, in_region)
 
-        target = dataclasses.replace(
-            target, merging_pays=merging_pays, arithmetic=arithmetic_of(recipe)
-        )
+        if recipe:
+            arithmetic = self._arithmetic(recipe)
+            target = dataclasses.replace(target, merging_pays=merging_pays, arithmetic=arithmetic)
         graph = round_inputs(self.frozen(entry), self._passed_as_float32(entry))
-        return narrow.lower_widened(graph, target, halves=recipe is not None)
+        return lossless.lower_with_float_weights(graph, target, halves=recipe is not None)
+
+    def _arithmetic(self, recipe: Recipe) -> Arithmetic:
+        if recipe.integer_io:
+            return Arithmetic.INTEGER_ONLY
+        is_float = {*CALIBRATED, *self.policy.dynamic}.isdisjoint(precisions_in(recipe))
+        return Arithmetic.FLOAT if is_float else Arithmetic.QUANTISED
 
     def _passed_as_float32(self, entry: Entry) -> list[int]:
-        """The places of the inputs that JAX has in narrower floats; the state is not among them."""
+        """The places of the inputs, other than state, that JAX has in smaller floats."""
         stored = self.ports(entry, with_state=True).inputs
         return [
             place
             for place, (name, (_, dtype)) in enumerate(entry.inputs.items())
             if stored[name][1] == np.float32 != dtype and name not in entry.state.initial
         ]
-
-    def frozen(self, entry: Entry) -> Graph:
-        return entry.frozen_graph()
-
-    def write(self, entries: Sequence[Entry], samples: Samples, path: Path) -> Written:
-        graphs = {entry.name: self.lowered(entry) for entry in entries}
-        precision = narrow.kept_narrow(graphs, self.target, self.code_bits, scales=self.on_cpu)
-        written = self.write_as(entries, samples, path, precision)
-        written.warnings += precision.warnings
-        return written

@@ -1,17 +1,23 @@
-"""The error of a quantised model, over all the samples that it is judged on."""
+"""The errors of a quantised model's outputs, and the budget that limits them."""
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.backends.common.interface import Sample
+from jax2tf.errors import VerificationError
 from jax2tf.exporting import verification
+from jax2tf.exporting.report import OutputReport
 from jax2tf.frontend.inputs import Feeds
+from jax2tf.quantise.recipe import FULL, Recipe, default_budget
+from jax2tf.quantise.search import Score, Solution
 
 # With fewer elements, their standard deviation says little, and their size is used.
 _FEWEST_FOR_A_SPREAD = 8
+_MOST_LAYERS_NAMED = 5
 
 
 @dataclass
@@ -62,7 +68,9 @@ class _Sums:
         )
 
 
-class Tally:
+class Errors:
+    """The error of each output, over all the samples that were added."""
+
     def __init__(self) -> None:
         self._sums: defaultdict[tuple[str, str], _Sums] = defaultdict(_Sums)
         # Element by element, as for a model that is not quantised.
@@ -80,7 +88,7 @@ class Tally:
         integers the share that differ."""
         return max((sums.relative() for sums in self._sums.values()), default=0.0)
 
-    def outputs(self) -> list[dict[str, object]]:
+    def outputs(self) -> list[OutputReport]:
         return [
             {
                 "signature": signature,
@@ -90,3 +98,43 @@ class Tally:
             }
             for (signature, name), sums in self._sums.items()
         ]
+
+
+class Budget(NamedTuple):
+    """The limits on `Errors`. At least one is set."""
+
+    # On each output's root mean square error.
+    error: float | None
+    # On each element.
+    tolerance: float | None
+
+    @classmethod
+    def of(cls, recipe: Recipe, tolerance: float | None, float_tolerance: float) -> Self:
+        """A tolerance replaces the default budget, which allows for a model's own coarse floats."""
+        default = max(default_budget(recipe), float_tolerance / 2)
+        return cls(recipe.budget or (default if tolerance is None else None), tolerance)
+
+    def score(self, errors: Errors) -> Score:
+        limited = [(errors.error(), self.error), (errors.worst.relative, self.tolerance)]
+        excess = max(error / (limit + 1e-30) for error, limit in limited if limit is not None)
+        return Score(errors.error(), excess)
+
+    def check(self, errors: Errors, solution: Solution, recipe: Recipe) -> None:
+        """Raise if the budget is broken, or if the user's own limit has left nothing quantised."""
+        precisions, effects = solution
+        is_float = all(to == FULL for layer, to in precisions.items() if layer.weight)
+        is_users = self.tolerance is not None or recipe.budget is not None
+        # Another runtime than that of the trials rounds its sums in its own way.
+        if self.score(errors).excess <= 1.001 and not (is_users and effects and is_float):
+            return
+        worst = sorted(effects, key=effects.__getitem__, reverse=True)[:_MOST_LAYERS_NAMED]
+        lines = "".join(
+            f"\n  - {x.name} at {x.source}: {effects[x]:.2g} in {x.choices[0]}" for x in worst
+        )
+        limit = f"the budget {self.error:g}" if self.error else f"tolerance {self.tolerance:g}"
+        raise VerificationError(
+            f"In {recipe.precision}, the model cannot stay within {limit} of JAX unless all is "
+            "left in float32. Alone, these layers move the outputs most, by this share of their "
+            f"standard deviation:{lines}\nRaise the tolerance or the budget, name fewer weights in "
+            "the recipe, or choose a wider precision. Nothing was exported."
+        )

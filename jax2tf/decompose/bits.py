@@ -21,13 +21,16 @@ from jax.typing import ArrayLike
 
 from jax2tf.decompose.approximation import choose, is_negative
 from jax2tf.frontend.kernel import kernel
+from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Function, Table
+from jax2tf.ir.target import Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
 _MIN = np.int32(-(2**31))
-BYTE, HALF, _MANTISSA = 2**8, 2**16, 2**23
+_NIBBLE, BYTE, HALF, _MANTISSA = 2**4, 2**8, 2**16, 2**23
 _INFINITY_BITS, _NAN_BITS = 0x7F800000, 0x7FC00000
 
 
@@ -92,17 +95,28 @@ def exact_divide(a: Array, b: Array) -> Array:
 
 
 @functools.cache
-def _and_of_bytes() -> np.ndarray:
-    byte = np.arange(BYTE, dtype=np.int32)
-    return np.bitwise_and.outer(byte, byte).ravel()
+def _and_table(base: int) -> np.ndarray:
+    """`a & b` at `a * base + b`. In bytes, which a file stores as such."""
+    digits = np.arange(base, dtype=np.uint8)
+    return np.bitwise_and.outer(digits, digits).ravel()
+
+
+def _and_of_two_digits(a: Array, b: Array, base: int) -> Array:
+    """`a & b` for operands from 0 to `base**2 - 1`, by a look-up for each digit."""
+    high, low = (
+        look_up(_and_table(base), small_matmul(row, base) + column).astype(np.int32)
+        for row, column in zip(small_divmod(a, base), small_divmod(b, base))
+    )
+    return small_matmul(high, base) + low
 
 
 def and_of_halves(a: Array, b: Array) -> Array:
-    high, low = (
-        look_up(_and_of_bytes(), small_matmul(row, BYTE) + column)
-        for row, column in zip(small_divmod(a, BYTE), small_divmod(b, BYTE))
-    )
-    return small_matmul(high, BYTE) + low
+    return _and_of_two_digits(a, b, BYTE)
+
+
+def _low_bits(x: Array, modulus: Array | int) -> Array:
+    """`x` modulo a power of two up to 2^23. The first remainder is small, and the second exact."""
+    return small_divmod(small_divmod(x, modulus)[1], modulus)[1]
 
 
 @_of_int32("and")
@@ -110,14 +124,42 @@ def bitwise_and(a: Array, b: Array) -> Array:
     return from_halves(*map(and_of_halves, unsigned_halves(a), unsigned_halves(b)))
 
 
+def _is_byte(x: Value) -> bool:
+    known = range_of(x)
+    return known.low >= 0 and known.high < BYTE
+
+
+def _masks_with_byte(node: Node, target: Target) -> bool:
+    return node.output.dtype == np.int32 and any(map(_is_byte, node.inputs))
+
+
+def _keeps_low_bits(node: Node, target: Target) -> bool:
+    mask = node.inputs[1].const
+    if mask is None or mask.dtype != np.int32:
+        return False
+    return bool(np.all((mask >= 0) & (mask < _MANTISSA) & (mask & (mask + 1) == 0)))
+
+
+@decomposition("and", when=_masks_with_byte)
+def and_with_byte(a: Array, b: Array) -> Array:
+    """As in unpacking weights. Its table has 256 entries, where the general one has 65,536."""
+    return _and_of_two_digits(_low_bits(a, BYTE), _low_bits(b, BYTE), _NIBBLE)
+
+
+@decomposition("and", when=_keeps_low_bits)
+def and_with_low_mask(x: Array, mask: Array) -> Array:
+    """`x & (2^n - 1)` is `x` modulo `2^n`, which needs no table."""
+    return _low_bits(x, mask + 1)
+
+
 @_of_int32("or")
 def bitwise_or(a: Array, b: Array) -> Array:
-    return a + b - bitwise_and(a, b)
+    return a + b - (a & b)
 
 
 @_of_int32("xor")
 def bitwise_xor(a: Array, b: Array) -> Array:
-    return a + b - small_matmul(bitwise_and(a, b), 2)
+    return a + b - small_matmul(a & b, 2)
 
 
 @_of_int32("not")

@@ -85,12 +85,11 @@ def _remainder(x: Word, y: Word) -> Word:
     return _choose(_less(x, y), x, _subtract(x, y))
 
 
-def _bitwise(common_weight: int, own_weight: int) -> Callable[[Word, Word], Word]:
-    """`and`, `or` and `xor` are each a weighted sum of `a & b` and `a + b`."""
+def _sum_less_common_bits(times: int) -> Callable[[Word, Word], Word]:
+    """`a + b - times * (a & b)`, which is `or` for 1 and `xor` for 2."""
 
     def of_halves(a: Array, b: Array) -> Array:
-        common = small_matmul(bits.and_of_halves(a, b), common_weight)
-        return common + a + b if own_weight else common
+        return small_matmul(bits.and_of_halves(a, b), -times) + a + b
 
     return lambda x, y: Word(*map(of_halves, x, y))
 
@@ -138,9 +137,10 @@ ARITHMETIC: dict[str, Callable[..., Tree]] = {
     "sub": _subtract,
     "mul": _multiply,
     "rem": _remainder,
-    "and": _bitwise(1, 0),
-    "or": _bitwise(-1, 1),
-    "xor": _bitwise(-2, 1),
+    # As int32 ops, which have short forms for the masks that unpack weights.
+    "and": lambda x, y: Word(x.high & y.high, x.low & y.low),
+    "or": _sum_less_common_bits(1),
+    "xor": _sum_less_common_bits(2),
     "not": lambda x: Word(HALF - 1 - x.high, HALF - 1 - x.low),
     "shift_left": _shift_left,
     "shift_right_logical": _shift_right,

@@ -18,6 +18,7 @@ from jax2tf.ir.schema import same
 NumpyOp = Callable[..., ArrayLike | None]  # type: ignore[explicit-any]
 # Their results can change from one call to the next.
 _NOT_CONSTANT = {ops.CALL_TF, *REFUSALS}
+_CASTS = ("convert_element_type", "cast")
 
 
 def _convert(x: np.ndarray, new_dtype: np.dtype) -> np.ndarray | None:
@@ -84,7 +85,9 @@ _FROM_RESULT_TYPE: dict[str, NumpyOp] = {
 
 def evaluate_with_numpy(node: Node, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
     """The node's results, or None unless NumPy has the op. It compiles nothing, so it is quick."""
-    if any(value.dtype not in dtypes.STANDARD for value in node.inputs + node.outputs):
+    # NumPy widens the rarer dtypes exactly, but knows little of their arithmetic.
+    checked = node.outputs if node.op in _CASTS else node.inputs + node.outputs
+    if any(value.dtype not in dtypes.STANDARD for value in checked):
         return None
     with np.errstate(all="ignore"):
         result = None

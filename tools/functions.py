@@ -15,10 +15,7 @@ Several functions share an export, which is taken apart if it fails. A run that 
 import argparse
 import faulthandler
 import functools
-import gc
 import itertools
-import multiprocessing
-import os
 import random
 import re
 import sys
@@ -26,16 +23,15 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from conformance import FORMATS, Result, litert, node, parsed, score
+import sweep
 from function_cases import CALLS, INPUTS, LEFT_OUT, inputs_of, public_functions
 from jax.extend.core import jaxprs_in_params
+from sweep import Outcome, Result
 
 import jax2tf
 from jax2tf.frontend.compat import plain_arrays_only
@@ -60,14 +56,16 @@ def _label(name: str) -> str:
 
 
 def _real_parts(y: Any) -> list[Any]:
-    """No small runtime has a type for keys or complex numbers."""
+    """Splits complex numbers and unwraps keys, which TF.js and TFLite cannot return."""
     y = jax.numpy.asarray(y)
     if jax.dtypes.issubdtype(y.dtype, jax.dtypes.prng_key):
         return [jax.random.key_data(y)]
     return [y.real, y.imag] if y.dtype.kind == "c" else [y]
 
 
-def _together(names: Sequence[str]) -> Callable[..., dict[str, Any]]:
+def _combined(names: Sequence[str]) -> Callable[..., dict[str, Any]]:
+    """One model that calls each of these functions."""
+
     def fn(_: None, *arrays: Any) -> dict[str, Any]:
         given, outputs = dict(zip(_inputs(names), arrays)), {}
         for name in names:
@@ -83,22 +81,22 @@ def _shape(name: str, size: Any) -> tuple[Any, ...]:
     return tuple(size if n == "b" else n for n in INPUTS[name].shape)
 
 
-def _drawn(name: str, draw: int) -> np.ndarray:
+def _random_input(name: str, draw: int) -> np.ndarray:
     rng = np.random.default_rng([draw, zlib.crc32(name.encode())])
     return np.asarray(INPUTS[name].draw(rng, _shape(name, _SIZE)), INPUTS[name].dtype)
 
 
-def _equations(jaxpr: Any) -> int:
+def _size_of(jaxpr: Any) -> int:
     inner = (x for each in jaxpr.eqns for x in jaxprs_in_params(each.params))
     draws = sum(each.primitive.name in _DRAWING for each in jaxpr.eqns)
-    return len(jaxpr.eqns) + _EQUATIONS_IN_A_DRAW * draws + sum(map(_equations, inner))
+    return len(jaxpr.eqns) + _EQUATIONS_IN_A_DRAW * draws + sum(map(_size_of, inner))
 
 
-def _traced(name: str, size: Any) -> int | Exception:
-    """How many equations the call has, or JAX's refusal."""
+def _count_equations(name: str, size: Any) -> int | Exception:
+    """The number of equations in a function's call, or the error if JAX cannot trace it."""
     specs = [jax.ShapeDtypeStruct(_shape(x, size), INPUTS[x].dtype) for x in _inputs([name])]
     try:
-        return _equations(plain_arrays_only(jax.make_jaxpr(_together([name]))(None, *specs)).jaxpr)
+        return _size_of(plain_arrays_only(jax.make_jaxpr(_combined([name]))(None, *specs)).jaxpr)
     except Exception as error:
         return error
 
@@ -122,9 +120,9 @@ def difference(got: np.ndarray, want: np.ndarray) -> str | None:
 
 def _runners(to: str, path: Path) -> dict[str, Callable[[Arrays], Arrays]]:
     if to == "tflite":
-        return {"LiteRT": lambda feeds: litert().run(path, "serving_default", feeds)}
+        return {"LiteRT": lambda feeds: sweep.litert().run(path, "serving_default", feeds)}
     if to == "tfjs":
-        return {on: lambda feeds, on=on: node().run(path, feeds, on) for on in ("cpu", "wasm")}  # type: ignore[misc]
+        return {x: functools.partial(sweep.tfjs().run, path, backend=x) for x in ("cpu", "wasm")}
     import tensorflow as tf
 
     model = tf.saved_model.load(str(path))
@@ -137,20 +135,20 @@ def _runners(to: str, path: Path) -> dict[str, Callable[[Arrays], Arrays]]:
 
 
 def _differences(names: Sequence[str], to: str, size: int | str, seconds: float) -> dict[str, str]:
-    """By function, for those whose export gives another answer than JAX."""
-    fn, inputs, found = _together(names), _inputs(names), {}
+    """Exports the functions together, and describes each whose answer is not JAX's."""
+    fn, inputs, found = _combined(names), _inputs(names), {}
     specs = {x: f"{INPUTS[x].dtype}[{','.join(map(str, _shape(x, size)))}]" for x in inputs}
 
-    def rewind(step: str = "") -> None:
+    def restart_timeout(step: str = "") -> None:
         faulthandler.dump_traceback_later(seconds, exit=True)
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tflite" if to == "tflite" else "model")
-        jax2tf.export(fn, None, path, inputs=specs, to=to, progress=rewind)
-        rewind()
+        jax2tf.export(fn, None, path, inputs=specs, to=to, progress=restart_timeout)
+        restart_timeout()
         runners, oracle = _runners(to, path), jax.jit(fn)
         for draw in range(_DRAWS):
-            feeds = {x: _drawn(x, draw) for x in inputs}
+            feeds = {x: _random_input(x, draw) for x in inputs}
             wanted = jax.tree.map(np.asarray, oracle(None, *feeds.values()))
             for where, run in runners.items():
                 for output, got in run(feeds).items():
@@ -160,68 +158,54 @@ def _differences(names: Sequence[str], to: str, size: int | str, seconds: float)
     return {name: found[_label(name)] for name in names if _label(name) in found}
 
 
-def _verdicts(
-    names: Sequence[str], to: str, size: int | str, seconds: float
-) -> dict[str, tuple[str, str]]:
-    """Runs in a worker process, which a runtime may kill. An error is given to every function."""
+def _outcomes(names: Sequence[str], to: str, size: int | str, seconds: float) -> dict[str, Outcome]:
+    """Each function's outcome; an error counts for all of them. Runs in the worker."""
     warnings.simplefilter("ignore")
     try:
         wrong = _differences(names, to, size, seconds)
         return {name: ("wrong", wrong[name]) if name in wrong else ("ok", "") for name in names}
     except jax2tf.UnsupportedError as error:
-        verdict = "refused", "; ".join(dict.fromkeys(each.reason for each in error.obstacles))
+        outcome = "refused", "; ".join(dict.fromkeys(each.reason for each in error.obstacles))
     except jax2tf.InputError as error:
-        verdict = "refused", str(error)
+        outcome = "refused", str(error)
     except jax2tf.VerificationError as error:
-        verdict = "wrong", f"VerificationError: {error}"
+        outcome = "wrong", f"VerificationError: {error}"
     except Exception as error:
-        verdict = "crashed", f"{type(error).__name__}: {error}"
+        outcome = "crashed", f"{type(error).__name__}: {error}"
     finally:
         faulthandler.cancel_dump_traceback_later()
-        gc.collect()
-        gc.freeze()  # A full collection would otherwise walk all of TensorFlow and JAX each time.
-    return dict.fromkeys(names, verdict)
+    return dict.fromkeys(names, outcome)
 
 
-def _result(name: str, to: str, verdict: str, detail: str, mode: str = "") -> Result:
-    module = name.rpartition(".")[0]
-    return Result(to, module, name, verdict, " ".join(detail.split())[:600], jax.__version__, mode)
+def _result(name: str, to: str, outcome: Outcome, mode: str = "") -> Result:
+    return sweep.new_result(to, name.rpartition(".")[0], name, outcome, mode)
 
 
-class _Worker:
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._start = functools.partial(
-            ProcessPoolExecutor, 1, multiprocessing.get_context("spawn")
-        )
-        self.pool = self._start()
-
-    def results(self, names: list[str], to: str, mode: str) -> Iterator[Result]:
-        size = "b" if mode == "dynamic" else _SIZE
-        try:
-            verdicts = self.pool.submit(_verdicts, names, to, size, self._seconds).result()
-        except BrokenProcessPool:
-            verdicts = dict.fromkeys(names, ("crashed", "the process died or hung"))
-            self.pool = self._start()
-        verdict, detail = verdicts[names[0]]
-        if len(names) == 1 or verdict == "ok" or len(set(verdicts.values())) > 1:
-            yield from (_result(name, to, *verdicts[name], mode) for name in names)
-            return
-        named = [name for name in names if f"{_label(name)}__" in detail][:1]
-        first = named or names[: len(names) // 2]
-        yield from self.results(first, to, mode)
-        yield from self.results([name for name in names if name not in first], to, mode)
+def _results(
+    worker: sweep.Worker, names: list[str], to: str, mode: str, seconds: float
+) -> Iterator[Result]:
+    """Exports the functions together, and bisects if the export as a whole fails."""
+    size = "b" if mode == "dynamic" else _SIZE
+    outcomes = worker.call(_outcomes, names, to, size, seconds) or dict.fromkeys(names, sweep.DIED)
+    verdict, detail = outcomes[names[0]]
+    if len(names) == 1 or verdict == "ok" or len(set(outcomes.values())) > 1:
+        yield from (_result(name, to, outcomes[name], mode) for name in names)
+        return
+    named_in_error = [name for name in names if f"{_label(name)}__" in detail][:1]
+    first = named_in_error or names[: len(names) // 2]
+    for part in (first, [name for name in names if name not in first]):
+        yield from _results(worker, part, to, mode, seconds)
 
 
 def _batches(names: Sequence[str], static: bool) -> Iterator[tuple[list[str], str]]:
     """Functions to export together, and "dynamic", "static" or why JAX cannot trace one."""
-    (free,) = jax.export.symbolic_shape("b")
+    (dynamic,) = jax.export.symbolic_shape("b")
     waiting: dict[str, dict[str, int]] = {"dynamic": {}, "static": {}}
     for name in names:
-        is_free = not static and any("b" in INPUTS[x].shape for x in _inputs([name]))
-        mode, work = "dynamic", _traced(name, free) if is_free else None
+        is_dynamic = not static and any("b" in INPUTS[x].shape for x in _inputs([name]))
+        mode, work = "dynamic", _count_equations(name, dynamic) if is_dynamic else None
         if not isinstance(work, int):
-            mode, work = "static", _traced(name, _SIZE)
+            mode, work = "static", _count_equations(name, _SIZE)
         if not isinstance(work, int):
             yield [name], f"JAX cannot trace its case: {work}"
             continue
@@ -235,31 +219,25 @@ def _batches(names: Sequence[str], static: bool) -> Iterator[tuple[list[str], st
     yield from ((list(batch), mode) for mode, batch in waiting.items() if batch)
 
 
-def run(options: argparse.Namespace, known: Sequence[Result]) -> Iterator[Result]:
-    """The results of the chosen functions, but for those that `known` settles."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+def run(options: argparse.Namespace, done: set[tuple[str, str]]) -> Iterator[Result]:
     warnings.simplefilter("ignore")
-    settled = {(r.name, r.target) for r in known if r.verdict == "ok" or not options.retry}
     names = [name for name in _functions() if re.search(options.match, name)]
-    for name, to in itertools.product(names, options.formats):
-        if name not in CALLS and (name, to) not in settled:
-            yield _result(name, to, "skipped", LEFT_OUT.get(name, NO_CASE))
+    for name, to in itertools.product(names, options.targets):
+        if name not in CALLS and (to, name) not in done:
+            yield _result(name, to, ("skipped", LEFT_OUT.get(name, NO_CASE)))
     names = [name for name in names if name in CALLS]
     if options.sample:
         names = sorted(random.Random(options.seed).sample(names, min(len(names), options.sample)))
-    names = [n for n in names if any((n, to) not in settled for to in options.formats)]
-    worker = _Worker(options.timeout)
-    try:
+    names = [name for name in names if any((to, name) not in done for to in options.targets)]
+    with sweep.Worker() as worker:
         for batch, mode in _batches(names, options.static):
-            for to in options.formats:
-                if not (left := [name for name in batch if (name, to) not in settled]):
+            for to in options.targets:
+                if not (left := [name for name in batch if (to, name) not in done]):
                     continue
                 if mode in ("dynamic", "static"):
-                    yield from worker.results(left, to, mode)
+                    yield from _results(worker, left, to, mode, options.timeout)
                 else:
-                    yield _result(left[0], to, "skipped", mode)
-    finally:
-        worker.pool.shutdown()
+                    yield _result(left[0], to, ("skipped", mode))
 
 
 def is_fault(result: Result) -> bool:
@@ -268,19 +246,14 @@ def is_fault(result: Result) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("formats", nargs="+", choices=FORMATS)
+    parser = sweep.new_parser(__doc__)
+    parser.add_argument("targets", nargs="+", choices=sweep.FORMATS)
     parser.add_argument("--match", default="", metavar="REGEX", help="only these full names")
-    parser.add_argument("--sample", type=int, metavar="N", help="at most N functions")
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--static", action="store_true", help="leave no dimension dynamic")
     parser.add_argument(
         "--timeout", type=float, default=120, help="seconds for a step of an export"
     )
-    options = parsed(parser)
-    return score(functools.partial(run, options), options.formats, options.output, is_fault)
+    return sweep.score(run, parser.parse_args(), is_fault)
 
 
 if __name__ == "__main__":

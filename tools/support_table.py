@@ -13,7 +13,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from conformance import EXACT, FORMATS, MODES, TARGETS, VERDICTS, Result, read_results
+from conformance import EXACT, MODES, TARGETS
+from sweep import FORMATS, VERDICTS, Result, read_results
 
 _TITLES = {"savedmodel": "SavedModel", "tfjs": "TF.js", "tflite": "TFLite"}
 _INTRODUCTION = """\

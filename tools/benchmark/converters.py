@@ -21,7 +21,7 @@ import tensorflow as tf
 from jax.experimental import jax2tf as upstream
 
 import jax2tf
-from jax2tf.backends.tfjs.runtime import Node
+from jax2tf.backends.tfjs.runtime import TfjsRuntime
 
 from .models.networks import NETWORKS, PRETRAINED
 from .runners import in_jax, in_litert, in_tensorflow, only_output
@@ -119,7 +119,7 @@ def on_tfjs(model, folder, options):
         )
 
     # One process runs both: the same model differs by a tenth from one process to the next.
-    with Node() as node:
+    with TfjsRuntime() as node:
         yield {label: contender(path) for label, path in paths.items()}
 
 

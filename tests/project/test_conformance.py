@@ -1,6 +1,7 @@
 """The test cases of JAX's authors, through tools/conformance.py."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -16,10 +17,10 @@ TOOLS = ROOT / "tools"
 sys.path.insert(0, str(TOOLS))
 import conformance  # noqa: E402
 import support_table  # noqa: E402
+import sweep  # noqa: E402
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 
-SAMPLE = 40
 # The one known fault, which docs/support.md states: TF.js cannot read the sign of a NaN.
 NEGATIVE_NAN = ("tfjs", "top_k_sort_inf_nan_inshape_float32_5_k_5")
 
@@ -28,7 +29,7 @@ def score(path, targets, *options):
     command = [sys.executable, TOOLS / "conformance.py", *targets, "--output", path, *options]
     done = subprocess.run(command, capture_output=True, text=True)
     assert path.exists() and path.read_text(), done.stderr
-    return conformance.read_results([path])
+    return sweep.read_results([path])
 
 
 def assert_conforms(results, target):
@@ -45,15 +46,20 @@ def target(request):
     return request.param
 
 
+@pytest.fixture(scope="module", params=[12, pytest.param(40, marks=pytest.mark.slow)])
+def sample_size(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def sample(tmp_path_factory):
+def sample(sample_size, tmp_path_factory):
     targets = [*conformance.MODES, *(to for to in conformance.SMALL_RUNTIMES if not MISSING[to]())]
     path = tmp_path_factory.mktemp("conformance") / "results.jsonl"
-    return score(path, targets, "--per-group=3", f"--sample={SAMPLE}")
+    return score(path, targets, "--per-group=3", f"--sample={sample_size}")
 
 
-def test_a_sample(sample, target):
-    assert sum(result.target == target for result in sample) == SAMPLE
+def test_a_sample(sample, sample_size, target):
+    assert sum(result.target == target for result in sample) == sample_size
     assert_conforms(sample, target)
 
 
@@ -70,7 +76,14 @@ def test_every_case_of_the_other_exports(target, tmp_path):
     assert_conforms(score(tmp_path / "results.jsonl", [target]), target)
 
 
-def test_the_judge_allows_only_ties_to_swap_in_an_unstable_sort():
+@pytest.mark.slow
+def test_the_worker_is_replaced_when_it_dies():
+    with sweep.Worker() as worker:
+        assert worker.call(os._exit, 1) is None
+        assert worker.call(abs, -2) == 2
+
+
+def test_the_comparison_allows_only_ties_to_swap_in_an_unstable_sort():
     params = {"dimension": 0, "num_keys": 1, "is_stable": False}
     case = SimpleNamespace(group_name="sort", dtype=np.int32, params=params)
     keys, values = np.int32([1, 1, 2]), np.int32([7, 8, 9])
@@ -79,7 +92,7 @@ def test_the_judge_allows_only_ties_to_swap_in_an_unstable_sort():
     assert conformance.difference(case, [keys, values.astype(np.int64)], [keys, values])
 
 
-def test_the_judge_allows_singular_vectors_to_change_sign_only_together():
+def test_the_comparison_allows_singular_vectors_to_change_sign_only_together():
     case = SimpleNamespace(group_name="svd", dtype=np.float32, params={})
     u, s, vh = np.linalg.svd(np.float32([[1, 2], [3, 5]]))
     assert conformance.difference(case, [s, -u, -vh], [s, u, vh]) is None
@@ -88,18 +101,18 @@ def test_the_judge_allows_singular_vectors_to_change_sign_only_together():
 
 def test_the_support_table_merges_results_and_shows_faults(tmp_path):
     rows = [("a", "crashed"), ("b", "wrong"), ("c", "refused"), ("d", "skipped"), ("a", "ok")]
-    results = [conformance.Result("tfjs", "fft", name, verdict, "why") for name, verdict in rows]
+    results = [sweep.Result("tfjs", "fft", name, verdict, "why") for name, verdict in rows]
     path = tmp_path / "results.jsonl"
     path.write_text("".join(json.dumps(result._asdict()) + "\n" for result in results))
-    page = support_table.page(conformance.read_results([path]))
+    page = support_table.page(sweep.read_results([path]))
     assert "| TF.js | 1 | 1 | 1 | 0 | 33.3% |" in page
     assert "| `fft` | 1/3, **1 wrong** |" in page
     assert "| why | `fft` 1 |" in page
 
 
 def test_the_support_table_keeps_a_section_that_has_no_results():
-    exact = [conformance.Result("tflite-exact", "sort", "a", "ok")]
-    sampled = [conformance.Result("tflite", "pad", "b", "ok", mode="--sample 1 --seed 0")]
+    exact = [sweep.Result("tflite-exact", "sort", "a", "ok")]
+    sampled = [sweep.Result("tflite", "pad", "b", "ok", mode="--sample 1 --seed 0")]
     page = support_table.page(sampled, earlier=support_table.page(exact))
     assert page == support_table.page(exact + sampled)
     defaults, others = page.split("## Primitives, with `convert`")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ pytestmark = [pytest.mark.any_jax, pytest.mark.large_process, pytest.mark.needs(
 
 
 def printed(script, *arguments):
-    """In a process of its own, which hands back all its memory."""
+    """Runs a large example in its own process, which frees all its memory."""
     command = [sys.executable, ROOT / "examples" / script, *map(str, arguments)]
     # Unlike the suite's small programs, these models run for long enough to repay optimising.
     environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
@@ -32,19 +33,23 @@ def test_smollm2_gives_jaxs_tokens(name, tmp_path):
     assert "64 of 64 tokens are JAX's" in text and "light" in text
 
 
+@pytest.mark.slow
 def test_whisper_hears_the_sentence(tmp_path):
     text = printed("whisper/transcribe.py", "-o", tmp_path / "model.tflite")
     assert "is nice today and the sun is shining" in text.replace(",", "")
 
 
-def test_a_signal_in_chunks_gives_what_it_gives_at_once(tmp_path):
-    text = printed("streaming.py", "--steps", 100, "-o", tmp_path / "model.tflite")
+def test_a_signal_in_chunks_gives_what_it_gives_at_once(tmp_path, capsys):
+    main = runpy.run_path(ROOT / "examples/streaming.py")["main"]
+    main(["--steps", "100", "-o", str(tmp_path / "model.tflite")])
+    text = capsys.readouterr().out
     before, after, difference = map(float, re.findall(r"\d\.\d+(?:e-\d+)?", text)[-3:])
     assert after < 0.6 * before and difference < 1e-5
 
 
-def test_a_text_model_takes_raw_strings(tmp_path):
-    text = printed("text_serving.py", "-o", tmp_path)
+def test_a_text_model_takes_raw_strings(tmp_path, capsys):
+    runpy.run_path(ROOT / "examples/text_serving.py")["main"](["-o", str(tmp_path)])
+    text = capsys.readouterr().out
     assert "next line: debugger" in text and "uppercase?: string-methods" in text
 
 

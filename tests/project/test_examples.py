@@ -47,7 +47,7 @@ def last_percentage(capsys):
 @pytest.mark.parametrize(
     ("model", "sizes", "signatures"),
     [
-        ("jax", [8], {"serving_default": 8}),
+        pytest.param("jax", [8], {"serving_default": 8}, marks=pytest.mark.slow),
         ("flax", [1, 16], {"serving_default": 1, "batch_16": 16}),
     ],
 )
@@ -66,11 +66,11 @@ def test_a_version_with_fixed_batch_sizes(example, tmp_path, model, sizes, signa
         assert np.mean(np.concatenate(logits).argmax(-1) == labels[:160]) > 0.85
 
 
-def test_a_request_to_a_version_with_a_free_batch(example, tmp_path, capsys):
+def test_a_request_to_a_version_with_a_dynamic_batch(example, tmp_path, capsys):
     example("save").main(["--steps", str(STEPS), "-o", str(tmp_path)])
     loaded = tf.saved_model.load(tmp_path / "1")
 
-    class StandIn(BaseHTTPRequestHandler):
+    class RestHandler(BaseHTTPRequestHandler):
         """TF Serving's REST format, around the real export."""
 
         def do_POST(self):
@@ -82,12 +82,14 @@ def test_a_request_to_a_version_with_a_free_batch(example, tmp_path, capsys):
             self.end_headers()
             self.wfile.write(json.dumps({"outputs": output.numpy().tolist()}).encode())
 
-    with running(HTTPServer(("127.0.0.1", 0), StandIn)) as url:
+    with running(HTTPServer(("127.0.0.1", 0), RestHandler)) as url:
         example("request").main(["--url", f"{url}/v1/models/model", "--count", "50"])
     assert last_percentage(capsys) > 85
 
 
-@pytest.mark.parametrize("options", [[], ["--model", "jax", "--fine-tune"]])
+@pytest.mark.parametrize(
+    "options", [pytest.param([], marks=pytest.mark.slow), ["--model", "jax", "--fine-tune"]]
+)
 def test_keras_reuse(example, tmp_path, capsys, options):
     quick = ["--steps", str(STEPS), "--epochs", "1"]
     example("keras_reuse").main([*quick, *options, "-o", str(tmp_path)])

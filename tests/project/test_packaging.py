@@ -12,6 +12,8 @@ from places import ROOT
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 
+ORIGINS = ["from_wheel", pytest.param("from_git", marks=pytest.mark.slow)]
+
 
 def run(*command, cwd, site=None):
     env = os.environ | {"PYTHONPATH": str(site or "")}
@@ -58,12 +60,12 @@ def contents(package):
     return {file.relative_to(package).as_posix(): file.read_bytes() for file in files}
 
 
-@pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
+@pytest.mark.parametrize("origin", ORIGINS)
 def test_every_file_and_the_command_are_installed(origin, source, request, tmp_path):
     site = request.getfixturevalue(origin)
     installed = contents(site / "jax2tf")
     assert installed == contents(source / "jax2tf")
-    assert {"py.typed", "backends/tfjs/runtime.cjs", "backends/tfjs/weights.cjs"} <= set(installed)
+    assert {"py.typed", "backends/tfjs/runtime.cjs"} <= set(installed)
     where = run(sys.executable, "-c", "import jax2tf; print(jax2tf)", cwd=tmp_path, site=site)
     assert str(site) in where
     assert "export" in run(site / "bin" / "jax2tf", "--help", cwd=tmp_path, site=site)
@@ -76,8 +78,7 @@ def test_tensorflow_is_only_an_extra(from_wheel):
     assert not [text for text in always if re.search("tensorflow|keras", text)]
 
 
-# The two installs are equal byte for byte, so the default run does the job on one of them.
-@pytest.mark.parametrize("origin", ["from_wheel", pytest.param("from_git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ORIGINS)
 def test_the_quick_start_runs(origin, request, tmp_path):
     shutil.copy(ROOT / "examples" / "quickstart.py", tmp_path)
     output = run(

@@ -45,11 +45,27 @@ async function answerCalls(inPage, scripts, flags) {
   const [executablePath, folder] = process.argv.slice(2);
   const calls = JSON.parse(fs.readFileSync(0, "utf8"));
   await withBrowser(executablePath, flags, async (browser) => {
-    const page = await browser.newPage();
-    page.on("console", (message) => console.error(message.text()));
-    await page.goto(await serve(folder, scripts));
+    const address = await serve(folder, scripts);
+    const open = async () => {
+      const page = await browser.newPage();
+      page.on("console", (message) => console.error(message.text()));
+      await page.goto(address);
+      return page;
+    };
+    let page = await open();
     const answers = [];
-    for (const call of calls) answers.push(await page.evaluate(inPage, call));
+    for (const call of calls) {
+      // A page is the first process that Linux kills when memory is short. A call that itself
+      // crashes the page does so again, and that fails.
+      const again = async (error) => {
+        if (!/crashed/.test(error.message)) throw error;
+        console.error(`${error.message}; trying the call once more`);
+        await page.close();
+        page = await open();
+        return page.evaluate(inPage, call);
+      };
+      answers.push(await page.evaluate(inPage, call).catch(again));
+    }
     console.log(JSON.stringify(answers));
   });
 }

@@ -17,7 +17,9 @@ async function run({ file, accelerator, calls, jspi }) {
       const results = Object.entries(await model.run(signature, Object.fromEntries(tensors)));
       outputs.push(Object.fromEntries(await Promise.all(results.map(async ([name, y]) => [name, [...(await y.data())]]))));
     }
-    return { outputs, accelerator: model.options.accelerator, whole: model.isFullyAccelerated };
+    const seen = { outputs, accelerator: model.options.accelerator, whole: model.isFullyAccelerated };
+    model.delete();
+    return seen;
   } catch (error) {
     return { error: String(error) };
   }

@@ -1,7 +1,6 @@
 """`export`, and `check`, which says whether it would work."""
 
 import dataclasses
-import functools
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +10,17 @@ from jax2tf.backends import FORMATS, selection
 from jax2tf.backends.common import interrupts
 from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
-from jax2tf.exporting import diagnosis, html, memory, options, reporting, samples, weights
+from jax2tf.exporting import html, memory, options, reporting, weights
 from jax2tf.exporting.quantised_export import write_quantised
 from jax2tf.exporting.reference import with_format_options
 from jax2tf.exporting.report import Report
-from jax2tf.exporting.tolerances import default_tolerances
-from jax2tf.exporting.verifier import Verifier
+from jax2tf.exporting.verify.cases import Cases, make_cases
+from jax2tf.exporting.verify.runner import verify
+from jax2tf.exporting.verify.samples import plan_inputs
+from jax2tf.exporting.verify.tolerances import choose_tolerances
 from jax2tf.exporting.workspace import Workspace
 from jax2tf.frontend import mutation, notices
-from jax2tf.frontend.entry import Entry, Reset, Signature
+from jax2tf.frontend.entry import Entry, Signature
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.state import State
 from jax2tf.frontend.tracing import trace_all
@@ -118,15 +119,13 @@ def export(
     with interrupts.guarded() as guard, notices.collecting() as warnings:
         settings = dataclasses.replace(settings, progress=guard.before(settings.progress))
         backend = form.load(settings, own_options)
-        entries = _traced(wanted, params, initial, settings.progress, warnings)
+        entries = _trace(wanted, params, initial, settings.progress, warnings)
         options.check_found_state(form, wanted, entries[0].state)
-        script = _answered_by_jax(backend, entries, time_limit, warnings)
+        cases = _run_in_jax(backend, entries, time_limit, warnings)
         warnings += selection.misleading_suffix(destination.path, form)
         with destination.staging() as folder:
             workspace = Workspace(folder, destination.staged_name)
-            report = _written_and_verified(
-                form.name, backend, entries, script, workspace, tolerance
-            )
+            report = _write_and_verify(form.name, backend, cases, workspace, tolerance)
             report.warnings = list(dict.fromkeys(warnings + report.warnings))
             guard.commit()
             report.path = destination.put(report.path)
@@ -138,7 +137,7 @@ def export(
 _KEYWORDS = [*inspect.signature(export).parameters]
 
 
-def _traced(
+def _trace(
     signatures: dict[str, Signature],
     params: Tree,
     state: State,
@@ -157,56 +156,52 @@ def _traced(
     return trace_all(signatures, parameters, state)
 
 
-def _answered_by_jax(
+def _run_in_jax(
     backend: Backend, entries: Sequence[Entry], time_limit: float | None, warnings: list[str]
-) -> samples.Script:
+) -> Cases:
     """Returns the calls that verify the export, with JAX's outputs. Cheap refusals come first."""
     settings = backend.settings
     backend.buckets.check(entries)
     if settings.quantize:
         check_names(settings.quantize, entries[0].parameters.names)
-    script = samples.Script(entries, backend, time_limit)
-    suspects = weights.check_weights(entries)
+    plans = plan_inputs(entries, backend)
+    nan_weights = weights.check_weights(entries)
     if found := [obstacle for entry in entries for obstacle in backend.obstacles(entry)]:
         raise UnsupportedError(backend.target.name, found)
     settings.progress("Computing JAX's answers")
-    script.run()
+    cases = make_cases(entries, plans, backend, time_limit)
     memory.release()
-    warnings += weights.check_effect(suspects, script.samples, settings.assume_finite)
-    return script
+    warnings += weights.check_effect(nan_weights, cases.samples, settings.assume_finite)
+    return cases
 
 
-def _written_and_verified(
-    to: str,
-    backend: Backend,
-    entries: Sequence[Entry],
-    script: samples.Script,
-    workspace: Workspace,
-    tolerance: float | None,
+def _write_and_verify(
+    to: str, backend: Backend, cases: Cases, workspace: Workspace, tolerance: float | None
 ) -> Report:
     """Writes the export into the workspace, and compares it with JAX on its own runtime."""
     tolerance = None if tolerance is None else float(tolerance)
-    recipe = backend.settings.quantize
-    tolerances = defaults = default_tolerances(entries)
-    if tolerance is not None and not recipe:
-        tolerances = {entry: dict.fromkeys(entry.outputs, tolerance) for entry in entries}
-    own = (tolerances[entry] for entry in entries if not isinstance(entry, Reset))
-    loosest = max(limit for each in own for limit in each.values())
+    is_quantised = backend.settings.quantize is not None
+    tolerances = choose_tolerances(cases.entries, tolerance, is_quantised)
 
     # A quantised model is first verified in floats, since its error budget would hide a fault.
-    in_floats, verifier = backend.unquantised(), None
-    path, written = workspace.write(in_floats, entries, script.samples)
-    report = reporting.describe(to, in_floats, entries, path, written)
+    in_floats, verification = backend.unquantised(), None
+    path, written = workspace.write(in_floats, cases.entries, cases.samples)
+    report = reporting.describe(to, in_floats, cases.entries, path, written)
     if report.verified:
-        cause = functools.partial(diagnosis.likely_cause, backend, script, workspace)
-        verifier = Verifier(in_floats, script, tolerances, defaults, cause)
-        verifier.run(path)
-        reporting.add_errors(report, verifier, loosest)
-    if recipe:
+        verification = verify(in_floats, path, cases, tolerances, workspace)
+        reporting.add_errors(report, verification, tolerances.loosest)
+    if is_quantised:
         report = write_quantised(
-            report, backend, entries, script, verifier, workspace, tolerance, loosest
+            report,
+            backend,
+            cases.entries,
+            cases,
+            verification,
+            workspace,
+            tolerance,
+            tolerances.loosest,
         )
-    reporting.add_caveats(report, backend, entries, script, verifier)
+    reporting.add_caveats(report, backend, cases, verification)
     return report
 
 
@@ -230,7 +225,7 @@ def check(
     """
     progress = progress or _silent
     wanted = options.all_signatures(Signature(fn, inputs, constraints=constraints), {})
-    (entry,) = _traced(wanted, params, State(state, explicit=True), progress, [])
+    (entry,) = _trace(wanted, params, State(state, explicit=True), progress, [])
     weights.check_weights([entry])
     found: dict[str, tuple[Obstacle, ...]] = {}
     for to, form in FORMATS.items():

@@ -1,15 +1,15 @@
 """Making the `Report` from what the steps of an export found."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jax2tf import dims
+from jax2tf import dims, dtypes
 from jax2tf.backends.common.destination import size_on_disk
-from jax2tf.backends.common.interface import Backend, Written, samples_of
-from jax2tf.exporting import sample_warnings
+from jax2tf.backends.common.interface import Backend, Samples, Written, samples_of
 from jax2tf.exporting.report import Report
-from jax2tf.exporting.samples import Script
-from jax2tf.exporting.verifier import Verifier
+from jax2tf.exporting.verify.cases import Cases
+from jax2tf.exporting.verify.result import Verification
+from jax2tf.exporting.verify.samples import has_nan
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.state import output_name
 
@@ -49,26 +49,41 @@ def _state_specs(backend: Backend, entry: Entry) -> dict[str, dict[str, str]]:
     }
 
 
-def add_errors(report: Report, verifier: Verifier, tolerance: float) -> None:
+def add_errors(report: Report, verification: Verification, tolerance: float) -> None:
     """Records how far a float export is from JAX."""
-    report.tolerance, report.verification = tolerance, verifier.summary()
-    report.max_error, report.max_abs_error = verifier.worst()
+    report.tolerance, report.verification = tolerance, verification.summary()
+    report.max_error, report.max_abs_error = verification.largest_error()
 
 
 def add_caveats(
-    report: Report,
-    backend: Backend,
-    entries: Sequence[Entry],
-    script: Script,
-    verifier: Verifier | None,
+    report: Report, backend: Backend, cases: Cases, verification: Verification | None
 ) -> None:
     """Records what the export changes, and what verification did not reach."""
-    samples = script.samples
-    found = [x for e in entries for x in sample_warnings.about(backend, e, samples_of(e, samples))]
-    if verifier:
-        found += script.warnings + verifier.warnings
-        report.gaps = verifier.gaps()
-        if reason := verifier.unverified():
+    found = [x for e in cases.entries for x in _warnings(backend, e, samples_of(e, cases.samples))]
+    if verification:
+        found += verification.warnings
+        report.gaps = verification.gaps()
+        if reason := verification.why_not_verified():
             report.verified, report.max_error, report.max_abs_error = False, None, None
             report.verification = reason
     report.warnings[:0] = found
+
+
+def _warnings(backend: Backend, entry: Entry, samples: Samples) -> Iterator[str]:
+    ports = backend.ports(entry)
+    wanted = [("input", n, entry.declared_dtypes[n], x[1]) for n, x in ports.inputs.items()]
+    wanted += [("output", n, entry.outputs[n][1], y[1]) for n, y in ports.outputs.items()]
+    for side, name, dtype, stored in wanted:
+        computed = entry.inputs[name][1] if side == "input" else dtype
+        if dtype != stored:
+            way_out = "; exact_dtypes=True keeps it"
+            reason = way_out if dtype in backend.exact else ", which this format lacks"
+            yield f"{side} {name} travels as {stored} and not as {dtype}{reason}"
+        elif dtype != computed and dtypes.is_inexact(dtype):
+            yield f"input {name} is {dtype}, and is rounded to {computed} as jax_enable_x64 is off"
+    for key, name in entry.renamed_outputs.items():
+        yield f"the output {key!r} of {entry.name} is named {name}, as a signature needs"
+    if all(has_nan(sample.expected) for sample in samples):
+        yield f"JAX's answers for {entry.name} hold NaN, which verifies little; give examples"
+    if entry.signature.preprocess is not None and all(sample.raw is None for sample in samples):
+        yield f"the preprocessing of {entry.name} was not run; give examples of its inputs"

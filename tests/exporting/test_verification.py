@@ -11,7 +11,7 @@ import tensorflow as tf
 from helpers import normal
 
 import jax2tf
-from jax2tf.exporting.verification import difference
+from jax2tf.exporting.verify.compare import difference
 from jax2tf.ir.extensions import USERS_RULES
 
 pytestmark = pytest.mark.any_jax

@@ -1,28 +1,56 @@
-"""Each output's default tolerance, by the coarsest float type that it is computed in."""
+"""The tolerance of each output: the user's, or one for the coarsest float it is computed in."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.frontend import compat
-from jax2tf.frontend.entry import Entry
+from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.importer import import_jaxpr, physical
 from jax2tf.frontend.state import output_name
 from jax2tf.ir.graph import Node, Value
 
+# Primitives that only move or select elements, and so round nothing.
 MOVES = frozenset(
     """reshape transpose squeeze broadcast_in_dim slice dynamic_slice dynamic_update_slice gather
     concatenate split stack unstack tile rev pad select_n copy stop_gradient device_put name
     sharding_constraint""".split()  # noqa: SIM905
 )
 _FLOAT32 = 1e-3
-Tolerances = dict[Entry, dict[str, float]]
+_ByOutput = dict[Entry, dict[str, float]]
+
+
+class Tolerances(NamedTuple):
+    """The largest relative error to accept, by entry and output."""
+
+    on_samples: _ByOutput
+    on_probes: _ByOutput
+    are_fixed: bool  # Whether the user's `tolerance` has no say in them.
+
+    @property
+    def loosest(self) -> float:
+        own = (x for entry, x in self.on_samples.items() if not isinstance(entry, Reset))
+        return max(max(by_output.values()) for by_output in own)
+
+
+def choose_tolerances(
+    entries: Sequence[Entry], tolerance: float | None, quantised: bool
+) -> Tolerances:
+    """The tolerances in floats. If the export is `quantised` later, `tolerance` is for that."""
+    defaults = _default_tolerances(entries)
+    if tolerance is None or quantised:
+        return Tolerances(defaults, defaults, quantised)
+    on_samples = {entry: dict.fromkeys(entry.outputs, tolerance) for entry in entries}
+    # A tolerance below the default is meant for typical inputs, so it cannot tighten the probes'.
+    on_probes = {e: {name: max(x, tolerance) for name, x in defaults[e].items()} for e in entries}
+    return Tolerances(on_samples, on_probes, False)
 
 
 def _of_dtype(dtype: np.dtype) -> float:
-    """Sums are not in JAX's order, so these are far above one rounding error."""
+    """A dtype's tolerance. It is far above one rounding error, as sums are not in JAX's order."""
     if not dtypes.is_inexact(dtype):
         return 0.0
     if dtype.itemsize < 4:
@@ -30,15 +58,15 @@ def _of_dtype(dtype: np.dtype) -> float:
     return _FLOAT32 if dtype in (dtypes.FLOAT32, dtypes.COMPLEX64) else 1e-8
 
 
-def _own(node: Node, result: Value) -> float:
-    """Moving narrow weights about, or widening codes, loses nothing."""
+def _of_result(node: Node, result: Value) -> float:
+    """The tolerance for what the node itself rounds. Moving or widening a narrow float is exact."""
     is_widened = node.op == "convert_element_type" and node.inputs[0].dtype.itemsize == 1
     is_exact = node.op in MOVES or is_widened or node.regions
     return 0.0 if is_exact and result.dtype.itemsize < 4 else _of_dtype(result.dtype)
 
 
-def _flows(node: Node) -> Iterable[tuple[Sequence[Value], Value]]:
-    """Values, each with those that it is made from."""
+def _dependencies(node: Node) -> Iterable[tuple[Sequence[Value], Value]]:
+    """Yield (sources, value) for each of the node's results and its regions' inputs."""
     if node.op == "cond":
         for result, *choices in zip(node.outputs, *(x.outputs for x in node.regions)):
             yield [*node.inputs, *choices], result
@@ -49,15 +77,16 @@ def _flows(node: Node) -> Iterable[tuple[Sequence[Value], Value]]:
         yield from (([x], y) for x, y in zip(body.outputs, node.outputs))
     elif node.op == "while":
         test, body = node.regions
-        for first, new, *places in zip(
+        for first, new, *targets in zip(
             node.inputs, body.outputs, test.inputs, body.inputs, node.outputs
         ):
-            yield from (([first, new, *test.outputs], place) for place in places)
+            yield from (([first, new, *test.outputs], target) for target in targets)
     else:
         yield from ((node.inputs, result) for result in node.outputs)
 
 
-def default_tolerances(entries: Sequence[Entry]) -> Tolerances:
+def _default_tolerances(entries: Sequence[Entry]) -> _ByOutput:
+    """Propagate each node's tolerance forward, so that an output gets the largest before it."""
     equations = (equation for entry in entries for equation in compat.equations(entry.jaxpr))
     kinds = {physical(var.aval)[1] for equation in equations for var in equation.outvars}
     if set(map(_of_dtype, kinds)) <= {0.0, _FLOAT32}:
@@ -68,33 +97,24 @@ def default_tolerances(entries: Sequence[Entry]) -> Tolerances:
     pending: list[tuple[float, object]] = []
     for entry, graph in graphs.items():
         for node in graph.walk():
-            pending += [(_own(node, result), result) for result in node.outputs]
-            for sources, value in _flows(node):
+            pending += [(_of_result(node, result), result) for result in node.outputs]
+            for sources, value in _dependencies(node):
                 for source in sources:
                     readers[source].append(value)
         # State carries one signature's rounding errors to every other.
-        inputs, outputs = (
-            dict(zip(entry.inputs, graph.inputs)),
-            dict(zip(entry.outputs, graph.outputs)),
-        )
+        inputs = dict(zip(entry.inputs, graph.inputs))
+        outputs = dict(zip(entry.outputs, graph.outputs))
         for name in entry.state.initial:
             readers[outputs[output_name(name)]].append(name)
             readers[name].append(inputs[name])
     found: dict[object, float] = {}
     pending.sort(key=lambda pair: pair[0])
     while pending:  # The coarsest first, so each value is settled when it is first met.
-        tolerance, met = pending.pop()
-        if met not in found:
-            found[met] = tolerance
-            pending += [(tolerance, reader) for reader in readers[met]]
+        tolerance, value = pending.pop()
+        if value not in found:
+            found[value] = tolerance
+            pending += [(tolerance, reader) for reader in readers[value]]
     return {
         entry: {name: found.get(x) or _FLOAT32 for name, x in zip(entry.outputs, graph.outputs)}
         for entry, graph in graphs.items()
-    }
-
-
-def at_least(tolerances: Tolerances, others: Tolerances) -> Tolerances:
-    return {
-        entry: {name: max(limit, others[entry][name]) for name, limit in limits.items()}
-        for entry, limits in tolerances.items()
     }

@@ -1,0 +1,227 @@
+"""Samples: the user's examples and random inputs, each with JAX's outputs.
+
+They are typical inputs, as far as is known, so they also serve to calibrate, time and warm up.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax2tf import dtypes
+from jax2tf.backends.common.interface import Backend, Sample, Samples, samples_of
+from jax2tf.errors import InputError
+from jax2tf.exporting import memory
+from jax2tf.exporting.verify import size_limits
+from jax2tf.exporting.verify.probe_inputs import InputGenerator
+from jax2tf.exporting.verify.reference import EndlessLoop, FailedCheck, JaxRun, Reference
+from jax2tf.frontend import compat
+from jax2tf.frontend.buckets import Buckets
+from jax2tf.frontend.entry import Entry, Reset
+from jax2tf.frontend.inputs import Feeds
+from jax2tf.frontend.overflow import check_range
+from jax2tf.frontend.random_inputs import Assignment, sizes_text, two_sizes
+from jax2tf.frontend.state import output_name
+
+# A larger state is compared only where a sequence ends, since each sample would hold a copy.
+_MAX_STATE_BYTES_KEPT = 2**20
+_MAX_EXAMPLES_NAMED = 3
+
+
+class InputPlan(NamedTuple):
+    """The inputs for the samples of one entry, checked but not yet run."""
+
+    # Each example before preprocessing (None without any), and as the model takes it.
+    examples: list[tuple[Feeds | None, Feeds]]
+    sizes: list[Assignment]  # For the random inputs.
+    generator: InputGenerator
+
+
+def plan_inputs(entries: Sequence[Entry], backend: Backend) -> dict[Entry, InputPlan]:
+    """Check the examples and choose sizes. JAX does not run, so bad input is refused quickly."""
+    return {entry: _plan(entry, backend) for entry in entries if not isinstance(entry, Reset)}
+
+
+def _plan(entry: Entry, backend: Backend) -> InputPlan:
+    prepared = (backend.prepared(entry, example) for example in entry.signature.examples)
+    examples = [(raw, _checked_example(entry, x)) for raw, x in prepared]
+    if backend.settings.quantize:
+        _refuse_nan(entry, [feeds for _, feeds in examples])
+    if sizes := two_sizes(entry):
+        padded = (sizes[0] | each for each in backend.buckets.needing_padding(entry))
+        sizes += list(filter(entry.meets_constraints, padded))
+    given = [entry.sizes_of(feeds) for _, feeds in examples]
+    if not sizes and not given:
+        raise InputError(
+            "found no sizes of the dynamic dimensions that meet the constraints; check them, or "
+            "give example inputs that do"
+        )
+    for each in {str(each): each for each in given + sizes}.values():
+        size_limits.check_sizes(entry, each, compiled=backend.is_compiled)
+    for name, array in entry.given_arrays.items():
+        check_range(f"the input {name}", array)
+    return InputPlan(examples, sizes, InputGenerator(entry))
+
+
+def _checked_example(entry: Entry, given: object) -> Feeds:
+    example, feeds = entry.own_inputs.flat_example(given), {}
+    for name, (shape, dtype) in entry.own_inputs.types.items():
+        value = example[name]
+        array = np.asarray(jax.random.key_data(value) if compat.key_impl(value) else value)
+        feeds[name] = array.astype(dtype, copy=False) if array.dtype.kind in "biufcV" else array
+        lossless = dtypes.is_inexact(dtype) or np.array_equal(feeds[name], array)
+        if array.ndim != len(shape) or feeds[name].dtype != dtype or not lossless:
+            raise InputError(
+                f"the example for {name} is {array.dtype}{list(array.shape)}, which does not fit "
+                f"its spec {dtype}{list(shape)}"
+            )
+    return feeds
+
+
+def _refuse_nan(entry: Entry, examples: Sequence[Feeds]) -> None:
+    labelled = {f"example {number}": feeds for number, feeds in enumerate(examples, 1)}
+    for label, feeds in (labelled | {"the given array": entry.given_arrays}).items():
+        for name, x in feeds.items():
+            if dtypes.is_inexact(x.dtype) and np.isnan(x).any():
+                raise InputError(
+                    f"{label} for {name} of {entry.name} holds NaN, by which no error or range can "
+                    "be measured; leave it out, or fill in its missing values"
+                )
+
+
+def make_samples(
+    plans: Mapping[Entry, InputPlan], references: Mapping[Entry, Reference], buckets: Buckets
+) -> list[Sample]:
+    """Run JAX on each entry's examples and on random inputs.
+
+    With state, the examples are one sequence of calls. In a second one, the entries take turns on
+    random inputs, three times; without examples, they first do so once.
+    """
+    recorder = _Recorder(plans, references, buckets)
+    for entry, plan in plans.items():
+        recorder.add_examples(entry)
+        for number in range(0 if entry.state.initial else len(plan.sizes)):
+            recorder.add_random(entry, number)
+    if next(iter(plans)).state.initial:
+        for rounds in [3] if recorder.samples else [1, 3]:
+            recorder.reset_state()
+            for number, entry in itertools.product(range(rounds), plans):
+                recorder.add_random(entry, number)
+        recorder.reset_state()
+    for entry in plans:
+        if not samples_of(entry, recorder.samples):
+            error = recorder.errors[entry]
+            what = "fail a check of" if isinstance(error, FailedCheck) else "do not suit"
+            raise InputError(
+                f"made-up inputs {what} {entry.name} ({error}), so nothing could be verified; "
+                "give examples of real inputs, or their `ranges`"
+            )
+    return recorder.samples
+
+
+class _Recorder:
+    """Makes calls in JAX, passing the state from each to the next, and records them as samples."""
+
+    def __init__(
+        self,
+        plans: Mapping[Entry, InputPlan],
+        references: Mapping[Entry, Reference],
+        buckets: Buckets,
+    ) -> None:
+        self._plans, self._references, self._buckets = plans, references, buckets
+        self._state = self._initial_state = next(iter(plans)).state.initial
+        self._is_fresh = True
+        self.samples: list[Sample] = []
+        # By entry, why JAX last refused a generated input.
+        self.errors: dict[Entry, FailedCheck | EndlessLoop] = {}
+
+    def add_examples(self, entry: Entry) -> None:
+        for number, (raw, feeds) in enumerate(self._plans[entry].examples, 1):
+            label = f"example {number}"
+            try:
+                result = self._references[entry].run_example(feeds | self._state)
+            except FailedCheck as error:
+                raise InputError(f"{label} fails a check of {entry.name}: {error}") from None
+            self._add(as_sample(entry, label, feeds, result), result, raw, given_by_user=True)
+
+    def add_random(self, entry: Entry, number: int) -> None:
+        """Add the entry's random sample with this number. The first has the arrays in `inputs`."""
+        plan = self._plans[entry]
+        if not plan.sizes:
+            return
+        sizes, arrays = plan.sizes[number % len(plan.sizes)], {} if number else entry.given_arrays
+        given = {name: x.astype(entry.inputs[name][1]) for name, x in arrays.items()}
+        all_given = bool(given) and len(given) == len(entry.own_inputs.types)
+        found = None
+        for attempt, feeds in enumerate(plan.generator.typical(sizes, seed=number)):
+            feeds = self._buckets.without_padding(feeds) | given
+            try:
+                found = feeds, self._references[entry].run_random(feeds | self._state)
+            except (FailedCheck, EndlessLoop) as error:
+                self.errors[entry] = error
+            # NaN earns one more attempt. Further ones are only for inputs that JAX refuses.
+            if all_given or (found and (attempt or not has_nan(found[1].outputs))):
+                break
+        if found:
+            label = "the given arrays" if given else "random inputs"
+            label += f" with {sizes_text(sizes)}" if sizes else ""
+            self._add(as_sample(entry, label, *found), found[1], given_by_user=all_given)
+
+    def reset_state(self) -> None:
+        """End a sequence: call the entry that resets held state, or expect the final state."""
+        if not self._is_fresh:
+            if reset := next((x for x in self._references if isinstance(x, Reset)), None):
+                result = self._references[reset].run(self._state)
+                self._add(as_sample(reset, "", {}, result), result)
+            else:
+                final = {output_name(name): x for name, x in self._state.items()}
+                self.samples[-1].expected.update(final)
+        self._state, self._is_fresh = self._initial_state, True
+
+    def _add(
+        self, sample: Sample, result: JaxRun, raw: Feeds | None = None, given_by_user: bool = False
+    ) -> None:
+        sample = sample._replace(raw=raw, given_by_user=given_by_user, fresh=self._is_fresh)
+        self.samples.append(sample)
+        self._state = {name: result.outputs[output_name(name)] for name in self._state}
+        self._is_fresh = False
+        memory.release()
+
+
+def as_sample(entry: Entry, label: str, feeds: Feeds, result: JaxRun) -> Sample:
+    """A sample that expects JAX's outputs, and its new state if that is small and an output."""
+    outputs = dict(result.outputs)
+    state_bytes = sum(outputs[name].nbytes for name in entry.state_outputs)
+    if entry.state.held or state_bytes > _MAX_STATE_BYTES_KEPT:
+        outputs = {name: outputs[name] for name in entry.own_outputs}
+    return Sample(entry, label, feeds, outputs, turns=result.iterations, reached=result.reached)
+
+
+def calls_up_to(sample: Sample, samples: Samples) -> Samples:
+    """The calls since the state was last reset, ending with `sample`."""
+    if not sample.entry.state.initial:
+        return [sample]
+    end = next(i for i, other in enumerate(samples) if other is sample)
+    return samples[max(i for i in range(end + 1) if samples[i].fresh) : end + 1]
+
+
+def labels(samples: Samples) -> str:
+    """The samples' labels as one phrase, with many examples counted instead of named."""
+    found = list(dict.fromkeys(sample.label for sample in samples if sample.label))
+    examples = [label for label in found if label.startswith("example")]
+    if len(examples) > _MAX_EXAMPLES_NAMED:
+        found = [f"{len(examples)} examples", *(x for x in found if x not in examples)]
+    return "; ".join(found)
+
+
+def has_nan(outputs: Feeds) -> bool:
+    return any(np.isnan(x).any() for x in outputs.values())
+
+
+def has_no_finite_float(samples: Samples) -> bool:
+    """Whether JAX's outputs have floats, and all of them are NaN or infinite."""
+    outputs = [x for sample in samples for x in sample.expected.values() if x.size]
+    floats = [x for x in outputs if dtypes.is_inexact(x.dtype)]
+    return bool(floats) and not any(np.isfinite(x).any() for x in floats)

@@ -1,3 +1,0 @@
-from jax2tf.frontend.overflow import check_range
-
-__all__ = ["check_range"]

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jax2tf.dims import Dim, Shape
 from jax2tf.ir import ops
-from jax2tf.ir.graph import Graph, Node, Value, prune
+from jax2tf.ir.graph import Graph, Node, Primitive, Value, prune
 
 TensorType = tuple[Shape, np.dtype]
 # Returns the values that replace the node's results, or None for no match.
 Rewrite = Callable[["Builder", Node], Value | Sequence[Value] | None]
 ANY_OP = "*"
+# In bytes.
 _LARGEST_SHARED_CONSTANT = 256
 # How often a rewrite may fire within its own result, in one region.
 _DEEPEST_SELF_NESTING = 20
@@ -76,12 +76,13 @@ def types_of(values: Iterable[Value]) -> list[TensorType]:
 
 
 def broadcast_shape(values: Iterable[Value]) -> Shape:
+    """The shape of an elementwise op's result. Each operand is a scalar or has the full rank."""
     shapes = [value.shape for value in values if value.shape]
     return tuple(next((dim for dim in dims if dim != 1), 1) for dims in zip(*shapes, strict=True))
 
 
-def _hand_on_range(before: Value, after: Value) -> None:
-    """To the value that replaces another, and to those of which it is only a view."""
+def _copy_range(before: Value, after: Value) -> None:
+    """Give a value's range to its replacement, and to what that is a reshape or transpose of."""
     while before.range and after.node:
         after.range = before.range.within(after.range)
         if after.node.op not in ("reshape", "transpose"):
@@ -90,7 +91,7 @@ def _hand_on_range(before: Value, after: Value) -> None:
 
 
 class Builder:
-    """Collects the nodes of one region, sharing equal ones and lifting invariants out of loops."""
+    """Collects the nodes of one region, sharing equal ones and hoisting loop invariants."""
 
     def __init__(
         self, rewrites: Rewrites | None = None, parent: Builder | None = None, loop: bool = False
@@ -118,9 +119,9 @@ class Builder:
         shared: bool = False,
         like: Value | None = None,
     ) -> Value:
-        """Equal small ones are one value; `shared` large ones too, by identity.
+        """A constant value. Equal small arrays become one value, as does one `shared` array.
 
-        `like` is the constant that it stands for.
+        `like` is the constant that this one was computed from, whose origin it keeps.
         """
         array = np.asarray(data, dtype)
         origin = like.first_form if like else None
@@ -140,6 +141,7 @@ class Builder:
         *,
         loop: bool = False,
     ) -> Graph:
+        """A nested graph, whose outputs `build` computes from its inputs."""
         inner = Builder(self.rewrites, self, loop)
         values = [inner.input(*result) for result in inputs]
         return inner.finish(values, build(inner, values))
@@ -153,15 +155,16 @@ class Builder:
         regions: Sequence[Graph] = (),
         *,
         effect: bool = False,
-        primitive: Any = None,
+        primitive: Primitive = None,
     ) -> list[Value]:
-        node = Node(op, list(inputs), dict(params), [], tuple(regions), effect, self.source)
-        node.primitive = primitive
-        node.effect |= any(inner.effect for region in regions for inner in region.nodes)
+        """Add a node, and return its results or what a rewrite replaced them with."""
+        effect |= any(inner.effect for region in regions for inner in region.nodes)
+        node = Node(op, [*inputs], {**params}, [], tuple(regions), effect, self.source, primitive)
         node.outputs = [Value(tuple(shape), dtype, node) for shape, dtype in results]
         return self._insert(node)
 
     def _insert(self, node: Node) -> list[Value]:
+        """Hoist the node out of a loop, reuse an equal one, or else rewrite and append it."""
         movable = not node.effect and not node.regions
         parent = self._parent
         if movable and parent and self._loop and all(v.depth < self.depth for v in node.inputs):
@@ -211,7 +214,7 @@ class Builder:
     def copy(
         self, node: Node, inputs: Sequence[Value], results: Iterable[TensorType] | None = None
     ) -> list[Value]:
-        """The same operation on other operands."""
+        """Add the same op on other operands."""
         results = types_of(node.outputs) if results is None else results
         return self.add(
             node.op,
@@ -253,7 +256,7 @@ class Builder:
             )
             bind(node.outputs, outputs)
             for before, after in zip(node.outputs, outputs):
-                _hand_on_range(before, after)
+                _copy_range(before, after)
             if len(outputs) == 1 and any(values.get(v, v) is outputs[0] for v in node.inputs):
                 outputs[0].uses -= 1  # The node is gone, and its use with it.
         self.source = saved
@@ -338,7 +341,7 @@ class Builder:
 
 
 def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
-    """A new graph, made by passing every node through `rewrites`. It always ends."""
+    """A new graph, made by passing every node through `rewrites`; an endless one is left out."""
     while True:
         builder = Builder(rewrites)
         inputs = [builder.input(value.shape, value.dtype) for value in graph.inputs]

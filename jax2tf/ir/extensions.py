@@ -1,4 +1,4 @@
-"""What users register for primitives of their own. It wins over what is built in."""
+"""Rules and decompositions that users register. They take precedence over the built-in ones."""
 
 from collections.abc import Callable
 

@@ -11,6 +11,11 @@ import numpy as np
 
 from jax2tf.dims import Shape
 
+# A node's parameter, whose type its op's schema or JAX's primitive decides.
+Param = Any  # type: ignore[explicit-any]
+# JAX's primitive with its parameters, as the importer binds them.
+Primitive = Any  # type: ignore[explicit-any]
+
 
 class Origin(NamedTuple):
     """The weights that a constant was computed from, and the dtype that they had."""
@@ -40,7 +45,7 @@ class Range(NamedTuple):
         return self.is_bounded and not self.nan
 
     def within(self, other: Range | None) -> Range:
-        """What both say of one array."""
+        """The intersection of two ranges of one array."""
         if other is None:
             return self
         return Range(max(self.low, other.low), min(self.high, other.high), self.nan and other.nan)
@@ -68,17 +73,21 @@ class Value:
 
     @property
     def first_form(self) -> Origin:
+        """The origin of a constant; one that was not computed from others has no names."""
         return self.origin or Origin((), self.dtype)
 
     def made_by(self, *ops: str) -> Node | None:
+        """The node that computes this value, if its op is one of these."""
         return self.node if self.node is not None and self.node.op in ops else None
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One op, applied to values. Control flow holds its bodies as regions."""
+
     op: str
     inputs: list[Value]
-    params: dict[str, Any]
+    params: dict[str, Param]
     outputs: list[Value]
     regions: tuple[Graph, ...] = ()
     # Kept even when its results are unused, and never merged or moved.
@@ -86,14 +95,14 @@ class Node:
     # Prints as the user's file and line.
     source: object = ""
     # JAX's own primitive, for nodes that came from an equation.
-    primitive: Any = None
+    primitive: Primitive = None
 
     @property
     def output(self) -> Value:
         return self.outputs[0]
 
     def operands(self) -> Iterator[Value]:
-        """Its inputs, and every use of a value in its regions."""
+        """The node's inputs, and every use of a value in its regions."""
         yield from self.inputs
         for region in self.regions:
             yield from region.operands()
@@ -108,6 +117,7 @@ class Graph:
     outputs: list[Value]
 
     def walk(self) -> Iterator[Node]:
+        """Every node, nested regions included."""
         for node in self.nodes:
             yield node
             for region in node.regions:
@@ -123,7 +133,7 @@ class Graph:
         yield from self.outputs
 
     def regions(self) -> list[Graph]:
-        """Itself, and those within it at any depth."""
+        """This graph, and every region nested in it."""
         return [self, *(region for node in self.walk() for region in node.regions)]
 
     def __str__(self) -> str:
@@ -146,7 +156,7 @@ class Graph:
 
 
 def prune(graph: Graph) -> Graph:
-    """Drop dead nodes, in place, and count the uses of what remains."""
+    """Remove dead nodes, in place, and recount the uses of each value."""
     live: set[Value] = set()
 
     def sweep(region: Graph) -> None:

@@ -1,4 +1,4 @@
-"""The op set: every op that a backend may be handed, and those that passes make on the way.
+"""The op set: every op that a backend may be handed, and those that only passes use.
 
 Any other node is an equation of JAX's, which is decomposed before a backend sees it.
 """
@@ -14,13 +14,13 @@ from jax2tf import dtypes
 from jax2tf.errors import Obstacle
 from jax2tf.ir import schema as s
 from jax2tf.ir.graph import Node
-from jax2tf.ir.schema import Role, Schema, Size
+from jax2tf.ir.schema import AnyDim, Role, Schema
 
 CALL_TF = "jax2tf_call_tf"
 
 _DATA, _INDEX, _BOOL, _OTHER = Role.DATA, Role.INDEX, Role.PREDICATE, Role.OTHER
 _ONE, _TWO = [_DATA], [_DATA, _DATA]
-_Ints, _Sizes, _Edges = Sequence[int], Sequence[Size], Sequence[tuple[Size, Size]]
+_Ints, _Sizes, _Edges = Sequence[int], Sequence[AnyDim], Sequence[tuple[AnyDim, AnyDim]]
 _Padding = Literal["SAME", "VALID"]
 
 
@@ -51,7 +51,7 @@ _ELEMENTWISE = {
         Schema(_TWO, _ONE, fits=s.broadcasts),
     ),
     **_each("eq ne lt le gt ge", Schema(_TWO, [_BOOL], fits=s.broadcasts)),
-    # A product of int32s that is known to fit in a double.
+    # Of int32s whose exact product is known to fit in a double.
     "small_mul": Schema(_TWO, _ONE, fits=s.broadcasts, typed=False),
     "pow": Schema([_DATA, _OTHER], _ONE, fits=s.broadcasts),
     "complex": Schema(_TWO, [_OTHER], fits=s.broadcasts),
@@ -70,7 +70,7 @@ _REDUCTIONS = _each(
         _ONE,
         _ONE,
         {"axes": _Ints},
-        fits=s.gives(lambda x, axes: [n for axis, n in enumerate(x) if axis not in axes]),
+        fits=s.infers(lambda x, axes: [n for axis, n in enumerate(x) if axis not in axes]),
     ),
 )
 
@@ -82,16 +82,18 @@ _MOVES = {
         _ONE,
         _ONE,
         {"permutation": _Ints},
-        fits=s.gives(lambda x, permutation: [x[axis] for axis in permutation]),
+        fits=s.infers(lambda x, permutation: [x[axis] for axis in permutation]),
     ),
-    "broadcast": Schema(_ONE, _ONE, fits=lambda n: s.spreads_to(n.inputs[0].shape, n.output.shape)),
-    "concatenate": Schema(_ONE, _ONE, {"dimension": int}, fits=s.joins, variadic=True),
-    "split": Schema(_ONE, None, {"sizes": _Sizes, "axis": int}, fits=s.splits),
+    "broadcast": Schema(
+        _ONE, _ONE, fits=lambda n: s.broadcasts_to(n.inputs[0].shape, n.output.shape)
+    ),
+    "concatenate": Schema(_ONE, _ONE, {"dimension": int}, fits=s.concatenation, variadic=True),
+    "split": Schema(_ONE, None, {"sizes": _Sizes, "axis": int}, fits=s.split),
     "slice": Schema(
         _ONE,
         _ONE,
         {"start_indices": _Sizes, "limit_indices": _Sizes, "strides": _Ints},
-        fits=s.gives(
+        fits=s.infers(
             lambda x, start_indices, limit_indices, strides: [
                 -((a - b) // step) for a, b, step in zip(start_indices, limit_indices, strides)
             ]
@@ -105,14 +107,14 @@ _MOVES = {
         _TWO,
         _ONE,
         {"padding": _Edges},
-        fits=s.gives(lambda x, _, padding: [a + n + b for n, (a, b) in zip(x, padding)]),
+        fits=s.infers(lambda x, _, padding: [a + n + b for n, (a, b) in zip(x, padding)]),
     ),
     "rev": Schema(_ONE, _ONE, {"dimensions": _Ints}, fits=s.keeps_shape),
     "take": Schema(
         [_DATA, _INDEX],
         _ONE,
         {"axis": int},
-        fits=s.gives(lambda x, indices, axis: (*x[:axis], *indices, *x[axis + 1 :])),
+        fits=s.infers(lambda x, indices, axis: (*x[:axis], *indices, *x[axis + 1 :])),
     ),
     "set_rows": Schema([_DATA, _INDEX, _DATA], _ONE, fits=s.writes_rows),
 }
@@ -120,16 +122,20 @@ _MOVES = {
 _CONVOLUTION = {"strides": _Ints, "dilations": _Ints}
 # Images are channels-last, and weights are [*window, in, out]; [*window, out, in] if transposed.
 _LAYERS = {
-    "matmul": Schema(_TWO, _ONE, {"transpose_a": bool, "transpose_b": bool}, fits=s.product),
-    "conv2d": Schema(_TWO, _ONE, {**_CONVOLUTION, "padding": _Padding | _Edges}, fits=s.slides),
+    "matmul": Schema(_TWO, _ONE, {"transpose_a": bool, "transpose_b": bool}, fits=s.matmul),
+    "conv2d": Schema(_TWO, _ONE, {**_CONVOLUTION, "padding": _Padding | _Edges}, fits=s.windowed),
     **_each(
         "conv3d depthwise_conv2d",
-        Schema(_TWO, _ONE, {**_CONVOLUTION, "padding": _Padding}, fits=s.slides),
+        Schema(_TWO, _ONE, {**_CONVOLUTION, "padding": _Padding}, fits=s.windowed),
     ),
-    "conv2d_transpose": Schema(_TWO, _ONE, {"strides": _Ints, "padding": _Padding}, fits=s.slides),
+    "conv2d_transpose": Schema(
+        _TWO, _ONE, {"strides": _Ints, "padding": _Padding}, fits=s.windowed
+    ),
     **_each(
         "max_pool avg_pool",
-        Schema(_ONE, _ONE, {"sizes": _Ints, "strides": _Ints, "padding": _Padding}, fits=s.slides),
+        Schema(
+            _ONE, _ONE, {"sizes": _Ints, "strides": _Ints, "padding": _Padding}, fits=s.windowed
+        ),
     ),
     "bias_add": Schema(_TWO, _ONE, fits=s.per_channel),
     # The data, then scale, offset and mean.
@@ -155,9 +161,11 @@ _COMPOSITES = {
 
 _OTHER_KERNELS = {
     "range": Schema([], [_INDEX], fits=lambda node: node.output.ndim == 1, typed=False),
-    "dim_as_value": Schema([], [_OTHER], {"dim": Size}, fits=s.gives(lambda dim: ()), typed=False),
+    "dim_as_value": Schema(
+        [], [_OTHER], {"dim": AnyDim}, fits=s.infers(lambda dim: ()), typed=False
+    ),
     "bitcast_convert_type": Schema(_ONE, [_OTHER], {"new_dtype": np.dtype}, typed=False),
-    "take_rows": Schema([_DATA, _INDEX], _ONE, fits=s.gives(lambda x, rows: (*rows, *x[1:]))),
+    "take_rows": Schema([_DATA, _INDEX], _ONE, fits=s.infers(lambda x, rows: (*rows, *x[1:]))),
     "add_rows": Schema([_DATA, _INDEX, _DATA], _ONE, fits=s.writes_rows),
     "extreme_rows": Schema([_DATA, _INDEX, _DATA], _ONE, {"largest": bool}, fits=s.writes_rows),
     **_each(
@@ -170,28 +178,30 @@ _OTHER_KERNELS = {
         _ONE,
         [_INDEX],
         {"axis": int, "largest": bool},
-        fits=s.gives(lambda x, axis, largest: (*x[:axis], *x[axis + 1 :])),
+        fits=s.infers(lambda x, axis, largest: (*x[:axis], *x[axis + 1 :])),
     ),
     **_each(
         "cumsum cumprod", Schema(_ONE, _ONE, {"axis": int, "reverse": bool}, fits=s.keeps_shape)
     ),
     "top": Schema(_ONE, [_DATA, _INDEX], fits=s.keeps_all_but_last_axis),
     "fft_last": Schema(_ONE, _ONE, {"inverse": bool}, fits=s.keeps_shape),
-    **_each("rfft irfft", Schema(_ONE, [_OTHER], {"length": Size}, fits=s.keeps_all_but_last_axis)),
+    **_each(
+        "rfft irfft", Schema(_ONE, [_OTHER], {"length": AnyDim}, fits=s.keeps_all_but_last_axis)
+    ),
     "cholesky": Schema(_ONE, _ONE, fits=s.keeps_shape),
     "triangular_solve": Schema(
         _TWO,
         _ONE,
         dict.fromkeys(("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"), bool),
-        fits=s.gives(lambda a, b, **_: b),
+        fits=s.infers(lambda a, b, **_: b),
     ),
-    "rng_uniform": Schema(_TWO, _ONE, {"shape": _Sizes}, fits=s.gives(lambda *_, shape: shape)),
+    "rng_uniform": Schema(_TWO, _ONE, {"shape": _Sizes}, fits=s.infers(lambda *_, shape: shape)),
 }
 
 _CONTROL = {
     # The first region runs if the predicate holds.
-    "if": Schema([_BOOL], None, regions=2, fits=s.branches, typed=False),
-    "while": Schema(None, None, regions=2, fits=s.loops, typed=False),
+    "if": Schema([_BOOL], None, regions=2, fits=s.branch, typed=False),
+    "while": Schema(None, None, regions=2, fits=s.while_loop, typed=False),
     CALL_TF: Schema(None, None, {"callee": object}, typed=False),
     # Fails if the predicate holds, with the message that the index stands for.
     "check": Schema([_BOOL, _INDEX], [], {"messages": Sequence[tuple[int, str]]}, typed=False),
@@ -211,7 +221,7 @@ _CONTROL = {
 
 _PRECISION = {"precision": object, "preferred_element_type": object}
 # Only where the runtime holds XLA.
-_FOR_A_COMPILER = {
+_XLA_ONLY = {
     "compiled": Schema([], None, regions=1, typed=False),
     "call_module": Schema(None, None, {"exported": Exported}, typed=False),
     # An identity across which nothing is fused.
@@ -223,7 +233,7 @@ _FOR_A_COMPILER = {
         [_OTHER],
         {
             **dict.fromkeys(("window_strides", "lhs_dilation", "rhs_dilation"), _Ints),
-            **dict.fromkeys(("feature_group_count", "batch_group_count"), Size),
+            **dict.fromkeys(("feature_group_count", "batch_group_count"), AnyDim),
             "padding": _Edges,
             "dimension_numbers": lax.ConvDimensionNumbers,
             **_PRECISION,
@@ -237,12 +247,12 @@ _WINDOW = {
     **dict.fromkeys(("window_strides", "base_dilation", "window_dilation"), _Ints),
 }
 # Made by one pass, and gone after a later one.
-_ON_THE_WAY = {
+_INTERMEDIATE = {
     "scan": Schema(
-        None, None, {"length": Size, "reverse": bool, "num_carry": int}, regions=1, fits=s.scans
+        None, None, {"length": AnyDim, "reverse": bool, "num_carry": int}, regions=1, fits=s.scan
     ),
     "convolution": Schema(
-        _TWO, _ONE, {**_CONVOLUTION, "spacing": _Ints, "padding": _Edges}, fits=s.slides
+        _TWO, _ONE, {**_CONVOLUTION, "spacing": _Ints, "padding": _Edges}, fits=s.windowed
     ),
     **_each("average_window average_inside_window", Schema(_ONE, _ONE, _WINDOW)),
     "write_row": Schema([_DATA, _INDEX, _DATA], _ONE, fits=s.keeps_shape),
@@ -253,9 +263,10 @@ _ON_THE_WAY = {
 
 KERNELS: Mapping[str, Schema] = {
     **(_ELEMENTWISE | _REDUCTIONS | _MOVES | _LAYERS | _COMPOSITES),
-    **(_OTHER_KERNELS | _CONTROL | _FOR_A_COMPILER),
+    **(_OTHER_KERNELS | _CONTROL | _XLA_ONLY),
 }
-SCHEMAS: Mapping[str, Schema] = {**KERNELS, **_ON_THE_WAY}
+SCHEMAS: Mapping[str, Schema] = {**KERNELS, **_INTERMEDIATE}
+# The ops that a runtime may have for some dtypes only.
 TYPED = frozenset(name for name, schema in KERNELS.items() if schema.typed)
 
 # The families hold JAX's primitives of the same kind too.
@@ -270,6 +281,7 @@ ELEMENTWISE = frozenset(_ELEMENTWISE) | _names("""
     exp2m1 fma fmuladd log2 log2p1 one_minus_square sinpi tanpi random_gamma_grad""")
 REDUCTIONS = frozenset(_REDUCTIONS) | _names("reduce_max reduce_min reduce_xor")
 MOVES = frozenset(_MOVES) | {"select"}
+# Matmuls and convolutions: the ops whose second operand may be a layer's weights.
 PRODUCTS = _names("matmul conv2d conv3d depthwise_conv2d conv2d_transpose")
 LOOPS = _names("while scan")
 
@@ -283,7 +295,7 @@ WRAPPING = _names("""
 
 
 def declared(op: str) -> str:
-    """The name, checked, so that a misspelt one cannot pass for an op that a target lacks."""
+    """Return the op's name, or raise, so that a typo cannot pass for an op that a target lacks."""
     if op not in KERNELS:
         raise KeyError(f"'{op}' is not in the op set")
     return op
@@ -310,7 +322,7 @@ def is_data_result(node: Node, position: int) -> bool:
 
 
 def identity_of(reduction: str, dtype: np.dtype) -> np.ndarray:
-    """What a reduction of no elements gives; for a mean, what its sum does."""
+    """The result of a reduction of no elements; for a mean, that of its sum."""
     if reduction in ("reduce_max", "largest", "reduce_min", "smallest"):
         return dtypes.extreme(dtype, highest=reduction in ("reduce_min", "smallest"))
     if reduction == "reduce_and":

@@ -27,12 +27,12 @@ _LARGEST_DIMENSION = 2**31 - 1
 _BLOCK = 2**20
 
 # From a node and the ranges of its operands, to the range of each of its results.
-Transfer = Callable[..., Range]
+Transfer = Callable[..., Range]  # type: ignore[explicit-any]
 _TRANSFERS: dict[str, Transfer] = {}
 
 
 def range_of(value: Value) -> Range:
-    """Found on demand, and kept in the value."""
+    """The range of a value, computed on demand and cached in it."""
     pending = [value]
     while pending:
         if (last := pending[-1]).range is not None:
@@ -80,7 +80,7 @@ def of_dtype(dtype: np.dtype) -> Range:
 
 @functools.cache
 def moderate(dtype: np.dtype) -> float:
-    """The largest magnitude that is taken not to overflow in a layer; 0 for the narrow types."""
+    """The largest magnitude that is assumed not to overflow in a layer; 0 for float16 and less."""
     has_room = dtype in dtypes.FLOATS or dtype == ml_dtypes.bfloat16
     return float(ml_dtypes.finfo(dtype).max) / HEADROOM if has_room else 0.0
 
@@ -100,7 +100,7 @@ def _of_array(array: np.ndarray) -> Range:
 
 
 def _rounded(found: Range, dtype: np.dtype) -> Range:
-    """As the dtype holds it: integers wrap around, and floats overflow and underflow."""
+    """The range as a dtype holds it: integers wrap around, floats overflow and underflow."""
     whole = of_dtype(dtype)
     if math.isnan(found.low) or math.isnan(found.high):
         return whole
@@ -131,8 +131,8 @@ def _at_most(count: dims.Dim) -> float:
     return float(count) if dims.is_static(count) else _LARGEST_DIMENSION
 
 
-def _saturated(node: Node, found: Range, *operands: Range) -> Range:
-    """Applies the assumption: moderate operands give a moderate result."""
+def _assuming_no_overflow(node: Node, found: Range, *operands: Range) -> Range:
+    """Clip a result's range to moderate values if all of its operands are moderate."""
     limit = moderate(node.output.dtype)
     if limit and all(x.magnitude <= limit for x in operands):
         low, high = (min(max(bound, -limit), limit) for bound in found[:2])
@@ -140,7 +140,7 @@ def _saturated(node: Node, found: Range, *operands: Range) -> Range:
     return found
 
 
-# ---- Moves and choices ----
+# ---- Data movement and selection ----
 
 
 @_on("""reshape transpose broadcast slice slice_at dynamic_slice rev split take take_rows fence
@@ -202,8 +202,8 @@ def _extreme_along(node: Node, x: Range) -> Range:
 
 @_on("reduce_window_max reduce_window_min")
 def _pooled(node: Node, x: Range) -> Range:
-    """A window that lies wholly in the padding gives an infinity."""
     params = node.params
+    # A window that lies wholly in the padding gives an infinity.
     reaches_data = max(*params["base_dilation"], *params["window_dilation"], 1) == 1 and all(
         dims.at_least(size - 1, edge)
         for size, edges in zip(params["window_dimensions"], params["padding"])
@@ -228,7 +228,9 @@ def _absolute(node: Node, x: Range) -> Range:
 @_on("add bias_add")
 def _sum(node: Node, x: Range, y: Range) -> Range:
     cancels = (x.high, y.low) == (math.inf, -math.inf) or (x.low, y.high) == (-math.inf, math.inf)
-    return _saturated(node, Range(x.low + y.low, x.high + y.high, x.nan or y.nan or cancels), x, y)
+    return _assuming_no_overflow(
+        node, Range(x.low + y.low, x.high + y.high, x.nan or y.nan or cancels), x, y
+    )
 
 
 @_on("sub")
@@ -249,9 +251,10 @@ def _times(x: Range, y: Range) -> Range:
     return Range(min(corners), max(corners), x.nan or y.nan or undefined)
 
 
-def _scaled(node: Node, x: Range, y: Range) -> Range:
+def _bounded_times(node: Node, x: Range, y: Range) -> Range:
+    """As `_times`, assuming no overflow where one factor is within the headroom."""
     is_mild = min(x.magnitude, y.magnitude) <= HEADROOM
-    return _saturated(node, _times(x, y), x, y) if is_mild else _times(x, y)
+    return _assuming_no_overflow(node, _times(x, y), x, y) if is_mild else _times(x, y)
 
 
 def _norm_bound(count: dims.Dim) -> float:
@@ -260,7 +263,7 @@ def _norm_bound(count: dims.Dim) -> float:
 
 
 def _normalised(node: Node, found: Range) -> Range:
-    """Narrows the range of a `mul` or a `div` that completes a norm."""
+    """Narrow the range of a `mul` or a `div` that completes a norm."""
     norm = match_norm(node, views=("reshape", "broadcast", "convert_element_type", "cast"))
     if not norm or norm.data not in node.inputs:  # Data that is scaled first may overflow.
         return found
@@ -271,10 +274,10 @@ def _normalised(node: Node, found: Range) -> Range:
 
 
 @_on("mul small_mul")
-def _product(node: Node, x: Range, y: Range) -> Range:
+def _multiplied(node: Node, x: Range, y: Range) -> Range:
     if node.inputs[0] is node.inputs[1]:
         return _power(node, x)
-    found = _normalised(node, _scaled(node, x, y))
+    found = _normalised(node, _bounded_times(node, x, y))
     is_silu = match(("mul", "x", ("logistic", "x")), node.output)  # Never below -0.28.
     return found._replace(low=max(found.low, -1)) if is_silu else found
 
@@ -289,7 +292,7 @@ def _reciprocal(x: Range) -> Range:
 def _quotient(node: Node, x: Range, y: Range) -> Range:
     if not dtypes.is_float(node.output.dtype):
         return ANYTHING
-    return _normalised(node, _scaled(node, x, _reciprocal(y)))
+    return _normalised(node, _bounded_times(node, x, _reciprocal(y)))
 
 
 @_on("square integer_pow")
@@ -319,7 +322,7 @@ def _remainder(node: Node, x: Range, y: Range) -> Range:
 
 
 def _increasing(names: str, function: Callable[[np.ndarray], np.ndarray], start: float) -> None:
-    """Registers a function that is NaN below `start`."""
+    """Register the transfer of an increasing function, which is NaN below `start`."""
 
     def image(node: Node, x: Range) -> Range:
         low, high = function(np.maximum(np.array(x[:2], np.float64), start)).tolist()
@@ -360,11 +363,11 @@ def _reciprocal_root(node: Node, x: Range) -> Range:
 
 
 def _total(node: Node, term: Range, count: dims.Dim) -> Range:
-    """Of any number of terms up to `count`."""
+    """The range of a sum of up to `count` terms."""
     most = _at_most(count)
     found = Range(min(term.low, 0) * most, max(term.high, 0) * most, term.nan)
     if term.is_finite and term.magnitude <= moderate(node.output.dtype):
-        return _saturated(node, found, term)
+        return _assuming_no_overflow(node, found, term)
     found = _rounded(found, node.output.dtype)
     return found._replace(nan=found.nan or found[:2] == ANYTHING[:2])
 
@@ -387,7 +390,7 @@ def _mean(node: Node, x: Range) -> Range:
 
 
 @_on(" ".join([*PRODUCTS, "dot_general conv_general_dilated convolution"]))
-def _layer(node: Node, x: Range, weights: Range) -> Range:
+def _contraction(node: Node, x: Range, weights: Range) -> Range:
     left, right = (value.shape for value in node.inputs)
     if node.op == "dot_general":
         count = math.prod(left[axis] for axis in node.params["dimension_numbers"][0][0])
@@ -396,7 +399,7 @@ def _layer(node: Node, x: Range, weights: Range) -> Range:
     else:
         count = math.prod(right)
     # Padding adds terms of zero times a weight.
-    return _total(node, _scaled(node, _union([x, Range(0, 0)]), weights), count)
+    return _total(node, _bounded_times(node, _union([x, Range(0, 0)]), weights), count)
 
 
 @_on("layer_norm rms_norm")
@@ -412,8 +415,8 @@ def _norm(node: Node, x: Range, scale: Range, bias: Range | None = None) -> Rang
 @_on("attention")
 def _attention(node: Node, q: Range, k: Range, v: Range, bias: Range, mask: Range) -> Range:
     scale, masked = (Range(node.params[x], node.params[x]) for x in ("scale", "masked_value"))
-    dots = _total(node, _scaled(node, q, k), node.inputs[0].shape[-1])
-    scores = _sum(node, _scaled(node, dots, scale), bias)
+    dots = _total(node, _bounded_times(node, q, k), node.inputs[0].shape[-1])
+    scores = _sum(node, _bounded_times(node, dots, scale), bias)
     scores = _rounded(scores if mask.low else _union([scores, masked]), node.output.dtype)
     weights = Range(0, 1, not scores.is_finite)
-    return _total(node, _scaled(node, weights, v), node.inputs[1].shape[2])
+    return _total(node, _bounded_times(node, weights, v), node.inputs[1].shape[2])

@@ -1,19 +1,27 @@
-"""The terms in which an op is declared: roles of operands, types of parameters, result shapes."""
+"""How an op is declared: roles of operands, types of parameters, and a check of shapes.
+
+The functions that take a node are those checks, and say whether its shapes are consistent.
+"""
 
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
 import numpy as np
 from jax.export import is_symbolic_dim
 
 from jax2tf.dims import Dim, Shape
-from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.graph import Node, Param, Value
+
+# From the shapes of a node's operands, and its parameters by name, to the shape of each result.
+InferShape = Callable[..., Sequence[Dim]]  # type: ignore[explicit-any]
 
 
 class Role(enum.Enum):
+    """What an operand or a result holds, which decides its dtype."""
+
     # Of the dtype that the op computes in.
     DATA = enum.auto()
     INDEX = enum.auto()
@@ -22,12 +30,14 @@ class Role(enum.Enum):
     OTHER = enum.auto()
 
 
-class Size:
+class AnyDim:
     """As a parameter's type: an int, or a dynamic dimension."""
 
 
 @dataclass(frozen=True)
 class Schema:
+    """The declaration of one op."""
+
     # None stands for any number, of any dtype.
     operands: Sequence[Role] | None
     results: Sequence[Role] | None
@@ -42,9 +52,10 @@ class Schema:
     typed: bool = True
 
 
-def is_of_type(value: Dim, kind: Any) -> bool:
-    """For classes, `Size`, literals, unions, sequences and pairs."""
-    origin, arguments = get_origin(kind), get_args(kind)
+def is_of_type(value: Param, kind: Param) -> bool:
+    """Whether a parameter has a type: a class, `AnyDim`, a literal, union, sequence or tuple."""
+    origin: object = get_origin(kind)
+    arguments = get_args(kind)
     if origin is Literal:
         return isinstance(value, str) and value in arguments
     if origin in (Sequence, tuple):
@@ -54,8 +65,8 @@ def is_of_type(value: Dim, kind: Any) -> bool:
         return len(kinds) == len(value) and all(map(is_of_type, value, kinds))
     if origin is not None:
         return any(is_of_type(value, each) for each in arguments)
-    if kind in (int, Size):
-        return isinstance(value, int | np.integer) or (kind is Size and is_symbolic_dim(value))
+    if kind in (int, AnyDim):
+        return isinstance(value, int | np.integer) or (kind is AnyDim and is_symbolic_dim(value))
     return isinstance(value, kind)
 
 
@@ -66,8 +77,8 @@ def same(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     )
 
 
-def gives(infer: Callable[..., Sequence[Dim]]) -> Callable[[Node], bool]:
-    """From `infer(*operand shapes, **params)`, which gives the shape of every result."""
+def infers(infer: InferShape) -> Callable[[Node], bool]:
+    """A shape check that compares the results with what `infer` computes."""
 
     def fits(node: Node) -> bool:
         shape = infer(*(x.shape for x in node.inputs), **node.params)
@@ -76,7 +87,7 @@ def gives(infer: Callable[..., Sequence[Dim]]) -> Callable[[Node], bool]:
     return fits
 
 
-def spreads_to(shape: Shape, result: Shape) -> bool:
+def broadcasts_to(shape: Shape, result: Shape) -> bool:
     return not shape or (
         len(shape) == len(result) and all(n == 1 or same([n], [m]) for n, m in zip(shape, result))
     )
@@ -85,7 +96,7 @@ def spreads_to(shape: Shape, result: Shape) -> bool:
 def broadcasts(node: Node) -> bool:
     shape, operands = node.output.shape, [x.shape for x in node.inputs if x.shape]
     reached = [any(x[axis] != 1 for x in operands) or n == 1 for axis, n in enumerate(shape)]
-    return all(spreads_to(x, shape) for x in operands) and all(reached)
+    return all(broadcasts_to(x, shape) for x in operands) and all(reached)
 
 
 def keeps_shape(node: Node) -> bool:
@@ -104,7 +115,7 @@ def per_channel(node: Node) -> bool:
     return keeps_shape(node) and all(same(x.shape, node.output.shape[-1:]) for x in node.inputs[1:])
 
 
-def product(node: Node) -> bool:
+def matmul(node: Node) -> bool:
     (*stack, rows, inner), (*other, summed, columns) = (
         (*x.shape[:-2], *x.shape[-2:][:: -1 if node.params[flag] else 1])
         for x, flag in zip(node.inputs, ("transpose_a", "transpose_b"))
@@ -118,12 +129,12 @@ def attention(node: Node) -> bool:
     return (
         len(q) == len(k) == len(v) == 4
         and same((q[0], q[3], *k[:3], q[1] % k[1]), (k[0], k[3], *v[:3], 0))
-        and all(spreads_to(x, (*q[:3], k[2])) for x in (bias, mask))
+        and all(broadcasts_to(x, (*q[:3], k[2])) for x in (bias, mask))
         and same((*q[:3], v[3]), node.output.shape)
     )
 
 
-def slides(node: Node) -> bool:
+def windowed(node: Node) -> bool:
     """A convolution or a pooling: images that keep their batch, with a stride for each axis."""
     rank = len(node.params["strides"]) + 2
     ranks = {x.ndim for x in node.inputs + node.outputs}
@@ -135,11 +146,11 @@ def writes_rows(node: Node) -> bool:
     return keeps_shape(node) and len(rows) == 1 and same((*rows, *table[1:]), updates)
 
 
-def joins(node: Node) -> bool:
+def concatenation(node: Node) -> bool:
     return _is_cut_into(node.output.shape, [x.shape for x in node.inputs], node.params["dimension"])
 
 
-def splits(node: Node) -> bool:
+def split(node: Node) -> bool:
     return _is_cut_into(node.inputs[0].shape, [y.shape for y in node.outputs], node.params["axis"])
 
 
@@ -156,12 +167,12 @@ def _alike(*sides: Sequence[Value]) -> bool:
     )
 
 
-def branches(node: Node) -> bool:
+def branch(node: Node) -> bool:
     takes_nothing = not node.inputs[0].shape and not any(region.inputs for region in node.regions)
     return takes_nothing and _alike(node.outputs, *(region.outputs for region in node.regions))
 
 
-def loops(node: Node) -> bool:
+def while_loop(node: Node) -> bool:
     condition, body = node.regions
     decides = [(x.shape, x.dtype) for x in condition.outputs] == [((), np.dtype(bool))]
     return decides and _alike(
@@ -169,7 +180,7 @@ def loops(node: Node) -> bool:
     )
 
 
-def scans(node: Node) -> bool:
+def scan(node: Node) -> bool:
     (body,), carried = node.regions, node.params["num_carry"]
     sides = node.inputs, node.outputs, body.inputs, body.outputs
     stacks = zip(

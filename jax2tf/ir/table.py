@@ -11,17 +11,19 @@ from typing import Any, TypeVar
 from jax2tf.ir.graph import Node
 from jax2tf.ir.target import Condition, Target
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+# A rule or a decomposition, whose keyword parameters are those of its op.
+AnyFunction = Callable[..., Any]  # type: ignore[explicit-any]
+Function = TypeVar("Function", bound=AnyFunction)
 
 
 @dataclass(frozen=True, eq=False)
 class Handler:
-    function: Callable[..., Any]
+    function: AnyFunction
     when: Condition | None = None
 
 
 class Table:
-    """Of the handlers for one op, the last that was added is tried first."""
+    """Handlers by op. Of those for one op, the last that was added is tried first."""
 
     def __init__(self, *parts: Table) -> None:
         self._handlers: dict[str, list[Handler]] = {}
@@ -43,12 +45,13 @@ class Table:
     def __getitem__(self, op: str) -> list[Handler]:
         return self._handlers.get(op, [])
 
-    def matching(self, node: Node, target: Target) -> Iterator[Callable[..., Any]]:
+    def matching(self, node: Node, target: Target) -> Iterator[AnyFunction]:
         for handler in self[node.op]:
             if handler.when is None or handler.when(node, target):
                 yield handler.function
 
 
 @functools.cache
-def keywords(function: Callable[..., Any]) -> frozenset[str]:
+def keywords(function: AnyFunction) -> frozenset[str]:
+    """The names of a function's parameters."""
     return frozenset(inspect.signature(function).parameters)

@@ -16,6 +16,7 @@ from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
 
 Condition = Callable[[Node, "Target"], bool]
+JaxFunction = Callable[..., Any]  # type: ignore[explicit-any]
 Kernels = Mapping[str, frozenset[np.dtype]]
 
 
@@ -41,6 +42,8 @@ class Arithmetic(enum.Enum):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Target:
+    """One runtime's kernels, dtypes and limits, and what is fast on it."""
+
     # For messages only.
     name: str
     # The ops that give JAX's answer there, with the dtypes for which they do.
@@ -61,14 +64,14 @@ class Target:
     arithmetic: Arithmetic = Arithmetic.FLOAT
     # The backend's own rewrites, which join the last pass.
     rewrites: Rewrites = field(default_factory=Rewrites)
-    # Whether to join products with weights like these, given whether they are in a loop or branch.
+    # Whether to merge matmuls with weights like these, given whether they are in a loop or branch.
     merging_pays: Callable[[Value, bool], bool] = lambda weights, in_region: True
-    # Whether going round a loop costs as much as many small ops do.
+    # Whether each iteration of a loop costs as much as many small ops do.
     slow_loops: bool = False
-    # Has JAX's own compiler run an equation, where the runtime holds that compiler.
+    # Replaces a node with a call of its StableHLO, where the runtime holds XLA.
     by_compiler: Callable[[Builder, Node], list[Value]] | None = None
     # Where the runtime cannot run a user's rule as it is: a JAX function that does the same.
-    translate: Callable[[Node, Target], Callable[..., Any] | None] | None = None
+    translate: Callable[[Node, Target], JaxFunction | None] | None = None
     # For messages: a format that holds what this one cannot.
     larger_format: str | None = None
 
@@ -82,6 +85,7 @@ class Target:
         return dtype in self.kernels.get(op, ())
 
     def physical(self, dtype: np.dtype) -> np.dtype:
+        """The dtype of the tensors that hold values of this one."""
         return self.carriers.get(dtype, dtype)
 
     def has_kernel_for(self, node: Node) -> bool:
@@ -91,7 +95,7 @@ class Target:
             dtype = ops.computation_dtype(node)
             if not self.supports(node.op, self.physical(dtype) if node.op in ops.MOVES else dtype):
                 return False
-        conditions = _EVERYWHERE.get(node.op), self.limits.get(node.op)
+        conditions = _COMMON_LIMITS.get(node.op), self.limits.get(node.op)
         return all(condition(node, self) for condition in conditions if condition)
 
 
@@ -104,18 +108,18 @@ def kernels(*rows: tuple[str, Iterable[np.dtype]]) -> Kernels:
     return table
 
 
-def _reinterprets_numbers(node: Node, target: Target) -> bool:
+def _supports_both_dtypes(node: Node, target: Target) -> bool:
     return all(target.supports(node.op, value.dtype) for value in node.inputs + node.outputs)
 
 
 # No runtime's kernel takes the other cases of these primitives.
-_EVERYWHERE: Mapping[str, Condition] = {
+_COMMON_LIMITS: Mapping[str, Condition] = {
     "pow": lambda node, _: node.inputs[0].dtype == node.inputs[1].dtype,
     "round": lambda node, _: node.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN,
     "split": lambda node, _: (
         dims.is_static(*node.params["sizes"]) and min(node.params["sizes"]) > 0
     ),
-    "bitcast_convert_type": _reinterprets_numbers,
+    "bitcast_convert_type": _supports_both_dtypes,
 }
 
 # For runtimes that compute in float32, int32 and bool alone.

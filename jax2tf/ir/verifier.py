@@ -17,13 +17,14 @@ class InvalidGraphError(AssertionError):
 
 
 def checked(graph: Graph, after: str, is_legal: IsLegal | None = None) -> Graph:
+    """Return the graph, verified first if JAX2TF_VERIFY=1. `after` names the last pass."""
     if os.environ.get("JAX2TF_VERIFY") == "1":
         verify(graph, after, is_legal)
     return graph
 
 
 def verify(graph: Graph, after: str, is_legal: IsLegal | None = None) -> None:
-    """`is_legal` is given for a lowered graph, and has to hold for each of its nodes."""
+    """Raise if the graph is malformed, or if `is_legal` is given and fails for a node."""
     if faults := list(_faults(graph, ChainMap(), is_legal)):
         raise InvalidGraphError(f"after {after}: " + "; ".join(faults[:5]))
 
@@ -72,7 +73,7 @@ def _type_faults(node: Node, schema: Schema) -> Iterator[str]:
         ("operands", operands, node.inputs),
         ("results", schema.results, node.outputs),
     ):
-        if roles is not None and not _play(node, values, roles):
+        if roles is not None and not _have_roles(node, values, roles):
             yield f"its {side} are not {[role.name for role in roles]}"
     if len(node.regions) != schema.regions:
         yield f"it needs {schema.regions} regions"
@@ -84,7 +85,7 @@ def _type_faults(node: Node, schema: Schema) -> Iterator[str]:
             yield f"its {name} is not {kinds[name]}"
 
 
-def _play(node: Node, values: Sequence[Value], roles: Sequence[Role]) -> bool:
+def _have_roles(node: Node, values: Sequence[Value], roles: Sequence[Role]) -> bool:
     if len(values) != len(roles):
         return False
     wanted = {Role.INDEX: dtypes.INT32, Role.PREDICATE: dtypes.BOOL}

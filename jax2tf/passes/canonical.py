@@ -1,4 +1,4 @@
-"""One form for each operation, so that later passes have fewer cases. Always applied."""
+"""Canonicalisation: one form for each operation, so that later passes have fewer cases."""
 
 import numpy as np
 
@@ -22,27 +22,32 @@ def filled(b: Builder, like: Value, value: object = 0) -> Value:
 
 
 @CANONICAL.on(*IDENTITIES)
-def identity(b: Builder, node: Node) -> list[Value]:
+def remove_identity(b: Builder, node: Node) -> list[Value]:
+    """copy(x), stop_gradient(x) and the like -> x."""
     return node.inputs[: len(node.outputs)]
 
 
 @CANONICAL.on("tie")
-def second_operand(b: Builder, node: Node) -> Value:
+def remove_tie(b: Builder, node: Node) -> Value:
+    """tie(x, y) -> y."""
     return node.inputs[1]
 
 
 @CANONICAL.on("empty", "empty2", "zeros_like", "create_token", "after_all")
-def zeros(b: Builder, node: Node) -> Value:
+def fill_with_zeros(b: Builder, node: Node) -> Value:
+    """empty(), a token and the like -> broadcast(0)."""
     return filled(b, node.output)
 
 
 @CANONICAL.on("dce_sink", "inspect_sharding")
-def no_result(b: Builder, node: Node) -> list[Value]:
+def remove_sink(b: Builder, node: Node) -> list[Value]:
+    """dce_sink(x), inspect_sharding(x) -> nothing."""
     return []
 
 
 @CANONICAL.on(ANY_OP)
-def empty_results(b: Builder, node: Node) -> list[Value] | None:
+def fold_empty_results(b: Builder, node: Node) -> list[Value] | None:
+    """Any op whose results have no elements -> broadcast(0)."""
     if node.effect or not all(dims.is_empty(value.shape) for value in node.outputs):
         return None
     if node.op == "broadcast" and not node.inputs[0].shape:
@@ -51,20 +56,23 @@ def empty_results(b: Builder, node: Node) -> list[Value] | None:
 
 
 @CANONICAL.on(*ops.REDUCTIONS, "dot_general", "conv_general_dilated", "reduce_window_sum")
-def identity_of_nothing(b: Builder, node: Node) -> Value | None:
+def fold_empty_reduction(b: Builder, node: Node) -> Value | None:
+    """reduce(an empty array) -> broadcast(the reduction's identity)."""
     if not any(dims.is_empty(value.shape) for value in node.inputs):
         return None
     return filled(b, node.output, ops.identity_of(node.op, node.output.dtype))
 
 
 @CANONICAL.on("pad", "pad_edges")
-def only_padding(b: Builder, node: Node) -> Value | None:
+def fold_empty_pad(b: Builder, node: Node) -> Value | None:
+    """pad(an empty array, value) -> broadcast(value)."""
     x, value = node.inputs
     return b.broadcast(value, node.output.shape) if dims.is_empty(x.shape) else None
 
 
 @CANONICAL.on("concatenate")
-def join_nonempty(b: Builder, node: Node) -> list[Value] | None:
+def remove_empty_parts(b: Builder, node: Node) -> list[Value] | None:
+    """concatenate(x, an empty array, y) -> concatenate(x, y)."""
     parts = [value for value in node.inputs if not dims.is_empty(value.shape)]
     if len(parts) == 1:
         return parts
@@ -72,7 +80,8 @@ def join_nonempty(b: Builder, node: Node) -> list[Value] | None:
 
 
 @CANONICAL.on("reshape", "squeeze")
-def bare_reshape(b: Builder, node: Node) -> Value | None:
+def normalise_reshape(b: Builder, node: Node) -> Value | None:
+    """JAX's reshape or squeeze -> reshape(transpose(x)), with no parameters."""
     x = node.inputs[0]
     if not node.params:
         return x if x.shape == node.output.shape else None
@@ -82,7 +91,8 @@ def bare_reshape(b: Builder, node: Node) -> Value | None:
 
 
 @CANONICAL.on("broadcast_in_dim")
-def same_rank_broadcast(b: Builder, node: Node) -> Value:
+def normalise_broadcast(b: Builder, node: Node) -> Value:
+    """broadcast_in_dim(x) -> broadcast(reshape(x)), which keeps the rank."""
     x, shape = node.inputs[0], node.output.shape
     axes = list(node.params["broadcast_dimensions"])
     x = b.transpose(x, np.argsort(axes))
@@ -92,7 +102,8 @@ def same_rank_broadcast(b: Builder, node: Node) -> Value:
 
 
 @CANONICAL.on("slice")
-def strided_slice(b: Builder, node: Node) -> Value | None:
+def normalise_slice(b: Builder, node: Node) -> Value | None:
+    """slice(x, strides=None) -> slice(x, strides=ones), and a slice of all of x -> x."""
     x, params = node.inputs[0], node.params
     if x.shape == node.output.shape:
         return x
@@ -102,7 +113,8 @@ def strided_slice(b: Builder, node: Node) -> Value | None:
 
 
 @CANONICAL.on(*ops.REDUCTIONS)
-def reduce_nothing(b: Builder, node: Node) -> Value | None:
+def remove_unit_reduction(b: Builder, node: Node) -> Value | None:
+    """reduce(x) over axes of size 1 -> reshape(x)."""
     x = node.inputs[0]
     if all(x.shape[axis] == 1 for axis in node.params["axes"]):
         return b.reshape(x, node.output.shape)
@@ -110,17 +122,20 @@ def reduce_nothing(b: Builder, node: Node) -> Value | None:
 
 
 @CANONICAL.on("convert_element_type", "bitcast_convert_type", "cast")
-def same_dtype(b: Builder, node: Node) -> Value | None:
+def remove_noop_convert(b: Builder, node: Node) -> Value | None:
+    """convert(x) to its own dtype -> x."""
     return node.inputs[0] if node.inputs[0].dtype == node.output.dtype else None
 
 
 @CANONICAL.on("add_any")
-def add_any(b: Builder, node: Node) -> Value:
+def normalise_add(b: Builder, node: Node) -> Value:
+    """add_any(x, y) -> add(x, y)."""
     return b.op("add", *node.inputs)
 
 
 @CANONICAL.on("mul")
-def bare_multiply(b: Builder, node: Node) -> Value | None:
+def normalise_mul(b: Builder, node: Node) -> Value | None:
+    """mul(x, y, out_dtype) -> mul(convert(x), convert(y))."""
     if set(node.params) != {"out_dtype"}:
         return None
     return b.op("mul", *(b.convert(x, node.output.dtype) for x in node.inputs))
@@ -133,7 +148,8 @@ def _is_case(b: Builder, which: Value, case: int) -> Value:
 
 
 @CANONICAL.on("select_n")
-def two_way_selects(b: Builder, node: Node) -> Value:
+def lower_select_n(b: Builder, node: Node) -> Value:
+    """select_n(i, a, b, c) -> select(i == 2, c, select(i == 1, b, a))."""
     which, result, *others = node.inputs
     for case, value in enumerate(others, start=1):
         result = b.op("select", _is_case(b, which, case), value, result)
@@ -141,8 +157,8 @@ def two_way_selects(b: Builder, node: Node) -> Value:
 
 
 @CANONICAL.on("cond")
-def two_way_branches(b: Builder, node: Node) -> list[Value]:
-    """A binary search over the branches, with `if`, which every runtime has."""
+def lower_cond(b: Builder, node: Node) -> list[Value]:
+    """cond(i, a, b, c, d) -> if(i >= 2, if(i >= 3, d, c), if(i >= 1, b, a))."""
     index = node.inputs[0]
     results = types_of(node.outputs)
 

@@ -4,6 +4,7 @@ Whether a check has failed, and which, is carried through loops and branches as 
 A loop stops once one has, since a check may be all that keeps it from running for ever.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,56 +14,46 @@ from jax2tf import dtypes
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.ir.pattern import match
+from jax2tf.passes.loops import match_counter
 
 _NO_MESSAGE = "a check of the model's failed"
 # What these do is seen outside the graph, so a failure before them cannot wait for its end.
 _SEEN_OUTSIDE = (ops.CALL_TF, "debug_print")
+_FALSE = Builder().constant(False)
 
 
 class _Status(NamedTuple):
     failed: Value
-    # The place of the first failure's message.
+    # The index of the first failure's message.
     number: Value
+
+    def updated(self, first_fields: Sequence[Value]) -> "_Status":
+        return _Status(*first_fields, *self[len(first_fields) :])
 
 
 def has_checks(graph: Graph) -> bool:
-    return any(node.op == "check" for node in graph.walk())
+    return graph.holds("check")
 
 
 def gather_checks(graph: Graph, *, numbered: bool = True) -> Graph:
-    """A legal graph as one whose last node checks all; its codes count its messages from 0.
+    """check(a), ..., check(b) -> check(a or b) as the last node, with messages numbered from 0.
 
-    Without `numbered`, it does not tell which check failed. The graph that is given stays as it
-    is, and shares its values and its nodes without regions with the result.
+    The graph has to be legal. It stays as it is, and shares its values and its nodes without
+    regions with the result. Without `numbered`, the check does not tell which one failed.
     """
     if not has_checks(graph):
         return graph
-    gatherer, nodes = _Gatherer(numbered), list[Node]()
-    status = gatherer.run(graph.nodes, _Status(_FALSE, _constant(0)), nodes)
-    return Graph(graph.inputs, [*nodes, gatherer.check(status)], graph.outputs)
+    gatherer, b = _CheckGatherer(numbered), Builder()
+    status = gatherer.run(b, graph.nodes, _Status(_FALSE, b.constant(0, np.int32)))
+    gatherer.add_check(b, status)
+    return b.finish(graph.inputs, graph.outputs)
 
 
 def void(dtype: np.dtype) -> np.ndarray:
-    """What a failed call gives where it cannot raise: as JAX reads beyond the end of an array."""
+    """The output of a failed call where it cannot raise: what JAX reads beyond an array's end."""
     if dtypes.is_inexact(dtype):
         return np.array(np.nan, dtype)
     return dtypes.extreme(dtype, highest=dtype == dtypes.BOOL or dtypes.is_unsigned(dtype))
-
-
-def _constant(data: object, dtype: np.dtype = dtypes.INT32) -> Value:
-    array = np.asarray(data, dtype)
-    return Value(array.shape, dtype, const=array)
-
-
-_FALSE = _constant(False, dtypes.BOOL)
-
-
-def _scalar_op(nodes: list[Node], op: str, *inputs: Value, **params: object) -> Value:
-    node = Node(op, list(inputs), params, [], source=nodes[-1].source if nodes else "")
-    node.outputs = [Value((), inputs[op == "select"].dtype, node)]
-    nodes.append(node)
-    return node.output
 
 
 def _like(values: Sequence[Value]) -> list[Value]:
@@ -71,106 +62,98 @@ def _like(values: Sequence[Value]) -> list[Value]:
 
 def _has_fixed_length(loop: Node) -> bool:
     """Whether it counts from a constant up to a constant or a dimension, as a scan does."""
-    condition, body = loop.regions
-    found = match(("lt", "count", "limit"), condition.outputs[0])
-    if not found or found["count"] not in condition.inputs:
+    if not (counter := match_counter(loop)):
         return False
-    place, limit = condition.inputs.index(found["count"]), found["limit"]
-    counts = match(("add", "count", 1.0), body.outputs[place], {"count": body.inputs[place]})
-    is_known = limit.const is not None or limit.made_by("dim_as_value")
-    return bool(counts and is_known and loop.inputs[place].const is not None)
+    position, limit = counter
+    is_known = limit.const is not None or limit.made_by("dim_as_value") is not None
+    return is_known and loop.inputs[position].const is not None
 
 
-class _Gatherer:
+class _CheckGatherer:
+    """Copies nodes to a builder, with each check replaced by an update of the status."""
+
     def __init__(self, numbered: bool) -> None:
         self._numbered = numbered
         self._numbers: dict[str, int] = {}
         self._source: object = ""
 
-    def check(self, status: _Status) -> Node:
-        messages = tuple(enumerate(self._numbers))
-        return Node(
-            "check", list(status), {"messages": messages}, [], effect=True, source=self._source
-        )
+    def add_check(self, b: Builder, status: _Status) -> None:
+        b.source = self._source
+        b.add("check", status, [], {"messages": tuple(enumerate(self._numbers))}, effect=True)
 
-    def run(self, nodes: Sequence[Node], status: _Status, out: list[Node]) -> _Status:
-        """Appends to `out` what stands for `nodes`, and returns the status after them."""
+    def run(self, b: Builder, nodes: Sequence[Node], status: _Status) -> _Status:
+        """Copy the nodes, and return the status after them."""
         for node in nodes:
+            b.source = node.source
             if node.op == "check":
-                status = self._noted(node, status, out)
+                status = self._record(b, node, status)
             elif node.op == "while":
-                status = self._loop(node, status, out)
+                status = self._loop(b, node, status)
             elif node.regions:
-                status = self._branches(node, status, out)
+                status = self._branches(b, node, status)
             else:
                 if node.effect and node.op in _SEEN_OUTSIDE and status.failed is not _FALSE:
-                    out.append(self.check(status))
-                out.append(node)
+                    self.add_check(b, status)
+                b.nodes.append(node)
         return status
 
     def _carried(self, status: _Status) -> list[Value]:
         return list(status[: 1 + self._numbered])
 
-    def _status(self, carried: Sequence[Value], before: _Status) -> _Status:
-        return _Status(*carried, *before[len(carried) :])
-
-    def _noted(self, check: Node, before: _Status, out: list[Node]) -> _Status:
+    def _record(self, b: Builder, check: Node, before: _Status) -> _Status:
         (failed, code), self._source = check.inputs, self._source or check.source
         messages = dict(check.params["messages"]) or {0: _NO_MESSAGE}
         if code.const is not None:
             messages = {0: messages.get(int(code.const), _NO_MESSAGE)}
         numbers = {k: self._numbers.setdefault(x, len(self._numbers)) for k, x in messages.items()}
-        number = _looked_up(numbers, code, out) if self._numbered else before.number
+        number = _look_up(b, numbers, code) if self._numbered else before.number
         if before.failed is _FALSE:
             return _Status(failed, number)
         if self._numbered:
-            number = _scalar_op(out, "select", before.failed, before.number, number)
-        return _Status(_scalar_op(out, "or", before.failed, failed), number)
+            number = b.op("select", before.failed, before.number, number)
+        return _Status(b.op("or", before.failed, failed), number)
 
-    def _branches(self, node: Node, before: _Status, out: list[Node]) -> _Status:
+    def _branches(self, b: Builder, node: Node, before: _Status) -> _Status:
         has_own, regions = any(map(has_checks, node.regions)), []
         for region in node.regions:
-            nodes: list[Node] = []
-            after = self.run(region.nodes, before, nodes)
+            after = self.run(inner := Builder(), region.nodes, before)
             carried = self._carried(after) if has_own else []
-            regions.append(Graph(region.inputs, nodes, [*region.outputs, *carried]))
+            regions.append(inner.finish(region.inputs, region.outputs + carried))
         results = _like(carried)
-        out.append(_with(node, node.inputs, node.outputs + results, regions))
-        return self._status(results, before)
+        b.nodes.append(
+            dataclasses.replace(node, outputs=node.outputs + results, regions=tuple(regions))
+        )
+        return before.updated(results)
 
-    def _loop(self, node: Node, before: _Status, out: list[Node]) -> _Status:
+    def _loop(self, b: Builder, node: Node, before: _Status) -> _Status:
         condition, body = node.regions
         carried = self._carried(before) if has_checks(body) else []
         tested, begun, results = _like(carried), _like(carried), _like(carried)
-        tests: list[Node] = []
-        failed = self.run(condition.nodes, self._status(tested, before), tests).failed
+        test, step = Builder(), Builder()
+        failed = self.run(test, condition.nodes, before.updated(tested)).failed
         (goes_on,) = condition.outputs
         if failed is not _FALSE and (has_checks(condition) or not _has_fixed_length(node)):
-            goes_on = _scalar_op(tests, "and", goes_on, _scalar_op(tests, "not", failed))
-        steps: list[Node] = []
-        ended = self._carried(self.run(body.nodes, self._status(begun, before), steps))
-        regions = [
-            Graph(condition.inputs + tested, tests, [goes_on]),
-            Graph(body.inputs + begun, steps, body.outputs + ended[: len(carried)]),
-        ]
-        out.append(_with(node, node.inputs + carried, node.outputs + results, regions))
-        after = self._status(results, before)
+            goes_on = test.op("and", goes_on, test.op("not", failed))
+        ended = self._carried(self.run(step, body.nodes, before.updated(begun)))
+        regions = (
+            test.finish(condition.inputs + tested, [goes_on]),
+            step.finish(body.inputs + begun, body.outputs + ended[: len(carried)]),
+        )
+        inputs, outputs = node.inputs + carried, node.outputs + results
+        b.nodes.append(dataclasses.replace(node, inputs=inputs, outputs=outputs, regions=regions))
         if not has_checks(condition):
-            return after
+            return before.updated(results)
         # A condition has one result, so what stopped the loop is found by testing once more.
-        b = Builder()
-        return self.run(b.finish([], b.inline(condition, node.outputs)).nodes, after, out)
+        (again := Builder()).inline(condition, node.outputs)
+        return self.run(b, again.nodes, before.updated(results))
 
 
-def _looked_up(numbers: dict[int, int], code: Value, out: list[Node]) -> Value:
+def _look_up(b: Builder, numbers: dict[int, int], code: Value) -> Value:
+    """`numbers[code]` as the graph computes it, with `code` clamped to the known ones."""
     low, high = min(numbers), max(numbers)
     if len(set(numbers.values())) == 1:
-        return _constant(numbers[low])
-    table = _constant([numbers.get(key, numbers[low]) for key in range(low, high + 1)])
-    inside = _scalar_op(out, "minimum", code, _constant(high))
-    inside = _scalar_op(out, "maximum", inside, _constant(low))
-    return _scalar_op(out, "take", table, _scalar_op(out, "sub", inside, _constant(low)), axis=0)
-
-
-def _with(node: Node, inputs: list[Value], outputs: list[Value], regions: list[Graph]) -> Node:
-    return Node(node.op, inputs, node.params, outputs, tuple(regions), node.effect, node.source)
+        return b.constant(numbers[low], np.int32)
+    table = b.constant([numbers.get(key, numbers[low]) for key in range(low, high + 1)], np.int32)
+    first, last = b.constant(low, np.int32), b.constant(high, np.int32)
+    inside = b.op("maximum", b.op("minimum", code, last), first)
+    return b.op("take", table, b.op("sub", inside, first), shape=(), axis=0)

@@ -1,7 +1,4 @@
-"""Prints and logging callbacks give no result. What a runtime lacks is left out.
-
-So is a check that is known to pass.
-"""
+"""Removing checks that cannot fail, and the prints and callbacks that a runtime lacks."""
 
 from jax2tf.frontend import notices
 from jax2tf.ir.builder import Builder, Rewrites
@@ -14,12 +11,14 @@ def dropping_effects(target: Target) -> Rewrites:
     rewrites = Rewrites()
 
     @rewrites.on("check")
-    def cannot_fail(b: Builder, node: Node) -> list[Value] | None:
+    def remove_passing_check(b: Builder, node: Node) -> list[Value] | None:
+        """check(False) -> nothing."""
         failed = node.inputs[0].const
         return [] if failed is not None and not failed else None
 
     @rewrites.on("debug_print", "debug_callback", "io_callback")
-    def left_out(b: Builder, node: Node) -> list[Value] | None:
+    def remove_callback(b: Builder, node: Node) -> list[Value] | None:
+        """A print or a callback with no result -> nothing, with a warning."""
         is_users = USERS_RULES[node.op] or USERS_DECOMPOSITIONS[node.op]
         if node.outputs or is_users or node.op in target.kernels:
             return None

@@ -1,4 +1,4 @@
-"""Keeping empty arrays from the kernels that fail on them, or return one row where JAX has none.
+"""Padding arrays that may be empty, for kernels that fail on them or return a row too many.
 
 Only a dynamic dimension that the specs allow to be too small is guarded, at the cost of two copies.
 """
@@ -18,11 +18,11 @@ _FUSED_TAIL = ("bias_add", "batch_norm", "relu", "relu6")
 SMALL_INPUTS = Rewrites()
 
 
-def _raised(shape: Shape, least: Sequence[Dim]) -> Shape:
+def _at_least(shape: Shape, least: Sequence[Dim]) -> Shape:
     return tuple(n if dims.at_least(n, low) else max_dim(n, low) for n, low in zip(shape, least))
 
 
-def _shortest_sides(node: Node) -> list[Dim]:
+def _window_extents(node: Node) -> list[Dim]:
     """Along each spatial axis, the least size that holds one window; none if any size does."""
     padding = node.params.get("padding", "SAME")
     if padding == "SAME" or node.op == "conv2d_transpose":
@@ -35,40 +35,47 @@ def _shortest_sides(node: Node) -> list[Dim]:
 
 def _smallest_operands(node: Node) -> list[Shape]:
     least = [(1,) * x.ndim for x in node.inputs]
-    if sides := _shortest_sides(node):
+    if sides := _window_extents(node):
         least[0] = (1, *(max_dim(side, 1) for side in sides), 1)
     return least
 
 
 def pad_and_cut(b: Builder, node: Node) -> Value | None:
-    """Zeros add nothing to a sum, and all else that they give is cut off."""
-    shapes = [_raised(x.shape, least) for x, least in zip(node.inputs, _smallest_operands(node))]
+    """op(x) -> slice(op(pad(x))), with `x` padded to one element or one window.
+
+    Zeros add nothing to a sum, and all else that they give is sliced off.
+    """
+    shapes = [_at_least(x.shape, least) for x, least in zip(node.inputs, _smallest_operands(node))]
     if shapes == [x.shape for x in node.inputs]:
         return None
     result = node.output.shape
-    whole = list(_raised(result, (1,) * len(result)))
+    whole = list(_at_least(result, (1,) * len(result)))
     if node.op == "conv2d_transpose":
         for axis, stride in enumerate(node.params["strides"], 1):
             last = stride if node.params["padding"] == "SAME" else shapes[1][axis - 1]
             whole[axis] = (shapes[0][axis] - 1) * stride + last
     strides = node.params.get("strides", ())
-    for axis, (side, stride) in enumerate(zip(_shortest_sides(node), strides), 1):
+    for axis, (side, stride) in enumerate(zip(_window_extents(node), strides), 1):
         if not dims.at_least(side, 1) and shapes[0][axis] != node.inputs[0].shape[axis]:
             whole[axis] = (shapes[0][axis] - side) // stride + 1
     operands = [_padded(b, x, shape) for x, shape in zip(node.inputs, shapes)]
-    return _cut(b, node, operands, tuple(whole))[0]
+    return _apply_and_slice(b, node, operands, tuple(whole))[0]
 
 
 def pad_axes_and_cut(b: Builder, node: Node, axes: Container[int]) -> list[Value] | None:
-    """For a node of one operand, whose results are empty wherever one of these axes is."""
+    """op(x) -> slice(op(pad(x))), for an op whose results are empty if one of these axes is."""
     (x,) = node.inputs
-    shape = _raised(x.shape, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+    shape = _at_least(x.shape, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
     if shape == x.shape:
         return None
-    return _cut(b, node, [_padded(b, x, shape)], _raised(node.output.shape, [1] * node.output.ndim))
+    return _apply_and_slice(
+        b, node, [_padded(b, x, shape)], _at_least(node.output.shape, [1] * node.output.ndim)
+    )
 
 
-def _cut(b: Builder, node: Node, operands: Sequence[Value], whole: Shape) -> list[Value]:
+def _apply_and_slice(
+    b: Builder, node: Node, operands: Sequence[Value], whole: Shape
+) -> list[Value]:
     results = b.copy(node, operands, [(whole, y.dtype) for y in node.outputs])
     return [b.slice(y, (0,) * y.ndim, node.output.shape) for y in results]
 
@@ -83,7 +90,7 @@ def _padded(b: Builder, x: Value, shape: Shape) -> Value:
 
 
 def _window_may_not_fit(node: Node) -> bool:
-    sides = zip(node.inputs[0].shape[1:], _shortest_sides(node)) if node.op in _WINDOWS else ()
+    sides = zip(node.inputs[0].shape[1:], _window_extents(node)) if node.op in _WINDOWS else ()
     return not all(dims.at_least(n, side) and dims.at_least(n, 1) for n, side in sides)
 
 
@@ -92,29 +99,31 @@ def _may_write_into_nothing(node: Node) -> bool:
 
 
 def guard_small_inputs(graph: Graph) -> Graph:
-    """For kernels that take an empty array, but not one smaller than a window, or to write in."""
+    """Pad images that may be smaller than a window, and scatters' tables that may be empty."""
     is_needed = any(_window_may_not_fit(x) or _may_write_into_nothing(x) for x in graph.walk())
     return rewrite(graph, SMALL_INPUTS) if is_needed else graph
 
 
 @SMALL_INPUTS.on(*_SCATTERS)
-def pad_the_table(b: Builder, node: Node) -> Value | None:
+def pad_scatter(b: Builder, node: Node) -> Value | None:
+    """scatter(table, rows, updates) -> slice(scatter(pad(table), rows, pad(updates)))."""
     if not _may_write_into_nothing(node):
         return None
     table, rows, updates = node.inputs
-    whole = _raised(table.shape, (1,) * table.ndim)
+    whole = _at_least(table.shape, (1,) * table.ndim)
     operands = [_padded(b, table, whole), rows, _padded(b, updates, (*rows.shape, *whole[1:]))]
-    return _cut(b, node, operands, whole)[0]
+    return _apply_and_slice(b, node, operands, whole)[0]
 
 
 @SMALL_INPUTS.on(*_WINDOWS)
 def pad_to_one_window(b: Builder, node: Node) -> Value | None:
+    """conv(x) -> slice(conv(pad(x))), and likewise for pooling."""
     return pad_and_cut(b, node) if _window_may_not_fit(node) else None
 
 
 @SMALL_INPUTS.on(*_FUSED_TAIL)
-def cut_after_activation(b: Builder, node: Node) -> Value | None:
-    """So that a runtime still fuses the bias and the activation into the convolution."""
+def sink_slice(b: Builder, node: Node) -> Value | None:
+    """relu(slice(conv(x))) -> slice(relu(conv(x))), so that a runtime still fuses the two."""
     x, *others = node.inputs
     cut = x.made_by("slice")
     if not cut or x.uses > 1 or any(start != 0 for start in cut.params["start_indices"]):

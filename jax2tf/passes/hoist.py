@@ -1,4 +1,4 @@
-"""Work that a scan need not do at every step."""
+"""Work that a scan need not do at every step: projecting its inputs, and stacking outputs."""
 
 import functools
 import math
@@ -26,14 +26,18 @@ def _is_projection(node: Node, rows: dict[Value, Value], depth: int) -> bool:
 
 
 def hoisting(target: Target) -> Rewrites:
-    """Without a fence, XLA fuses the read of a row into each user, and stops vectorising."""
+    """The rewrite that hoists projections, unless the target compiles and has no fence.
+
+    Without a fence, XLA fuses the read of a row into each user, and stops vectorising.
+    """
     rewrites, fenced = Rewrites(), target.has("fence")
     if fenced or not target.compiled:
-        rewrites.on("scan")(functools.partial(_project_before_the_loop, fenced))
+        rewrites.on("scan")(functools.partial(_hoist_projections, fenced))
     return rewrites
 
 
-def _project_before_the_loop(fenced: bool, b: Builder, node: Node) -> list[Value] | None:
+def _hoist_projections(fenced: bool, b: Builder, node: Node) -> list[Value] | None:
+    """scan(f(dot(row, w)), xs) -> scan(f(row), dot(xs, w))."""
     (body,), carried = node.regions, node.params["num_carry"]
     rows = dict(zip(body.inputs[carried:], node.inputs[carried:]))
     projections = [inner for inner in body.nodes if _is_projection(inner, rows, b.depth)]
@@ -64,8 +68,8 @@ def _project_before_the_loop(fenced: bool, b: Builder, node: Node) -> list[Value
 
 
 @SINK_FENCES.on("add")
-def fence_the_sum(b: Builder, node: Node) -> Value | None:
-    """One array to write for each step, where the row and its sum would be two."""
+def sink_fence(b: Builder, node: Node) -> Value | None:
+    """fence(row) + y -> fence(row + y), so that each step writes one array and not two."""
     found = match(("add", ("fence", "row"), "other"), node.output)
     if not found or found["row"].shape != node.output.shape:
         return None
@@ -73,8 +77,8 @@ def fence_the_sum(b: Builder, node: Node) -> Value | None:
 
 
 @LAST_STEP.on("slice")
-def only_the_last_step(b: Builder, node: Node) -> Value | None:
-    """The last of a scan's stacked outputs, where that is also its final state."""
+def read_final_state(b: Builder, node: Node) -> Value | None:
+    """scan(...).stacked[-1] -> scan(...).state, where the step outputs its new state."""
     stacked = node.inputs[0]
     if not (scan := stacked.made_by("scan")):
         return None

@@ -1,4 +1,4 @@
-"""Moving transposes and reshapes later, until they cancel or leave kernels next to each other."""
+"""Sinking transposes and reshapes, until they cancel or leave kernels next to each other."""
 
 import math
 
@@ -9,6 +9,7 @@ from jax2tf.dims import Shape
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
 from jax2tf.ir.graph import Node, Value
+from jax2tf.passes.axes import non_unit_axes
 from jax2tf.passes.fold import is_own_constant
 
 LAYOUT = Rewrites()
@@ -16,25 +17,26 @@ WEIGHTS_LAST = Rewrites()
 _PER_AXIS_PARAMS = ("start_indices", "limit_indices", "strides", "padding")
 
 
-def _order(value: Value) -> tuple[int, ...] | None:
+def _permutation(value: Value) -> tuple[int, ...] | None:
     node = value.made_by("transpose")
     return tuple(node.params["permutation"]) if node else None
 
 
-def _undoes_freely(value: Value, order: tuple[int, ...]) -> bool:
-    if not value.shape or _order(value) == order or is_own_constant(value):
+def _is_free_to_untranspose(value: Value, order: tuple[int, ...]) -> bool:
+    if not value.shape or _permutation(value) == order or is_own_constant(value):
         return True
-    moved = [order[axis] for axis, dim in enumerate(value.shape) if dim != 1]
+    moved = [order[axis] for axis in non_unit_axes(value)]
     return moved == sorted(moved)
 
 
 @LAYOUT.on(*ops.ELEMENTWISE, "concatenate", "slice", "pad_edges", "split", "rev")
-def transpose_later(b: Builder, node: Node) -> list[Value] | None:
+def sink_transpose(b: Builder, node: Node) -> list[Value] | None:
+    """op(transpose(x), transpose(y)) -> transpose(op(x, y))."""
     whole = [
         x for x in node.inputs if node.op not in ops.ELEMENTWISE or x.shape == node.output.shape
     ]
-    order = next(filter(None, map(_order, whole)), None)
-    if order is None or not all(_undoes_freely(x, order) for x in node.inputs):
+    order = next(filter(None, map(_permutation, whole)), None)
+    if order is None or not all(_is_free_to_untranspose(x, order) for x in node.inputs):
         return None
     inverse = np.argsort(order).tolist()
     params = dict(node.params)
@@ -54,12 +56,13 @@ def transpose_later(b: Builder, node: Node) -> list[Value] | None:
 
 @LAYOUT.on(*ops.REDUCTIONS)
 def reduce_before_transpose(b: Builder, node: Node) -> Value | None:
+    """reduce(transpose(x)) -> transpose(reduce(x))."""
     if not (inner := node.inputs[0].made_by("transpose")):
         return None
     x, order = inner.inputs[0], inner.params["permutation"]
     axes = tuple(sorted(order[axis] for axis in node.params["axes"]))
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    reduced = b.op(node.op, x, shape=tuple(x.shape[axis] for axis in kept), axes=axes)
+    reduced = b.reduce(node.op, x, axes)
     return b.transpose(reduced, (kept.index(axis) for axis in order if axis not in axes))
 
 
@@ -70,11 +73,8 @@ def _operand_shape(x: Value, shape: Shape, source: Shape) -> Shape | None:
     if x.shape == shape:
         view = x.made_by("reshape")
         # Towards lower rank only, or two reshaped operands would pull the node back and forth.
-        return (
-            source
-            if len(source) < len(shape) or (view and view.inputs[0].shape == source)
-            else None
-        )
+        is_undone = view and view.inputs[0].shape == source
+        return source if is_undone or len(source) < len(shape) else None
     for split in range(1, len(shape)):
         if math.prod(shape[split:]) == source[-1]:
             if x.shape == (1,) * split + shape[split:]:
@@ -85,7 +85,8 @@ def _operand_shape(x: Value, shape: Shape, source: Shape) -> Shape | None:
 
 
 @LAYOUT.on(*ops.ELEMENTWISE)
-def reshape_later(b: Builder, node: Node) -> Value | None:
+def sink_reshape(b: Builder, node: Node) -> Value | None:
+    """op(reshape(x), y) -> reshape(op(x, reshape(y))), for an elementwise op."""
     shape = node.output.shape
     for view in filter(None, (x.made_by("reshape") for x in node.inputs if x.shape == shape)):
         if not shape or not (source := view.inputs[0].shape):
@@ -100,34 +101,37 @@ def reshape_later(b: Builder, node: Node) -> Value | None:
 
 @LAYOUT.on(*ops.REDUCTIONS)
 def reduce_before_reshape(b: Builder, node: Node) -> Value | None:
+    """reduce(reshape(x)) -> reshape(reduce(x)), along a last axis that both share."""
     x = node.inputs[0]
     if not (view := x.made_by("reshape")) or tuple(node.params["axes"]) != (x.ndim - 1,):
         return None
     source = view.inputs[0]
     if not 0 < source.ndim < x.ndim or source.shape[-1] != x.shape[-1]:
         return None
-    reduced = b.op(node.op, source, shape=source.shape[:-1], axes=(source.ndim - 1,))
-    return b.reshape(reduced, node.output.shape)
+    return b.reshape(b.reduce(node.op, source, [source.ndim - 1]), node.output.shape)
 
 
 @LAYOUT.on("transpose")
-def product_the_other_way(b: Builder, node: Node) -> Value | None:
-    """A transpose that keeps the last axis copies whole rows, and is several times faster."""
-    product, order = node.inputs[0].made_by("matmul"), node.params["permutation"]
+def swap_matmul_operands(b: Builder, node: Node) -> Value | None:
+    """transpose(matmul(a, b)) -> transpose(matmul(b.T, a.T)), if that keeps the last axis last.
+
+    Such a transpose copies whole rows, and is several times faster.
+    """
+    matmul, order = node.inputs[0].made_by("matmul"), node.params["permutation"]
     rank = len(order)
-    if not product or product.output.uses > 1 or order[-1] != rank - 2:
+    if not matmul or matmul.output.uses > 1 or order[-1] != rank - 2:
         return None
-    left, right = product.inputs
+    left, right = matmul.inputs
     swapped = b.matmul(
-        right, left, not product.params["transpose_b"], not product.params["transpose_a"]
+        right, left, not matmul.params["transpose_b"], not matmul.params["transpose_a"]
     )
     exchange = {rank - 1: rank - 2, rank - 2: rank - 1}
     return b.transpose(swapped, (exchange.get(axis, axis) for axis in order))
 
 
 @WEIGHTS_LAST.on("dot_general")
-def weights_on_the_right(b: Builder, node: Node) -> Value | None:
-    """`W @ x` under `vmap`, as the dense layer that runtimes and the other passes know."""
+def move_weights_right(b: Builder, node: Node) -> Value | None:
+    """dot(weights, x) -> transpose(dot(x, weights)): `W @ x` under `vmap`, as a dense layer."""
     weights, x = node.inputs
     (weights_sum, x_sum), (batch, _) = node.params["dimension_numbers"]
     if batch or weights.const is None or x.const is not None or x.ndim - 1 not in x_sum:
@@ -147,13 +151,16 @@ def weights_on_the_right(b: Builder, node: Node) -> Value | None:
 
 
 @LAYOUT.on("matmul")
-def transposed_operands(b: Builder, node: Node) -> Value | None:
-    """The kernel takes transposed matrices as they are; constant weights are turned beforehand."""
+def fuse_matmul_transpose(b: Builder, node: Node) -> Value | None:
+    """matmul(transpose(a), b) -> matmul(a, b, transpose_a=True).
+
+    A constant operand is transposed beforehand instead.
+    """
     rank = node.output.ndim
     turn = (*range(rank - 2), rank - 1, rank - 2)
     for position, flag in enumerate(("transpose_a", "transpose_b")):
         x = node.inputs[position]
-        if _order(x) == turn or (node.params[flag] and is_own_constant(x)):
+        if _permutation(x) == turn or (node.params[flag] and is_own_constant(x)):
             inputs = [
                 b.transpose(x, turn) if i == position else y for i, y in enumerate(node.inputs)
             ]
@@ -163,19 +170,20 @@ def transposed_operands(b: Builder, node: Node) -> Value | None:
 
 
 @LAYOUT.on("transpose")
-def transpose_without_unit_axes(b: Builder, node: Node) -> Value | None:
+def transpose_before_unsqueeze(b: Builder, node: Node) -> Value | None:
+    """transpose(reshape(x)) -> reshape(transpose(x)), where the reshape only adds unit axes."""
     x, order = node.inputs[0], node.params["permutation"]
-    long_axes = [axis for axis, dim in enumerate(x.shape) if dim != 1]
+    axes = non_unit_axes(x)
     view = x.made_by("reshape")
-    if not view or view.inputs[0].shape != tuple(x.shape[axis] for axis in long_axes):
+    if not view or view.inputs[0].shape != tuple(x.shape[axis] for axis in axes):
         return None
-    turned = b.transpose(view.inputs[0], (long_axes.index(a) for a in order if a in long_axes))
+    turned = b.transpose(view.inputs[0], (axes.index(a) for a in order if a in axes))
     return b.reshape(turned, node.output.shape)
 
 
 @LAYOUT.on("add")
-def add_before_splitting(b: Builder, node: Node) -> Value | None:
-    """The gates of a recurrent cell: one sum and one split, which the other gates then share."""
+def add_before_split(b: Builder, node: Node) -> Value | None:
+    """split(x)[i] + split(y)[i] -> split(x + y)[i], which a recurrent cell's gates then share."""
     left, right = (x.made_by("split") for x in node.inputs)
     if not left or not right or left.params != right.params:
         return None

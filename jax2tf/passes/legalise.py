@@ -1,7 +1,7 @@
 """Rewriting what a target lacks into what it has, until it has a kernel for every node."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 
 import jax
 from jax.errors import InconclusiveDimensionOperation
@@ -17,20 +17,21 @@ from jax2tf.ir import ops
 from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, params_key, rewrite, types_of
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS, USERS_RULES
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.ir.table import keywords
+from jax2tf.ir.table import AnyFunction, keywords
 from jax2tf.ir.target import Target
-from jax2tf.passes.loops import scan_as_while
+from jax2tf.passes.loops import lower_scan
 from jax2tf.passes.rank import reduce_rank
-from jax2tf.passes.widen import before_rounding, widen
+from jax2tf.passes.widen import skip_rounding, widen
 
 _DEEPEST_REWRITE = 40
 
 
 def is_legal(node: Node, target: Target) -> bool:
+    """Whether the target has a kernel for the node, or the user a rule."""
     return target.has_kernel_for(node) or _users_rule(node, target) is not None
 
 
-def _users_rule(node: Node, target: Target) -> Callable[..., Tree] | None:
+def _users_rule(node: Node, target: Target) -> AnyFunction | None:
     return None if target.translate else next(USERS_RULES.matching(node, target), None)
 
 
@@ -55,12 +56,14 @@ def legalise(
 
 
 class _Legaliser:
+    """The rewrite: an illegal node -> its widened form, its decomposition, or `refused`."""
+
     # It ends a circular decomposition itself, with a refusal.
     deepest_nesting = 2 * _DEEPEST_REWRITE
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.traces: dict[Hashable, compat.Jaxpr | None] = {}
+        self.inliner = DecompositionInliner()
         self.enclosing: list[str] = []
         self.unrounded: dict[Value, Value] = {}
 
@@ -68,7 +71,7 @@ class _Legaliser:
         if node.op == "refused":
             return None
         if node.op == "scan":
-            return scan_as_while(b, node)
+            return lower_scan(b, node)
         self.enclosing.append(node.op)
         try:
             return self._legal_form(b, node)
@@ -87,8 +90,8 @@ class _Legaliser:
             raise NotImplementedError(REFUSALS[node.op])
         if len(self.enclosing) > _DEEPEST_REWRITE:
             raise NotImplementedError(f"its decomposition leads back to itself, through {node.op}")
-        is_users = len(self.enclosing) == 1
-        if is_users and (wide := before_rounding(b, node, self.unrounded)):
+        is_original = len(self.enclosing) == 1
+        if is_original and (wide := skip_rounding(b, node, self.unrounded)):
             return [wide]
         if (translated := self._translated(b, node)) is not None:
             return translated
@@ -98,7 +101,7 @@ class _Legaliser:
             _check_params(node, keywords(rule) if rule else known)
             return reduce_rank(b, node, target.max_rank)
         by_compiler = target.by_compiler if node.primitive else None
-        if by_compiler and _ties_are_xlas(node):
+        if by_compiler and _has_unstable_ties(node):
             return by_compiler(b, node)
         if (widened := widen(b, node, target, self.unrounded)) is not None:
             return widened
@@ -110,11 +113,12 @@ class _Legaliser:
         return by_compiler(b, node)
 
     def _translated(self, b: Builder, node: Node) -> list[Value] | None:
+        """A user's TensorFlow code as JAX code, on a target that cannot run TensorFlow."""
         # A rule for `sin` may well use a sine.
         if not self.target.translate or node.op in self.enclosing[:-1]:
             return None
         function = self.target.translate(node, self.target)
-        return self._inlined(b, node, functools.partial(function)) if function else None
+        return self.inliner.inline(b, node, functools.partial(function)) if function else None
 
     def _candidates(self, node: Node) -> Iterator[functools.partial[Tree]]:
         for function in decompositions(node, self.target):
@@ -126,20 +130,28 @@ class _Legaliser:
 
     def _decomposed(self, b: Builder, node: Node) -> list[Value]:
         for candidate in self._candidates(node):
-            if (results := self._inlined(b, node, candidate)) is not None:
+            if (results := self.inliner.inline(b, node, candidate)) is not None:
                 return results
         dtype = f" of {ops.computation_dtype(node)}" if node.inputs else ""
         raise NotImplementedError(
-            f"{self.target.name} has no op for {node.op}{dtype}; {_way_out(node, self.target)}"
+            f"{self.target.name} has no op for {node.op}{dtype}; {_advice(node, self.target)}"
         )
 
-    def _inlined(
+
+class DecompositionInliner:
+    """Replaces nodes with JAX functions, each traced once for the same parameters and types."""
+
+    def __init__(self) -> None:
+        self.traces: dict[Hashable, compat.Jaxpr | None] = {}
+
+    def inline(
         self, b: Builder, node: Node, candidate: functools.partial[Tree]
     ) -> list[Value] | None:
+        """The results of the function on the node's operands, or None if it declines."""
         if (jaxpr := self._trace(candidate, node)) is None:
             return None
         results = inline_jaxpr(b, jaxpr, node.inputs)
-        return [_fitted(b, node, got, want) for got, want in zip(results, node.outputs)]
+        return [_with_shape(b, node, got, want) for got, want in zip(results, node.outputs)]
 
     def _trace(self, candidate: functools.partial[Tree], node: Node) -> compat.Jaxpr | None:
         values = node.inputs + node.outputs
@@ -163,14 +175,14 @@ class _Legaliser:
         return jaxpr
 
 
-def _ties_are_xlas(node: Node) -> bool:
-    """An unstable sort leaves equal keys in an order that only XLA's own sort can reproduce."""
+def _has_unstable_ties(node: Node) -> bool:
+    """Whether it is an unstable sort, whose order of equal keys only XLA can reproduce."""
     params = node.params
     return node.op == "sort" and not params["is_stable"] and len(node.inputs) > params["num_keys"]
 
 
 def _check_params(node: Node, known: Collection[str]) -> None:
-    """A parameter that a later JAX adds must stop the conversion, and not be ignored."""
+    """Refuse unknown parameters, so that one that a later JAX adds is never ignored."""
     if unknown := sorted(set(node.params) - set(known)):
         raise NotImplementedError(
             f"its parameters {unknown} are unknown to its rule; "
@@ -178,7 +190,8 @@ def _check_params(node: Node, known: Collection[str]) -> None:
         )
 
 
-def _fitted(b: Builder, node: Node, got: Value, want: Value) -> Value:
+def _with_shape(b: Builder, node: Node, got: Value, want: Value) -> Value:
+    """A decomposition's result, with the shape that the node's own result has."""
     if node.op in ops.ELEMENTWISE:
         return b.broadcast(got, want.shape)
     # Equal sizes can be spelled as different symbolic expressions.
@@ -200,7 +213,7 @@ def _missing_dtype(value: Value, target: Target) -> str:
     return f"{target.name} has no {value.dtype}; {advice}"
 
 
-def _way_out(node: Node, target: Target) -> str:
+def _advice(node: Node, target: Target) -> str:
     if target.larger_format and (node.op in ops.KERNELS or BUILT_IN[node.op]):
         return f"a {target.larger_format} export can hold it"
     return (

@@ -1,4 +1,4 @@
-"""Loops: dropping the state that they do not need, and taking `scan` apart."""
+"""Loops: removing dead state, lowering `scan` to `while`, and unrolling a scan over layers."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _MOST_LAYERS = 128
 _PREPARING_WEIGHTS = ("convert_element_type", "reshape", "transpose", "mul")
 
 
-def _needed(region: Graph, roots: Sequence[Value]) -> set[Value]:
+def _live_values(region: Graph, roots: Sequence[Value]) -> set[Value]:
     needed = set(roots)
     for node in reversed(region.nodes):
         if node.effect or not needed.isdisjoint(node.outputs):
@@ -46,7 +46,7 @@ def _trim_region(graph: Graph) -> None:
                 branch.outputs = [branch.outputs[i] for i in keep]
         for region in node.regions:
             _trim_region(region)
-            used |= _needed(region, region.outputs)
+            used |= _live_values(region, region.outputs)
         used.update(node.inputs)
 
 
@@ -55,10 +55,10 @@ def _trim_loop(node: Node, used: set[Value]) -> None:
     carried = node.params.get("num_carry", len(node.inputs))
     results = {i for i, value in enumerate(node.outputs) if value in used}
     for region in condition:
-        needed = _needed(region, region.outputs)
+        needed = _live_values(region, region.outputs)
         results |= {i for i, value in enumerate(region.inputs) if value in needed}
     while True:
-        needed = _needed(body, [body.outputs[i] for i in results])
+        needed = _live_values(body, [body.outputs[i] for i in results])
         operands = {i for i, value in enumerate(body.inputs) if value in needed}
         if (state := {i for i in operands if i < carried}) <= results:
             break
@@ -89,8 +89,8 @@ def match_counter(loop: Node) -> tuple[int, Value] | None:
     return (position, limit) if counts else None
 
 
-def scan_as_while(b: Builder, node: Node) -> list[Value]:
-    """Each step reads its row of the inputs, and writes its row of the outputs in place."""
+def lower_scan(b: Builder, node: Node) -> list[Value]:
+    """scan(step, xs) -> while(i < n, write_row(ys, i, step(take(xs, i))))."""
     length, carried = node.params["length"], node.params["num_carry"]
     (body,) = node.regions
     state, sequences = node.inputs[:carried], node.inputs[carried:]
@@ -122,7 +122,7 @@ def scan_as_while(b: Builder, node: Node) -> list[Value]:
 def inline_steps(
     b: Builder, scan: Node, state: list[Value], rows: Sequence[Sequence[Value]]
 ) -> tuple[list[Value], list[tuple[Value, ...]]]:
-    """Given each step's rows: the final state, and for each stacked output, its rows."""
+    """Inline a scan's body on each step's rows. Returns the state, and each output's rows."""
     order, written = -1 if scan.params["reverse"] else 1, []
     for own in rows[::order]:
         results = b.inline(scan.regions[0], [*state, *own])
@@ -142,8 +142,11 @@ def _is_weight(body: Graph, row: Value) -> bool:
 
 
 @STACKED_LAYERS.on("scan")
-def one_layer_after_another(b: Builder, node: Node) -> list[Value] | None:
-    """Each layer's weights become constants, which a runtime packs once and can hold narrow."""
+def unroll_stacked_layers(b: Builder, node: Node) -> list[Value] | None:
+    """scan(layer, constant weights[n]) -> n copies of the layer.
+
+    Each layer's weights become constants, which a runtime packs once and can hold quantised.
+    """
     (body,), carried, length = node.regions, node.params["num_carry"], node.params["length"]
     state, stacks = node.inputs[:carried], node.inputs[carried:]
     constant = (row for row, x in zip(body.inputs[carried:], stacks) if x.const is not None)

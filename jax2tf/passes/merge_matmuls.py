@@ -1,4 +1,4 @@
-"""Products of one input with several constant matrices, such as Q, K and V, as one product."""
+"""Merging the matmuls of one input with several constant matrices, such as Q, K and V."""
 
 from collections import defaultdict
 
@@ -12,7 +12,10 @@ _ACTIVATIONS = ("relu", "relu6", "gelu")
 
 
 def merge_matmuls(graph: Graph, target: Target, *, in_region: bool = False) -> Graph:
-    """In place. The use counts have to be current."""
+    """matmul(x, a), matmul(x, b) -> split(matmul(x, concatenate(a, b))), with their biases.
+
+    In place. The use counts have to be current.
+    """
     follower = {node.inputs[0]: node for node in graph.nodes if node.inputs}
     siblings: defaultdict[tuple[Value, bool], list[list[Node]]] = defaultdict(list)
     for node in graph.nodes:
@@ -20,9 +23,8 @@ def merge_matmuls(graph: Graph, target: Target, *, in_region: bool = False) -> G
             merge_matmuls(region, target, in_region=True)
         if node.op != "matmul" or node.output.ndim != 2 or any(node.params.values()):
             continue
-        if not is_own_constant(node.inputs[1]) or not target.merging_pays(
-            node.inputs[1], in_region
-        ):
+        weights = node.inputs[1]
+        if not is_own_constant(weights) or not target.merging_pays(weights, in_region):
             continue
         chain = [node]
         bias = follower.get(node.output) if node.output.uses == 1 else None

@@ -1,4 +1,4 @@
-"""Small random draws that do not depend on each other, as one run of the generator.
+"""Merging small, independent random draws into one run of the generator.
 
 A run is about 120 ops however few numbers it gives. In a loop, the split of the key is moved one
 step ahead, so that it can join the draws from the split before it.
@@ -16,7 +16,7 @@ from jax2tf.passes.legalise import legalise
 from jax2tf.passes.loops import drop_dead_state
 from jax2tf.passes.simplify import CLEANUP
 
-ONE_STEP_AHEAD = Rewrites()
+_DRAW_EARLY = Rewrites()
 REARRANGING = frozenset(
     {"reshape", "broadcast", "transpose", "slice", "concatenate", "split", "stack", "unstack"}
 )
@@ -24,15 +24,15 @@ ON_KEYS = frozenset({"random_bits", "random_split", "random_fold_in", "raw_bits"
 # In elements. From here on, the generator's time goes on arithmetic and not on starting ops.
 _LARGEST_DRAW = 1024
 # They cannot fail, so a step that never comes may run them.
-_HARMLESS = ops.ELEMENTWISE | REARRANGING
+_SPECULABLE = ops.ELEMENTWISE | REARRANGING
 
 
 def merge_random_draws(graph: Graph, target: Target) -> Graph:
     """threefry(a), threefry(b) -> split(threefry(concatenate(a, b)))."""
     if sum(node.op in ON_KEYS for node in graph.walk()) >= 2:
-        graph = rewrite(legalise(graph, target, CLEANUP, only=ON_KEYS), ONE_STEP_AHEAD)
+        graph = rewrite(legalise(graph, target, CLEANUP, only=ON_KEYS), _DRAW_EARLY)
         for region in graph.regions():
-            _join_in(region)
+            _merge_in_region(region)
         graph = rewrite(graph, CLEANUP)
     return prune(drop_dead_state(graph))
 
@@ -54,12 +54,12 @@ def _stages(region: Graph) -> dict[Node, int]:
     return stages
 
 
-def _runs(region: Graph) -> int:
+def _count_runs(region: Graph) -> int:
     return len({stage for node, stage in _stages(region).items() if _is_draw(node)})
 
 
-def _join_in(region: Graph) -> None:
-    if sum(map(_is_draw, region.nodes)) == _runs(region):
+def _merge_in_region(region: Graph) -> None:
+    if sum(map(_is_draw, region.nodes)) == _count_runs(region):
         return
     by_stage: defaultdict[int, list[Node]] = defaultdict(list)
     for node, stage in _stages(region).items():
@@ -68,10 +68,10 @@ def _join_in(region: Graph) -> None:
     for _, nodes in sorted(by_stage.items()):
         draws = list(filter(_is_draw, nodes))
         region.nodes += [node for node in nodes if not _is_draw(node)]
-        region.nodes += _as_one(draws) if len(draws) > 1 else draws
+        region.nodes += _merged(draws) if len(draws) > 1 else draws
 
 
-def _as_one(draws: list[Node]) -> list[Node]:
+def _merged(draws: list[Node]) -> list[Node]:
     b, sizes = Builder(), tuple(math.prod(draw.output.shape) for draw in draws)
     b.source, whole = draws[0].source, (sum(sizes),)
 
@@ -87,22 +87,24 @@ def _as_one(draws: list[Node]) -> list[Node]:
 
 
 def _first_draws(body: Graph) -> Graph:
-    """From the state to the words of those draws that need only its integers."""
+    """The subgraph of the draws that need only the integers of a loop's state."""
     waiting = {x for x in body.inputs if not dtypes.is_integer(x.dtype)}
     early = Graph(body.inputs, [], [])
     for node in body.nodes:
-        is_early = waiting.isdisjoint(node.inputs) and (node.op in _HARMLESS or _is_draw(node))
-        early.nodes += [node] * is_early
-        early.outputs += node.outputs * (is_early and _is_draw(node))
+        is_early = waiting.isdisjoint(node.inputs) and (node.op in _SPECULABLE or _is_draw(node))
+        if is_early:
+            early.nodes.append(node)
+            early.outputs += node.outputs if _is_draw(node) else []
         if not is_early or _is_draw(node):
             waiting.update(node.outputs)
     return early
 
 
-@ONE_STEP_AHEAD.on("while")
-def draw_for_the_next_step(b: Builder, loop: Node) -> list[Value] | None:
+@_DRAW_EARLY.on("while")
+def draw_one_step_ahead(b: Builder, loop: Node) -> list[Value] | None:
+    """while(step(draw(key))) -> while(draw(step(words))), with the first draw before the loop."""
     (condition, body), count = loop.regions, len(loop.inputs)
-    if _runs(body) < 2 or not (early := _first_draws(body)).outputs:
+    if _count_runs(body) < 2 or not (early := _first_draws(body)).outputs:
         return None
     moved = {word.node for word in early.outputs}
     rest = Graph(
@@ -114,7 +116,7 @@ def draw_for_the_next_step(b: Builder, loop: Node) -> list[Value] | None:
         state = b.inline(rest, values)
         return state + b.inline(early, state)
 
-    if _runs(Builder().region(types, step)) >= _runs(body):
+    if _count_runs(Builder().region(types, step)) >= _count_runs(body):
         return None
     regions = [
         b.region(types, lambda b, values: b.inline(condition, values[:count]), loop=True),

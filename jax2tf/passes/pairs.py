@@ -1,4 +1,4 @@
-"""Values of a dtype that a runtime lacks, each as a pair of values of one that it has.
+"""Splitting values of a dtype that a runtime lacks into pairs of values of one that it has.
 
 Every result is joined again, by a node that dies once all its users have been split.
 """
@@ -29,6 +29,8 @@ Compute = Callable[[Builder, Node], list[Value] | None]
 
 @dataclass(frozen=True)
 class Pairing:
+    """How one dtype is held as two parts of another."""
+
     dtype: np.dtype
     part_dtype: np.dtype
     # The op that makes a value of its parts, and the two that take them out.
@@ -53,6 +55,7 @@ class Pairing:
         return [b.op(part, value, dtype=self.part_dtype) for part in self.parts]
 
     def flat(self, b: Builder, values: Iterable[Value]) -> list[Value]:
+        """The values, with each one of this dtype replaced by its two parts."""
         return [y for x in values for y in (self.split(b, x) if x.dtype == self.dtype else [x])]
 
     def flat_types(self, values: Iterable[Value]) -> list[TensorType]:
@@ -76,7 +79,7 @@ class Pairing:
         return list(map(one, like))
 
     def part_by_part(self, b: Builder, node: Node) -> list[Value] | None:
-        """For an op that does the same to both parts, and never mixes them."""
+        """op(join(a, b)) -> join(op(a), op(b)), for an op that never mixes the parts."""
         if node.output.dtype != self.dtype:
             return None
         indices = range(len(node.inputs))[MOVES.get(node.op, slice(0))]
@@ -108,7 +111,7 @@ class Pairing:
         return self.joined(b, outputs, node.outputs)
 
     def rewrites(self, compute: Compute) -> Rewrites:
-        """`compute` is offered every node on such values, but for control flow."""
+        """The rewrite that splits control flow itself, and offers any other node to `compute`."""
         rewrites = Rewrites()
 
         @rewrites.on(ANY_OP)

@@ -1,4 +1,4 @@
-"""Operations above a runtime's rank limit, as the same operations on views of lower rank."""
+"""Lowering ops above a runtime's rank limit to the same ops on reshapes of lower rank."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ _LAST_AXIS = {
 
 
 def reduce_rank(b: Builder, node: Node, limit: int) -> list[Value] | None:
-    """None where the node is within the limit, or is of a kind that has none."""
+    """op(x) -> reshape(op(reshape(x))). None if the node is within the limit, or has none."""
     if max((value.ndim for value in node.inputs + node.outputs), default=0) <= limit:
         return None
     if node.op in ops.ELEMENTWISE:
@@ -46,10 +46,12 @@ def _rows(shape: Shape) -> Shape:
 
 
 def _around(shape: Sequence[Dim], axis: int) -> Shape:
+    """The shape as [before, axis, after]."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
 
 
 def _runs(axes: Sequence[int], kind: Callable[[int], Hashable]) -> list[list[int]]:
+    """Groups of neighbouring axes of one kind, which can be merged."""
     return [list(run) for _, run in itertools.groupby(axes, kind)]
 
 
@@ -72,8 +74,7 @@ def _reduction(b: Builder, node: Node) -> Value:
     runs = _runs(range(x.ndim), lambda axis: axis in reduced)
     shape = list(_merged(x.shape, runs))
     for position in reversed([i for i, run in enumerate(runs) if run[0] in reduced]):
-        view = _around(shape, position)
-        x = b.op(node.op, b.reshape(x, view), shape=(view[0], view[2]), axes=(1,))
+        x = b.reduce(node.op, b.reshape(x, _around(shape, position)), [1])
         del shape[position]
     return x
 

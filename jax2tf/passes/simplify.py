@@ -18,12 +18,14 @@ _MANY_PARTS = 8
 
 @SIMPLIFY.on("reshape")
 def reshape_chain(b: Builder, node: Node) -> Value | None:
+    """reshape(reshape(x)) -> reshape(x)."""
     inner = node.inputs[0].made_by("reshape")
     return b.reshape(inner.inputs[0], node.output.shape) if inner else None
 
 
 @SIMPLIFY.on("reshape", "transpose", "slice", "rev", "broadcast")
-def move_of_uniform(b: Builder, node: Node) -> Value | None:
+def fold_move_of_uniform(b: Builder, node: Node) -> Value | None:
+    """reshape, transpose, slice or rev of broadcast(scalar) -> broadcast(scalar)."""
     x = node.inputs[0]
     source = unbroadcast(x)
     if source is not x and all(dim == 1 for dim in source.shape):
@@ -32,15 +34,20 @@ def move_of_uniform(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("broadcast")
-def broadcast_chain(b: Builder, node: Node) -> Value | None:
+def merge_broadcasts(b: Builder, node: Node) -> Value | None:
+    """broadcast(broadcast(x)) -> broadcast(x)."""
     x, shape = node.inputs[0], node.output.shape
-    if inner := x.made_by("broadcast"):
-        return b.broadcast(inner.inputs[0], shape)
+    if x.made_by("broadcast"):
+        return b.broadcast(unbroadcast(x), shape)
     return b.reshape(x, shape) if all(dim == 1 for dim in shape) else None
 
 
 @SIMPLIFY.on("transpose")
-def transpose_chain(b: Builder, node: Node) -> Value | None:
+def merge_transposes(b: Builder, node: Node) -> Value | None:
+    """transpose(transpose(x)) -> transpose(x).
+
+    It also moves before a broadcast, and is a reshape if it moves only axes of size 1.
+    """
     x, order = node.inputs[0], node.params["permutation"]
     if inner := x.made_by("transpose"):
         return b.transpose(inner.inputs[0], (inner.params["permutation"][i] for i in order))
@@ -51,8 +58,8 @@ def transpose_chain(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on(*ops.ELEMENTWISE)
-def implicit_broadcast(b: Builder, node: Node) -> Value | None:
-    """Compute on the operands as they were before broadcasting, and broadcast the result."""
+def sink_broadcast(b: Builder, node: Node) -> Value | None:
+    """op(broadcast(x), y) -> broadcast(op(x, y)), for an elementwise op."""
 
     def smallest(value: Value) -> Value:
         value = unbroadcast(value)
@@ -67,7 +74,8 @@ def implicit_broadcast(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("add", "sub", "mul", "small_mul", "div", "max", "min", "and", "or", "xor")
-def neutral_operand(b: Builder, node: Node) -> Value | None:
+def remove_neutral_operand(b: Builder, node: Node) -> Value | None:
+    """x + 0, x * 1, max(x, -inf) and the like -> x; and(x, False) -> False."""
     dtype = node.output.dtype
     if dtype.kind == "c":
         return None
@@ -87,7 +95,8 @@ def neutral_operand(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("select")
-def known_choice(b: Builder, node: Node) -> Value | None:
+def fold_select(b: Builder, node: Node) -> Value | None:
+    """select(True, x, y) -> x, select(False, x, y) -> y, and select(p, x, x) -> x."""
     which, yes, no = node.inputs
     if yes is no or (which.const is not None and which.const.all()):
         return b.broadcast(yes, node.output.shape)
@@ -97,7 +106,8 @@ def known_choice(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("cast")
-def integer_round_trip(b: Builder, node: Node) -> Value | None:
+def remove_cast_round_trip(b: Builder, node: Node) -> Value | None:
+    """cast(cast(x)) through an integer dtype of the same width -> x."""
     inner = node.inputs[0].made_by("cast")
     if not inner or (x := inner.inputs[0]).dtype != node.output.dtype:
         return None
@@ -107,8 +117,8 @@ def integer_round_trip(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("slice")
-def slice_of_join(b: Builder, node: Node) -> Value | None:
-    """A slice that lies within one part of a concatenation."""
+def slice_one_part(b: Builder, node: Node) -> Value | None:
+    """slice(concatenate(x, y)) -> slice(x), where it lies within that part."""
     join, starts = node.inputs[0].made_by("concatenate"), list(node.params["start_indices"])
     if not join or math.prod(node.params["strides"]) != 1:
         return None
@@ -123,8 +133,8 @@ def slice_of_join(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("slice")
-def element_of_view(b: Builder, node: Node) -> Value | None:
-    """Read from where it was made, as each word of a random key is, which spares the moves."""
+def slice_element_from_source(b: Builder, node: Node) -> Value | None:
+    """One element of reshape(x) or slice(x) -> slice(x), as for each word of a random key."""
     inner = node.inputs[0].made_by("reshape", "slice")
     if not inner or not dims.is_static(*(x := inner.inputs[0]).shape, *inner.output.shape):
         return None
@@ -141,8 +151,8 @@ def element_of_view(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("concatenate")
-def join_before_reshaping(b: Builder, node: Node) -> Value | None:
-    """One reshape, where each of many parts had its own."""
+def concatenate_before_reshape(b: Builder, node: Node) -> Value | None:
+    """concatenate(reshape(a), reshape(b), ...) -> reshape(concatenate(a, b, ...))."""
     views = [x.made_by("reshape") for x in node.inputs]
     parts = [view.inputs[0] for view in views if view]
     if node.params["dimension"] or len(parts) < max(len(views), _MANY_PARTS):
@@ -153,19 +163,20 @@ def join_before_reshaping(b: Builder, node: Node) -> Value | None:
 
 
 @SIMPLIFY.on("dynamic_slice")
-def slice_at_known_place(b: Builder, node: Node) -> Value | None:
+def dynamic_slice_to_slice(b: Builder, node: Node) -> Value | None:
+    """dynamic_slice(x, constant starts) -> slice(x)."""
     (x, *starts), sizes = node.inputs, node.output.shape
     known = []
     for start, dim, size in zip(starts, x.shape, sizes):
         if dim != size and (start.const is None or not dims.is_static(dim - size)):
             return None
-        known.append(0 if dim == size else min(max(int(scalar(start)), 0), dim - size))
+        known.append(0 if dim == size else min(max(int(scalar(start) or 0), 0), dim - size))
     return b.slice(x, known, sizes)
 
 
 @SIMPLIFY.on("gather")
-def gather_of_one_known_window(b: Builder, node: Node) -> Value | None:
-    """How JAX indexes with a constant when another dimension is free."""
+def gather_to_slice(b: Builder, node: Node) -> Value | None:
+    """gather(x, one constant index) -> slice(x). JAX indexes so beside a dynamic dimension."""
     (x, indices), sizes = node.inputs, tuple(node.params["slice_sizes"])
     if indices.const is None or indices.ndim != 1:
         return None
@@ -178,6 +189,7 @@ def gather_of_one_known_window(b: Builder, node: Node) -> Value | None:
 
 @SIMPLIFY.on("slice")
 def slice_before_transpose(b: Builder, node: Node) -> Value | None:
+    """slice(transpose(x)) -> transpose(slice(x))."""
     if not (inner := node.inputs[0].made_by("transpose")):
         return None
     order = inner.params["permutation"]

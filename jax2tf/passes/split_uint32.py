@@ -1,4 +1,4 @@
-"""uint32 values as pairs of 16-bit halves, so that `jax.random` is exact on WebGL too."""
+"""Splitting uint32 values into 16-bit halves, so that `jax.random` is exact on WebGL too."""
 
 from collections.abc import Hashable
 
@@ -31,13 +31,14 @@ _GENERATORS = ON_KEYS | frozenset(
 
 
 def split_uint32(graph: Graph, target: Target) -> Graph:
+    """op(x: uint32) -> join_halves(op on upper_half(x) and lower_half(x), as int32)."""
     if not _HALVES.occurs_in(graph):
         return graph
     graph = legalise(graph, target, CLEANUP, only=_GENERATORS)
-    return rewrite(graph, Rewrites(CLEANUP, _HALVES.rewrites(_Splitter())))
+    return rewrite(graph, Rewrites(CLEANUP, _HALVES.rewrites(_WordSplitter())))
 
 
-class _Splitter:
+class _WordSplitter:
     def __init__(self) -> None:
         self._traces: dict[Hashable, compat.Jaxpr] = {}
 

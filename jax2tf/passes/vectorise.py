@@ -1,7 +1,7 @@
-"""What a scan computes without its state, for all its steps at once, before the loop.
+"""Computing before a scan, for all its steps at once, what does not depend on its state.
 
 A runtime that interprets a graph spends its time on starting small ops: drawing each step's noise,
-or its gates. A key or a counter that the steps hand on is first run through a loop of its own.
+or its gates. A key or a counter in the state is first run through a loop of its own.
 """
 
 import math
@@ -38,18 +38,16 @@ def _can_stack(node: Node, length: int) -> bool:
     return node.op in ops.ELEMENTWISE or node.op in ops.REDUCTIONS or node.op in REARRANGING
 
 
-def _stacked(b: Builder, node: Node, stacks: dict[Value, Value], length: Dim) -> list[Value]:
-    """The node with one more axis in front."""
+def _vectorised(b: Builder, node: Node, stacks: dict[Value, Value], length: Dim) -> list[Value]:
+    """Add the node with a leading axis of steps. `stacks` holds the operands that have one."""
     rank = node.output.ndim
 
     def operand(x: Value) -> Value:
         is_aligned = node.op in ops.ELEMENTWISE or node.op == "broadcast"
+        if x in stacks and is_aligned and not x.shape:
+            return b.reshape(stacks[x], (length, *[1] * rank))
         if x in stacks:
-            return (
-                b.reshape(stacks[x], (length, *[1] * rank))
-                if is_aligned and not x.shape
-                else stacks[x]
-            )
+            return stacks[x]
         if is_aligned:
             return b.reshape(x, (1, *x.shape)) if x.shape else x
         return b.broadcast(b.reshape(x, (1, *x.shape)), (length, *x.shape))
@@ -71,8 +69,8 @@ def _stacked(b: Builder, node: Node, stacks: dict[Value, Value], length: Dim) ->
     return b.add(node.op, list(map(operand, node.inputs)), results, params, primitive=primitive)
 
 
-def _known_beforehand(body: Graph, rows: Collection[Value], length: int) -> list[Node]:
-    """The nodes that need only these values of the body, and those around it."""
+def _computable_from(body: Graph, rows: Collection[Value], length: int) -> list[Node]:
+    """The body's nodes that depend only on `rows` and on values from outside the loop."""
     own = {*body.inputs, *(y for node in body.nodes for y in node.outputs)}
     known, found = set(rows), []
     for node in body.nodes:
@@ -84,73 +82,79 @@ def _known_beforehand(body: Graph, rows: Collection[Value], length: int) -> list
 
 
 def _keys_and_counters(body: Graph, carried: int, length: int) -> list[int]:
-    """The places of the integers in the state that depend on nothing else in it."""
-    places = []
-    for place, (old, new) in enumerate(zip(body.inputs[:carried], body.outputs)):
+    """The positions of the integers in the state that depend on nothing else in it."""
+    positions = []
+    for position, (old, new) in enumerate(zip(body.inputs[:carried], body.outputs)):
         if dtypes.is_integer(old.dtype) and old is not new:
-            made = (y for node in _known_beforehand(body, [old], length) for y in node.outputs)
-            places += [place] * (new in made)
-    return places
+            made = (y for node in _computable_from(body, [old], length) for y in node.outputs)
+            if new in made:
+                positions.append(position)
+    return positions
 
 
-def _each_steps_value(b: Builder, scan: Node, place: int) -> Value:
-    (body,), length, first = scan.regions, scan.params["length"], scan.inputs[place]
-    old, new = body.inputs[place], body.outputs[place]
+def _state_at_each_step(b: Builder, scan: Node, position: int) -> Value:
+    (body,), length, first = scan.regions, scan.params["length"], scan.inputs[position]
+    old, new = body.inputs[position], body.outputs[position]
     if old.dtype == dtypes.INT32 and not old.shape and match(("add", "n", 1.0), new, {"n": old}):
         steps = b.constant(range(length)[:: -1 if scan.params["reverse"] else 1], old.dtype)
         return b.op("add", steps, first)
-    alone = Graph([old], _known_beforehand(body, [old], length), [new, old])
+    alone = Graph([old], _computable_from(body, [old], length), [new, old])
     region = b.region([(old.shape, old.dtype)], lambda b, xs: b.inline(alone, xs), loop=True)
     results = [(old.shape, old.dtype), ((length, *old.shape), old.dtype)]
     return b.add("scan", [first], results, scan.params | {"num_carry": 1}, [region])[1]
 
 
-def _work(nodes: Sequence[Node]) -> int:
+def _op_count(nodes: Sequence[Node]) -> int:
     return sum(_OPS_IN_RANDOM if node.op in ON_KEYS else node.op != "reshape" for node in nodes)
 
 
 @VECTORISE_SCANS.on("scan")
-def before_the_loop(b: Builder, scan: Node) -> list[Value] | None:
+def vectorise_scan(b: Builder, scan: Node) -> list[Value] | None:
+    """scan(step(state, f(row)), xs) -> scan(step(state, row), vmap(f)(xs))."""
     (body,), carried, length = scan.regions, scan.params["num_carry"], scan.params["length"]
     if not dims.is_static(length) or length < _FEWEST_STEPS:
         return None
-    places = _keys_and_counters(body, carried, length)
+    positions = _keys_and_counters(body, carried, length)
     rows = dict(zip(body.inputs[carried:], scan.inputs[carried:]))
-    early = _known_beforehand(body, [*rows, *(body.inputs[place] for place in places)], length)
-    kept = [place for place in range(len(body.outputs)) if place not in places]
+    early = _computable_from(
+        body, [*rows, *(body.inputs[position] for position in positions)], length
+    )
+    kept = [position for position in range(len(body.outputs)) if position not in positions]
     rest = Graph(
         [], [node for node in body.nodes if node not in early], [body.outputs[i] for i in kept]
     )
     made = [
         *body.inputs[carried:],
-        *(body.inputs[i] for i in places),
+        *(body.inputs[i] for i in positions),
         *(y for n in early for y in n.outputs),
     ]
     read = set(rest.operands())
-    handed = [x for x in made if x in read]
-    chains = [n for i in places for n in _known_beforehand(body, [body.inputs[i]], length)]
-    again = _work([node for node in chains if node.op == "random_split"][: len(places)])
-    if len(rest.nodes) == 0 or _work(early) - again - len(handed) + len(rows) < _FEWEST_SAVED:
+    passed = [x for x in made if x in read]
+    chains = [n for i in positions for n in _computable_from(body, [body.inputs[i]], length)]
+    again = _op_count([node for node in chains if node.op == "random_split"][: len(positions)])
+    if len(rest.nodes) == 0 or _op_count(early) - again - len(passed) + len(rows) < _FEWEST_SAVED:
         return None
 
-    stacks = rows | {body.inputs[place]: _each_steps_value(b, scan, place) for place in places}
+    stacks = rows | {
+        body.inputs[position]: _state_at_each_step(b, scan, position) for position in positions
+    }
     for node in early:
         b.source = node.source
-        stacks.update(zip(node.outputs, _stacked(b, node, stacks, length)))
+        stacks.update(zip(node.outputs, _vectorised(b, node, stacks, length)))
     b.source = scan.source
-    state = [place for place in kept if place < carried]
-    rest.inputs = [body.inputs[place] for place in state] + handed
+    state = [position for position in kept if position < carried]
+    rest.inputs = [body.inputs[position] for position in state] + passed
     types = types_of(rest.inputs)
     results = b.add(
         "scan",
-        [scan.inputs[place] for place in state] + [stacks[x] for x in handed],
-        [(scan.outputs[place].shape, scan.outputs[place].dtype) for place in kept],
+        [scan.inputs[position] for position in state] + [stacks[x] for x in passed],
+        [(scan.outputs[position].shape, scan.outputs[position].dtype) for position in kept],
         scan.params | {"num_carry": len(state)},
         [b.region(types, lambda b, xs: b.inline(rest, xs), loop=True)],
     )
     outputs = dict(zip(kept, results))
     last = b.constant(0 if scan.params["reverse"] else length - 1, dtypes.INT32)
-    for place in places:
-        new = body.outputs[place]
-        outputs[place] = b.op("take", stacks[new], last, shape=new.shape, axis=0)
-    return [outputs[place] for place in range(len(scan.outputs))]
+    for position in positions:
+        new = body.outputs[position]
+        outputs[position] = b.op("take", stacks[new], last, shape=new.shape, axis=0)
+    return [outputs[position] for position in range(len(scan.outputs))]

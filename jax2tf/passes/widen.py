@@ -1,4 +1,4 @@
-"""The one place where a dtype that lacks a kernel is computed in another, and narrowed back."""
+"""Computing an op in a wider dtype where the runtime has no kernel for its own."""
 
 from collections.abc import Collection
 
@@ -41,7 +41,10 @@ def _wider_dtype(node: Node) -> np.dtype | None:
 def widen(
     b: Builder, node: Node, target: Target, unrounded: dict[Value, Value]
 ) -> list[Value] | None:
-    """`unrounded` gains each bfloat16 result, with the float32 one that it was rounded from."""
+    """op(x) -> cast(op(cast(x))). None if there is no wider dtype for the node.
+
+    `unrounded` gains each bfloat16 result, with the float32 one that it was rounded from.
+    """
     if (wide := _wider_dtype(node)) is None:
         return None
     narrow = ops.computation_dtype(node)
@@ -75,8 +78,8 @@ def widen(
     return [narrowed(y) if data else y for y, data in zip(b.copy(node, inputs, results), is_data)]
 
 
-def before_rounding(b: Builder, node: Node, unrounded: dict[Value, Value]) -> Value | None:
-    """XLA does not round the result of bfloat16 arithmetic on its way to float32."""
+def skip_rounding(b: Builder, node: Node, unrounded: dict[Value, Value]) -> Value | None:
+    """convert(cast(y to bfloat16) to float32) -> y, for a widened op's `y`, as XLA does it."""
     if node.op != "convert_element_type" or node.output.dtype != dtypes.FLOAT32:
         return None
     view = node.inputs[0].made_by("reshape")
@@ -84,14 +87,14 @@ def before_rounding(b: Builder, node: Node, unrounded: dict[Value, Value]) -> Va
     return wide and b.reshape(wide, node.output.shape)
 
 
-def round_inputs(graph: Graph, places: Collection[int]) -> Graph:
-    """For narrow floats that callers pass as float32, and so perhaps with more digits or range."""
-    if not places:
+def round_inputs(graph: Graph, positions: Collection[int]) -> Graph:
+    """Round the narrow float inputs at these positions, which callers pass as float32."""
+    if not positions:
         return graph
     b = Builder()
     inputs = [b.input(x.shape, x.dtype) for x in graph.inputs]
     rounded = [
-        b.convert(b.op("cast", x, dtype=dtypes.FLOAT32), x.dtype) if place in places else x
-        for place, x in enumerate(inputs)
+        b.convert(b.op("cast", x, dtype=dtypes.FLOAT32), x.dtype) if position in positions else x
+        for position, x in enumerate(inputs)
     ]
     return b.finish(inputs, b.inline(graph, rounded))

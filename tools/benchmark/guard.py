@@ -14,7 +14,7 @@ from .tables import print_header, print_row
 from .timing import race_runtimes
 
 # No option of `export` leaves the guard out.
-ADDS_THE_GUARD = "jax2tf.passes.guard._with_alarms"
+ADDS_THE_GUARD = "jax2tf.passes.guard._add_guards"
 
 
 def three_exports(model, folder, to):

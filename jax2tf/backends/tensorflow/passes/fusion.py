@@ -1,10 +1,11 @@
-"""Forms that TensorFlow's optimiser turns into one kernel."""
+"""Rewrites into the patterns that TensorFlow's optimiser turns into one kernel."""
 
 import numpy as np
 
 from jax2tf import dims, dtypes
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.pattern import look_through
 
 FOR_FUSION = Rewrites()
 # Zeros would be optimised away first. Below zero, so that a result of zero stays zero.
@@ -12,8 +13,8 @@ _NEXT_TO_NOTHING = -np.finfo(np.float32).tiny
 
 
 @FOR_FUSION.on("relu", "relu6")
-def bias_before_activation(b: Builder, node: Node) -> list[Value] | None:
-    """An activation is fused into a convolution only behind a bias."""
+def add_bias_before_activation(b: Builder, node: Node) -> list[Value] | None:
+    """relu(conv(x)) -> relu(bias_add(conv(x), tiny)): it is fused only behind a bias."""
     (x,), conv = node.inputs, node.inputs[0].made_by("conv2d", "depthwise_conv2d")
     if not conv or x.uses > 1 or x.dtype != dtypes.FLOAT32 or not dims.is_static(x.shape[-1]):
         return None
@@ -24,14 +25,21 @@ def bias_before_activation(b: Builder, node: Node) -> list[Value] | None:
 
 
 @FOR_FUSION.on("matmul")
-def softmax_before_a_sum(b: Builder, node: Node) -> list[Value] | None:
-    """As in attention. One NaN in a row of the weights spoils their sum, as a row of NaN does."""
+def loosen_softmax_before_matmul(b: Builder, node: Node) -> list[Value] | None:
+    """matmul(softmax(x), v) -> matmul(loose_softmax(x), v).
+
+    One NaN in a row of the softmax makes its sum NaN, as a row of NaN does.
+    """
     sums_last_axis = not node.params["transpose_a"], node.params["transpose_b"]
     for x in (x for x, applies in zip(node.inputs, sums_last_axis) if applies):
-        view = x.made_by("reshape")
-        shares = view.inputs[0] if view else x
-        softmax = shares.made_by("softmax")
-        if softmax and shares.shape[-1] == x.shape[-1] and x.uses <= 1 and x.dtype in dtypes.FLOATS:
+        weights = look_through(x, "reshape")
+        softmax = weights.made_by("softmax")
+        if (
+            softmax
+            and weights.shape[-1] == x.shape[-1]
+            and x.uses <= 1
+            and x.dtype in dtypes.FLOATS
+        ):
             loose = b.reshape(b.op("loose_softmax", *softmax.inputs), x.shape)
             return b.copy(node, [loose if y is x else y for y in node.inputs])
     return None

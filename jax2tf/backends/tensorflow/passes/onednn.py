@@ -1,4 +1,4 @@
-"""Forms for oneDNN, whose kernels TensorFlow uses on some CPUs. All run without it, too."""
+"""Rewrites for oneDNN, whose kernels TensorFlow uses on some CPUs. All run without it, too."""
 
 from jax2tf import dims, dtypes
 from jax2tf.ir.builder import Builder, Rewrites
@@ -9,11 +9,11 @@ _MOST_ROWS = 32
 
 
 @FOR_ONEDNN.on("bias_add")
-def keep_the_bias_apart(b: Builder, node: Node) -> Value | None:
-    """In a loop or a branch. An addition would be fused too, so the negated bias is subtracted.
+def unfuse_bias(b: Builder, node: Node) -> Value | None:
+    """bias_add(matmul(x, w), b) -> matmul(x, w) - (-b), for few rows in a loop or a branch.
 
-    oneDNN's fused product repacks its weights at each call, which for few rows doubles its time.
-    Without oneDNN, the fused product is the faster one.
+    oneDNN's fused matmul repacks its weights at each call, which for few rows doubles its time. An
+    addition would be fused too. Without oneDNN, the fused matmul is the faster one.
     """
     x, bias = node.inputs
     if not b.depth or not x.made_by("matmul") or x.ndim != 2 or x.dtype != dtypes.FLOAT32:

@@ -1,4 +1,4 @@
-"""Marking stretches of a legal graph for XLA, while convolutions keep their own kernels."""
+"""Marking subgraphs of a legal graph for XLA, while convolutions keep their own kernels."""
 
 import itertools
 
@@ -12,6 +12,7 @@ _SHORTEST_REGION = 3
 
 
 def compile_between_convolutions(graph: Graph) -> Graph:
+    """a, b, conv, c, d -> compiled(a, b), conv, compiled(c, d)."""
     kept: set[Node] = set()
     for node in graph.nodes:
         inner = [node, *(n for region in node.regions for n in region.walk())]

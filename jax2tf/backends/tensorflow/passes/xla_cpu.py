@@ -1,4 +1,4 @@
-"""Forms that XLA runs faster on a CPU. They need not suit an accelerator, so they are timed."""
+"""Rewrites that XLA runs faster on a CPU. They may not suit a GPU, so they are timed."""
 
 import functools
 import itertools
@@ -17,11 +17,12 @@ _FEWEST_WEIGHTS = 2**14
 
 
 def suit_xla_on_cpu(graph: Graph) -> Graph:
-    """From one graph that is legal under XLA to another."""
+    """Apply these rewrites to a graph that is legal under XLA. It stays legal."""
     return rewrite(graph, _FOR_CPU)
 
 
 def has_cpu_form(graph: Graph) -> bool:
+    """Whether `suit_xla_on_cpu` would change the graph."""
     return any(_is_small_depthwise(n) or _is_pointwise(n) or _has_few_rows(n) for n in graph.walk())
 
 
@@ -37,8 +38,11 @@ def _is_small_depthwise(node: Node) -> bool:
 
 
 @_FOR_CPU.on("depthwise_conv2d")
-def sum_of_shifts(b: Builder, node: Node) -> Value | None:
-    """One vectorised loop, with the bias and activation; XLA's own takes ten times as long."""
+def expand_depthwise_conv(b: Builder, node: Node) -> Value | None:
+    """depthwise_conv2d(x, w) -> the sum of slice(x) * w[i, j] over the window.
+
+    XLA makes that one vectorised loop with the bias and activation; its own is ten times slower.
+    """
     if not _is_small_depthwise(node):
         return None
     (x, weights), shape = node.inputs, node.output.shape
@@ -52,9 +56,7 @@ def sum_of_shifts(b: Builder, node: Node) -> Value | None:
         padding.append((missing // 2, periods * stride - x.shape[axis] - missing // 2))
         phases += [periods, stride]
     if any(map(any, padding)):
-        size = (shape[0], phases[0] * phases[1], phases[2] * phases[3], shape[3])
-        zero = b.constant(0, x.dtype)
-        x = b.op("pad_edges", x, zero, shape=size, padding=((0, 0), *padding, (0, 0)))
+        x = b.pad(x, [(0, 0), *padding, (0, 0)])
     # Without the fence, XLA computes the padded input again for every term.
     x = b.reshape(b.op("fence", x), (shape[0], *phases, shape[3]))
     terms = []
@@ -74,33 +76,35 @@ def _is_pointwise(node: Node) -> bool:
 
 
 @_FOR_CPU.on("conv2d")
-def pointwise_as_product(b: Builder, node: Node) -> Value | None:
+def pointwise_conv_to_matmul(b: Builder, node: Node) -> Value | None:
+    """conv2d(x, w[1, 1]) -> reshape(matmul(reshape(x), w))."""
     if not _is_pointwise(node):
         return None
     x, weights = node.inputs
     rows = x.shape[0] * x.shape[1] * x.shape[2]
-    product = b.matmul(b.reshape(x, (rows, x.shape[3])), b.reshape(weights, weights.shape[2:]))
-    return b.reshape(product, node.output.shape)
+    result = b.matmul(b.reshape(x, (rows, x.shape[3])), b.reshape(weights, weights.shape[2:]))
+    return b.reshape(result, node.output.shape)
 
 
 def _has_few_rows(node: Node) -> bool:
-    """Such as one row for each example, in a recurrent cell or a step of decoding."""
+    """Whether it is a matmul of a few rows with large weights, as in a step of decoding."""
     if node.op != "matmul" or node.output.ndim != 2 or any(node.params.values()):
         return False
     weights, rows = node.inputs[1], node.output.shape[0]
     if not is_own_constant(weights) or dims.static_size(weights.shape) < _FEWEST_WEIGHTS:
         return False
-    free = dims.variables([rows])
-    return len(free) < 2 and rows != 1 and dims.for_one_example(rows) <= _MOST_ROWS
+    return (
+        len(dims.variables([rows])) < 2 and rows != 1 and dims.for_one_example(rows) <= _MOST_ROWS
+    )
 
 
 @_FOR_CPU.on("matmul")
-def weights_on_the_left(b: Builder, node: Node) -> Value | None:
-    """XLA repacks the right factor at every call, which for few rows is much of the work."""
+def move_weights_left(b: Builder, node: Node) -> Value | None:
+    """matmul(x, w) -> transpose(matmul(w.T, x.T)): XLA repacks its right operand at each call."""
     if not _has_few_rows(node):
         return None
     x, weights = node.inputs
     turned = b.constant(np.transpose(np.asarray(weights.const)))
-    product = b.matmul(turned, x, transpose_b=True)
-    # Without the fence, XLA exchanges the factors back.
-    return b.transpose(b.op("fence", product), (1, 0))
+    result = b.matmul(turned, x, transpose_b=True)
+    # Without the fence, XLA swaps the operands back.
+    return b.transpose(b.op("fence", result), (1, 0))

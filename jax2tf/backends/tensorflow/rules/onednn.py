@@ -1,4 +1,4 @@
-"""Other forms of graphs that oneDNN would get wrong. Any graph may come to run under it."""
+"""Rules that avoid the patterns that oneDNN gets wrong. Any graph may come to run under it."""
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +30,7 @@ def _sources(value: Value) -> set[Value]:
     return {x for x in found if x.const is None}
 
 
-def _shrinks(product: Value, x: Value) -> bool:
+def _is_leaky_slope(product: Value, x: Value) -> bool:
     node = product.made_by("mul")
     slopes = [scalar(y) for y in node.inputs if y is not x] if node and x in node.inputs else []
     return any(slope is not None and 0 < slope <= 1 for slope in slopes)
@@ -40,20 +40,22 @@ def _passes_for_leaky_relu(node: Node, target: Target) -> bool:
     x, y = node.inputs
     if not dtypes.is_float(x.dtype):
         return False
-    return not (_shrinks(x, y) or _shrinks(y, x) or _sources(x).isdisjoint(_sources(y)))
+    return not (
+        _is_leaky_slope(x, y) or _is_leaky_slope(y, x) or _sources(x).isdisjoint(_sources(y))
+    )
 
 
 @rule("maximum", when=_passes_for_leaky_relu)
 def mirrored_maximum(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
-    """`max(x, a * x)` is replaced with a leaky ReLU even if `a` is above 1, which gives `min`."""
+    """max(x, y) as -min(-x, -y): oneDNN takes `max(x, a * x)` for a leaky ReLU even if a > 1."""
     return tf.negative(tf.minimum(tf.negative(x), tf.negative(y)))
 
 
 @rule("softmax", when=lambda node, _: range_of(node.output).nan and not being_compiled())
 def renormalised_softmax(ctx: Context, x: Tensor) -> Tensor:
-    """The kernel leaves zeros beside a NaN. The division spreads it over its row."""
-    shares = tf.raw_ops.Softmax(logits=x)
-    return shares / tf.reduce_sum(shares, -1, keepdims=True)
+    """Softmax over its own sum, which spreads a NaN over its row; the kernel leaves zeros."""
+    weights = tf.raw_ops.Softmax(logits=x)
+    return weights / tf.reduce_sum(weights, -1, keepdims=True)
 
 
 def _may_be_fused_with_infinity(node: Node, target: Target) -> bool:
@@ -63,5 +65,5 @@ def _may_be_fused_with_infinity(node: Node, target: Target) -> bool:
 
 @rule("gelu", when=_may_be_fused_with_infinity)
 def unfused_gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
-    """Fused into a product, it gives NaN for infinity."""
+    """GELU from erf, since the kernel gives NaN for infinity once it is fused into a matmul."""
     return x * (0.5 + 0.5 * erf(ctx, x * np.sqrt(0.5)))

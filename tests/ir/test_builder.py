@@ -9,6 +9,8 @@ from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.ir.builder import EndlessRewriteWarning, Rewrites, rewrite
 from jax2tf.ir.verifier import verify
 
+pytestmark = pytest.mark.any_jax
+
 
 def swap(b, node):
     return b.op("add", *node.inputs[::-1])

@@ -18,6 +18,8 @@ from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.verifier import InvalidGraphError, verify
 from jax2tf.passes.pipeline import lower
 
+pytestmark = pytest.mark.any_jax
+
 RULES = {target: target.rules for target in (TENSORFLOW, COMPILED, XLA, TFJS)}
 RULES[TFLITE] = LITERT_RULES
 FLAGS = {"transpose_a": False, "transpose_b": False}

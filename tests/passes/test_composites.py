@@ -19,7 +19,7 @@ from jax2tf import dims, dtypes
 from jax2tf.backends.tensorflow.emit import emit
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
 from jax2tf.frontend.importer import import_jaxpr
-from jax2tf.ir.graph import Range
+from jax2tf.ir.graph import Origin, Range
 from jax2tf.ir.ranges import range_of
 from jax2tf.ir.target import kernels
 from jax2tf.passes.pipeline import lower
@@ -316,3 +316,14 @@ def test_the_ops_have_ranges_of_their_own(given, nan):
     known = range_of(graph.outputs[0])
     assert all(map(graph.holds, COMPOSITES)) and known.nan == nan
     assert abs(block(normal(2, 3, 8))).max() < known.magnitude < 100
+
+
+@pytest.mark.any_jax
+def test_a_norms_weights_keep_their_names():
+    graph = import_jaxpr(jax.make_jaxpr(gpt2_norm)(normal(2, 8)))
+    for value in graph.operands():
+        for name, array in {"scale": SCALE, "bias": BIAS}.items():
+            if value.const is not None and np.array_equal(value.const.ravel(), array):
+                value.origin = Origin((name,), value.dtype)
+    (norm,) = lower(graph, having("layer_norm"), frozen=True).nodes
+    assert [x.origin.names for x in norm.inputs[1:]] == [("scale",), ("bias",)]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import each_format, lowered, ops
+from helpers import lowered, needing, ops
 from jax import lax, random
 
 import jax2tf
@@ -49,8 +49,8 @@ def walk(seed, steps, depth=1):
     return random.key_data(key), total
 
 
-@pytest.mark.parametrize("steps", [0, 1, 7])
-@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("steps", [0, pytest.param(1, marks=pytest.mark.slow), 7])
+@pytest.mark.parametrize("depth", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_loop_splits_its_key_one_step_ahead(steps, depth):
     assert runs(loop_body(lambda *args: walk(*args, depth), SEED, np.int32(steps))) == 1
 
@@ -76,8 +76,16 @@ def test_prints_keep_their_order():
     assert [node.params["fmt"] for node in prints] == ["first {}", "second {}"]
 
 
-@pytest.mark.parametrize("to", each_format())
-def test_samplers_that_reject_beside_a_free_size(to, tmp_path):
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    "to",
+    [
+        needing("tflite"),
+        pytest.param("savedmodel", marks=pytest.mark.slow),
+        pytest.param("tfjs", marks=[pytest.mark.slow, pytest.mark.needs("tfjs")]),
+    ],
+)
+def test_samplers_that_reject_beside_a_dynamic_dimension(to, tmp_path):
     def fn(_, x, seed):
         a, b, c = random.split(random.key(seed % 100), 3)
         counts = random.poisson(a, 3.0, (2,)) + (walk(seed % 100, seed % 5)[1] % 7).astype(int)

@@ -65,7 +65,7 @@ def answers(request, tmp_path):
 
 
 @pytest.mark.any_jax
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(
     ("to", "name"),
     [needing("tflite", name) for name in CASES] + [needing("tfjs", name) for name in CASES],
@@ -76,10 +76,8 @@ def test_it_gives_jaxs_answer(to, name, axis, answers):
         return jnp.pad(CASES[name](lax.slice_in_dim(x, 1, None, axis=axis)), (0, 1))
 
     spec, shapes = "f32[b,h,w,4]", [(3, 7, 6), (1, 1, 6), (2, 3, 1)]
-    if name in (
-        "scatter",
-        "padded",
-    ):  # With more dynamic dimensions, JAX itself cannot place a scatter.
+    # With more dynamic dimensions, JAX itself cannot place a scatter.
+    if name in ("scatter", "padded"):
         spec, shapes = (
             ("f32[b,5,6,4]", "f32[2,h,6,4]")[axis],
             [(2, 5, 6), ((1, 5, 6), (2, 1, 6))[axis]],
@@ -122,7 +120,7 @@ def empty_rows(x):
     ("to", "settings"),
     [
         ("savedmodel", {}),
-        needing("tfjs", {}),
+        pytest.param("tfjs", {}, marks=[pytest.mark.slow, pytest.mark.needs("tfjs")]),
         pytest.param("savedmodel", {"jit_compile": True}, marks=pytest.mark.slow),
         pytest.param("savedmodel", {"trainable": True}, marks=pytest.mark.slow),
         pytest.param("tflite", {}, marks=[pytest.mark.slow, pytest.mark.needs("tflite")]),
@@ -156,9 +154,16 @@ SHIFTED = {
 }
 
 
-@pytest.mark.parametrize("to", ["savedmodel", needing("tflite"), needing("tfjs")])
+@pytest.mark.parametrize(
+    "to",
+    [
+        needing("tflite"),
+        pytest.param("savedmodel", marks=pytest.mark.slow),
+        pytest.param("tfjs", marks=[pytest.mark.slow, pytest.mark.needs("tfjs")]),
+    ],
+)
 @pytest.mark.parametrize("name", SHIFTED)
-def test_shifted_tokens_with_a_free_batch_and_length(name, to, answers):
+def test_shifted_tokens_with_a_dynamic_batch_and_length(name, to, answers):
     """JAX cannot tell that `b * (t - 1)` is not negative."""
 
     def fn(x):
@@ -178,6 +183,7 @@ def test_what_a_conversion_assumes_does_not_become_a_constraint():
     assert compat.constraints_of(b) == before
 
 
+@pytest.mark.any_jax
 @pytest.mark.needs("tflite")
 def test_a_constraint_spares_the_guard(tmp_path):
     options = {"inputs": {"x": "f32[b,h,w,4]"}, "overwrite": True}

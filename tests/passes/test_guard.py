@@ -16,6 +16,8 @@ from jax2tf.backends.tensorflow.targets import TENSORFLOW
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.passes.pipeline import lower
 
+pytestmark = pytest.mark.any_jax
+
 TARGET = dataclasses.replace(TENSORFLOW, assume_finite=True)
 W, KERNEL = normal(4, 4) / 2, normal(3, 4, 4, seed=1) / 3
 FLAGS = np.array([True, False, True])

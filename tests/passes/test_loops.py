@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import each_format, lowered, normal
+from helpers import each_format, lowered, needing, normal
 from jax import lax, random
 
 import jax2tf
@@ -33,7 +33,7 @@ def noisy(x, reverse=False):
     return h, random.key_data(key), count, stacked
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_noise_and_gates_are_computed_before_the_loop(reverse):
     body = in_last_loop(lowered(lambda x: noisy(x, reverse), X))
     assert "tanh" in body and not {"xor", "exp", "largest"} & set(body)
@@ -63,9 +63,25 @@ def test_steps_are_joined(reverse):
 
 
 @pytest.mark.parametrize("to", each_format())
-def test_with_a_free_batch(to, tmp_path):
+def test_steps_are_joined_with_a_dynamic_batch(to, tmp_path):
     def fn(_, x):
-        return noisy(x)[::2], lax.scan(lambda h, row: (jnp.tanh(h @ W + row), h), x[0], x)
+        return lax.scan(lambda h, row: (jnp.tanh(h @ W + row), h), x[0], x)
+
+    assert jax2tf.export(fn, None, tmp_path / "m", inputs={"x": "f32[24,b,4]"}, to=to).verified
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    "to",
+    [
+        needing("tflite"),
+        pytest.param("savedmodel", marks=pytest.mark.slow),
+        pytest.param("tfjs", marks=[pytest.mark.slow, pytest.mark.needs("tfjs")]),
+    ],
+)
+def test_noise_with_a_dynamic_batch(to, tmp_path):
+    def fn(_, x):
+        return noisy(x)[::2]
 
     assert jax2tf.export(fn, None, tmp_path / "m", inputs={"x": "f32[24,b,4]"}, to=to).verified
 

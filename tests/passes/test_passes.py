@@ -117,7 +117,7 @@ def test_a_residual_block_is_a_convolution_a_bias_an_add_and_an_activation():
     assert order(lambda x: nn.relu(x + conv(x))) == ["conv2d", "add", "relu"]
 
 
-def test_softmax_is_recovered():
+def test_softmax_is_fused():
     assert ops(jax.nn.softmax, IMAGE) == {"softmax": 1}
     attention = nnx.MultiHeadAttention(2, 16, rngs=nnx.Rngs(0), decode=False)
     assert ops(lambda x: attention(x), IMAGE[0])["softmax"] == 1
@@ -141,7 +141,7 @@ def test_softmax_with_a_misplaced_total_is_left_alone():
 
 
 @pytest.mark.parametrize("approximate", [False, True])
-def test_gelu_is_recovered(approximate):
+def test_gelu_is_fused(approximate):
     assert ops(lambda x: jax.nn.gelu(x, approximate), 3 * ROWS) == {"gelu": 1}
     assert "gelu" not in ops(lambda x: 0.5 * x * lax.erfc(-x * 0.7), ROWS)
 
@@ -161,12 +161,12 @@ def test_layer_norm_keeps_no_full_size_multiplier():
 
 
 @pytest.mark.parametrize("include_padding", [True, False])
-def test_average_pooling_is_recovered(include_padding):
+def test_average_pooling_is_fused(include_padding):
     counts = ops(lambda x: nn.avg_pool(x, (3, 3), (2, 2), "SAME", include_padding), IMAGE)
     assert counts == ({"avg_pool": 1, "pad_edges": 1} if include_padding else {"avg_pool": 1})
 
 
-def test_average_pooling_is_recovered_behind_views():
+def test_average_pooling_is_fused_behind_views():
     def pooled(x, count):
         total = lax.reduce_window(x, 0.0, lax.add, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
         return total[0].transpose(2, 0, 1) / count
@@ -200,7 +200,7 @@ def test_a_transpose_stays_where_the_other_operand_has_none():
     assert ops(lambda x, y: x.T + y, MATRIX, MATRIX + 1) == {"transpose": 1, "add": 1}
 
 
-def test_a_product_with_no_sum_is_a_multiplication():
+def test_a_dot_with_no_sum_is_a_multiplication():
     def scaled(factors):
         return ops(lambda x: jnp.einsum("bhqk,h->bhqk", jnp.sin(x), factors), IMAGE)
 
@@ -213,10 +213,10 @@ def test_weights_on_the_left_become_a_dense_layer():
         return jnp.tanh(MATRIX[:30] @ x + MATRIX[0, :30])
 
     assert ops(jax.vmap(layer), ROWS) == {"matmul": 1, "bias_add": 1, "tanh": 1}
-    (product,) = (n for n in lowered(jax.vmap(layer), ROWS).nodes if n.op == "matmul")
-    assert product.inputs[1].const is not None and not any(product.params.values())
-    (product,) = lowered(lambda x: MATRIX[:, :5] @ x, ROWS).nodes
-    assert product.inputs[0].const is not None
+    (matmul,) = (n for n in lowered(jax.vmap(layer), ROWS).nodes if n.op == "matmul")
+    assert matmul.inputs[1].const is not None and not any(matmul.params.values())
+    (matmul,) = lowered(lambda x: MATRIX[:, :5] @ x, ROWS).nodes
+    assert matmul.inputs[0].const is not None
 
 
 @pytest.mark.parametrize("formula", ["abij,cdji->abcd", "aibj,cjdi->abcd", "ijab,icdj->cadb"])
@@ -249,7 +249,7 @@ def test_on_tfjs_projections_are_merged_only_in_a_loop():
     )
 
 
-def test_on_plain_tensorflow_large_products_stay_apart_in_a_loop_or_if_they_widen():
+def test_on_plain_tensorflow_large_matmuls_stay_apart_in_a_loop_or_if_they_widen():
     def gated(x, width=256):
         first, second = (normal(256, width, seed=seed) / 16 for seed in (7, 8))
         return jnp.tanh(x @ first) * jnp.tanh(x @ second)
@@ -316,7 +316,7 @@ def test_a_cache_update_writes_only_its_rows(write):
     assert (counts["set_rows"], counts["transpose"], counts["pad_edges"]) == (1, 0, 0)
 
 
-def test_each_free_dimension_is_read_once():
+def test_each_dynamic_dimension_is_read_once():
     def network(x):
         for _ in range(4):
             x = jnp.tanh(x.swapaxes(0, 1) @ KERNEL[0, 0]) / x.shape[0]
@@ -334,6 +334,7 @@ def test_mixed_graphs_compile_all_but_the_convolutions():
     assert [node.op for node in graph.nodes] == ["compiled", "conv2d", "bias_add", "compiled"]
 
 
+@pytest.mark.any_jax
 def test_a_deep_graph_meets_no_recursion_limit():
     def deep(x):
         for _ in range(1500):
@@ -344,6 +345,7 @@ def test_a_deep_graph_meets_no_recursion_limit():
     assert assert_matches_jax(deep, (ROWS,), jit=False)["Sin"] == 1500
 
 
+@pytest.mark.any_jax
 def test_the_graph_does_not_grow_with_the_length_of_a_scan():
     short, long = (
         op_counts(converted(recurrence, (normal(n, 5, 40), ROWS))) for n in (100, 10_000)

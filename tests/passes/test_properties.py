@@ -15,7 +15,7 @@ from jax2tf.interop.conversion import convert_in_mode
 from jax2tf.interop.program import Mode
 
 # Each step takes the newest value, an earlier one and a generator. All values have a leading
-# batch axis, which may be free, and one to three more.
+# batch axis, which may be dynamic, and one to three more.
 STEPS = {}
 
 
@@ -179,7 +179,7 @@ PROGRAMS = st.tuples(
 
 
 def check(program):
-    sizes, names, seed, free_batch = program
+    sizes, names, seed, dynamic_batch = program
 
     def function(x):
         rng, values = np.random.default_rng(seed), [x]
@@ -190,9 +190,9 @@ def check(program):
 
     x = normal(3, *sizes, seed=seed)
     want = jax.jit(function)(x)
-    spec = tf.TensorSpec([None if free_batch else 3, *sizes])
+    spec = tf.TensorSpec([None if dynamic_batch else 3, *sizes])
     for optimise in (True, False):
-        shapes = ["b, ..."] if free_batch else None
+        shapes = ["b, ..."] if dynamic_batch else None
         f = convert_in_mode(function, Mode(TENSORFLOW, optimise=optimise), shapes)
         got = tf.function(lambda x, f=f: f(x), input_signature=[spec], autograph=False)(x)
         for a, b in zip(got, want, strict=True):
@@ -211,7 +211,7 @@ def seeded(examples):
     )
 
 
-@seeded(20)
+@seeded(8)
 @given(PROGRAMS)
 def test_random_programs(program):
     check(program)

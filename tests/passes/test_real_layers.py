@@ -89,7 +89,7 @@ def programs(seeds):
     for seed in seeds:
         rng, shape = random.Random(seed), SHAPES[seed % len(SHAPES)]
         names = rng.choices(list(BARE if shape[-1] == "n" else LAYERS), k=4)
-        marks = [pytest.mark.slow] * (seed >= len(SHAPES))
+        marks = [pytest.mark.slow] * (seed not in range(0, len(SHAPES), 5))
         yield pytest.param(names, shape, seed, marks=marks, id=f"{seed}-{'-'.join(names)}")
 
 

@@ -33,7 +33,7 @@ def recurrent(x, bias):
 
 
 @pytest.mark.parametrize("fn", [recurrent, lambda x, _: recurrent(x, BIAS)], ids=["live", "fixed"])
-def test_a_bias_in_a_loop_is_kept_from_its_product(fn, monkeypatch):
+def test_a_bias_in_a_loop_is_kept_from_its_matmul(fn, monkeypatch):
     monkeypatch.setattr(compat, "uses_onednn", lambda: True)
     calls = [(normal(rows, 12), BIAS) for rows in (1, 40)]
     counts = assert_matches_jax(fn, *calls, shapes=["b, 12", None])
@@ -50,7 +50,7 @@ def test_a_bias_in_a_loop_is_kept_from_its_product(fn, monkeypatch):
     ],
     ids=["without oneDNN", "many rows", "compiled", "no loop"],
 )
-def test_otherwise_the_bias_stays_with_its_product(fn, rows, mode, is_on, monkeypatch):
+def test_otherwise_the_bias_stays_with_its_matmul(fn, rows, mode, is_on, monkeypatch):
     monkeypatch.setattr(compat, "uses_onednn", lambda: is_on)
     counts = assert_matches_jax(fn, (normal(rows, 12), BIAS), mode=mode)
     assert (counts["BiasAdd"], counts["Sub"]) == (1, 0)
@@ -79,7 +79,7 @@ def test_rows_that_have_no_value_for_one_example_are_not_few():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other builds may have no oneDNN")
-@pytest.mark.parametrize("setting", [False, True])
+@pytest.mark.parametrize("setting", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_tensorflow_says_whether_onednn_is_on(setting):
     result = subprocess.run(
         [
@@ -150,7 +150,7 @@ def test_softmax_spreads_nan_over_its_row():
 
 
 @pytest.mark.parametrize("approximate", [False, True])
-def test_gelu_after_a_product_keeps_infinity(approximate):
+def test_gelu_after_a_matmul_keeps_infinity(approximate):
     x = normal(3, 12)
     x[0, 0] = np.inf
     assert_matches_jax(lambda x: jax.nn.gelu(x @ WEIGHTS + BIAS, approximate), (x,))

@@ -18,6 +18,8 @@ from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.passes.pipeline import lower
 from jax2tf.passes.unroll import unroll_short_loops
 
+pytestmark = pytest.mark.any_jax
+
 INT32 = np.iinfo(np.int32)
 STATE = normal(3)
 
@@ -140,7 +142,7 @@ def test_other_depthwise_convolutions_keep_their_kernel(kernel):
     assert counts["depthwise_conv2d"] == 1
 
 
-def test_only_a_dense_pointwise_convolution_becomes_a_product():
+def test_only_a_dense_pointwise_convolution_becomes_a_matmul():
     x, kernel = normal(2, 9, 8, 4), normal(1, 1, 4, 6)
     assert ops_for_cpu(conv(kernel), x) == {"matmul": 1, "reshape": 3}
     assert ops_for_cpu(conv(kernel, stride=2), x)["conv2d"] == 1

@@ -5,32 +5,33 @@ import numpy as np
 
 from jax2tf.backends.common.subgraph import QuantisationParameters, Tensor
 from jax2tf.quantise import rounding
-from jax2tf.quantise.precision import Layer
 from jax2tf.quantise.recipe import HALF
-from jax2tf.quantise.rounding import Grid, QuantisedMatrix
+from jax2tf.quantise.result import QuantisedLayer
+from jax2tf.quantise.rounding import QuantisedMatrix, Quantiser
 
 INT4, INT8, INT16 = map(np.dtype, (ml_dtypes.int4, np.int8, np.int16))
 _LARGEST_BIAS = 2**30
 
 
-def quantised_like(x: Tensor, grid: Grid) -> Tensor:
+def quantised_like(x: Tensor, quantiser: Quantiser) -> Tensor:
     """The counterpart of a float tensor on one scale and zero point. A constant is rounded."""
-    quantisation = QuantisationParameters(np.array([grid.scale], np.float32), grid.zero)
-    data = None if x.data is None else grid.codes(x.data)
-    return Tensor(x.shape, grid.dtype, data, x.value, quantisation)
+    scale, zero_point, dtype = quantiser
+    quantisation = QuantisationParameters(np.array([scale], np.float32), zero_point)
+    data = None if x.data is None else quantiser.quantise(x.data)
+    return Tensor(x.shape, dtype, data, x.value, quantisation)
 
 
-def grid_of(x: Tensor) -> Grid:
+def quantiser_of(x: Tensor) -> Quantiser:
     """The scale and zero point of a tensor that `quantised_like` gave."""
     assert x.quantisation is not None
-    return Grid(float(x.quantisation.scales[0]), x.quantisation.zero_point, x.dtype)
+    return Quantiser(float(x.quantisation.scales[0]), x.quantisation.zero_point, x.dtype)
 
 
 def quantised_weights(
     matrix: QuantisedMatrix, like: Tensor, *, channels_last: bool = False
 ) -> Tensor:
     """A constant in the shape of the float weights `like`, whose channels are the matrix's rows."""
-    values = (matrix.codes.T if channels_last else matrix.codes).reshape(like.shape)
+    values = (matrix.values.T if channels_last else matrix.values).reshape(like.shape)
     scales = matrix.scales if matrix.scales.shape[1] > 1 else matrix.scales[:, 0]
     quantisation = QuantisationParameters(scales, axis=len(like.shape) - 1 if channels_last else 0)
     return Tensor(like.shape, INT4 if matrix.bits == 4 else INT8, values, None, quantisation)
@@ -46,19 +47,20 @@ def narrowed_constant(x: Tensor, precision: str) -> Tensor:
 
 
 def integer_weights_and_bias(
-    layer: Layer, bias: Tensor | None, input_grid: Grid
+    layer: QuantisedLayer, bias: Tensor | None, input_quantiser: Quantiser
 ) -> tuple[QuantisedMatrix, Tensor]:
     """The constants of a layer that computes on integers.
 
     The bias has the scale of input times weight. Where it would overflow at that scale, the
     channel's weights are rounded again on a coarser one.
     """
-    matrix = layer.weights
-    amounts = np.zeros(len(matrix.codes)) + layer.shift + (0 if bias is None else bias.data)
-    least = (np.abs(amounts)[:, None] / input_grid.scale / _LARGEST_BIAS).astype(np.float32)
+    matrix, (input_scale, _, input_dtype) = layer.weights, input_quantiser
+    amounts = np.zeros(len(matrix.values)) + layer.bias_correction
+    amounts += 0 if bias is None else bias.data
+    least = (np.abs(amounts)[:, None] / input_scale / _LARGEST_BIAS).astype(np.float32)
     if (least > matrix.scales).any():
         scales = np.maximum(least, matrix.scales)
-        matrix = QuantisedMatrix(np.rint(matrix.numbers() / scales).astype(INT8), scales)
-    scales = matrix.scales[:, 0] * np.float32(input_grid.scale)
-    values = np.rint(amounts / scales).astype(np.int32 if input_grid.dtype == INT8 else np.int64)
+        matrix = QuantisedMatrix(np.rint(matrix.dequantise() / scales).astype(INT8), scales)
+    scales = matrix.scales[:, 0] * np.float32(input_scale)
+    values = np.rint(amounts / scales).astype(np.int32 if input_dtype == INT8 else np.int64)
     return matrix, Tensor(values.shape, values.dtype, values, None, QuantisationParameters(scales))

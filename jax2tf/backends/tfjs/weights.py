@@ -7,7 +7,7 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.ir import arrays
-from jax2tf.quantise.rounding import Grid
+from jax2tf.quantise.rounding import Quantiser
 
 SHARD_BYTES = 4 * 2**20
 
@@ -51,5 +51,6 @@ def _quantise(array: np.ndarray, kind: str) -> tuple[np.ndarray, dict[str, objec
     details: dict[str, object] = {"dtype": kind, "original_dtype": "float32"}
     if kind == "float16":
         return array.astype(np.float16), details
-    grid = Grid.spanning(float(array.min()), float(array.max()), np.dtype(np.uint8))
-    return grid.codes(array), details | {"min": -grid.zero * grid.scale, "scale": grid.scale}
+    quantiser = Quantiser.for_range(float(array.min()), float(array.max()), np.dtype(np.uint8))
+    details |= {"min": -quantiser.zero_point * quantiser.scale, "scale": quantiser.scale}
+    return quantiser.quantise(array), details

@@ -31,14 +31,13 @@ from jax2tf.ir.builder import rewrite
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.loops import STACKED_LAYERS
 from jax2tf.passes.pipeline import checked_as_legal
-from jax2tf.quantise.precision import Precision
+from jax2tf.quantise.result import QuantisedGraphs
 
 
 class Tflite(QuantisingBackend):
     options: TfliteOptions
     target = TARGET
     exact = (dtypes.INTEGERS | {np.dtype("float16")}) - {np.dtype("uint64")}
-    integer_ops, code_bits = POLICY.integer_ops, (4, 8)
     policy = POLICY
 
     @property
@@ -47,8 +46,7 @@ class Tflite(QuantisingBackend):
 
     def frozen(self, entry: Entry) -> Graph:
         graph = entry.frozen_graph()
-        has_scan = any(node.op == "scan" for node in graph.walk())
-        return rewrite(graph, STACKED_LAYERS) if has_scan else graph
+        return rewrite(graph, STACKED_LAYERS) if graph.holds("scan") else graph
 
     def lowered(self, entry: Entry) -> Graph:
         graph = rewrite(super().lowered(entry), NEVER_EMPTY)
@@ -56,7 +54,7 @@ class Tflite(QuantisingBackend):
         return checked_as_legal(graph, "LiteRT's own passes", self.target)
 
     def write_as(
-        self, entries: Sequence[Entry], samples: Samples, path: Path, precision: Precision
+        self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
         entry_points = [self._emit(entry, precision) for entry in entries]
         if entries[0].state.held:
@@ -70,7 +68,7 @@ class Tflite(QuantisingBackend):
         limits = self._limits(entry_points, path, precision)
         return Written(dict(counts.most_common()), limits=limits)
 
-    def _emit(self, entry: Entry, precision: Precision) -> EntryPoint:
+    def _emit(self, entry: Entry, precision: QuantisedGraphs) -> EntryPoint:
         graph, ports = precision.graphs[entry.name], self.ports(entry, with_state=True)
         by_name = dict(zip(entry.outputs, graph.outputs))
         graph = Graph(graph.inputs, graph.nodes, [by_name[name] for name in ports.outputs])
@@ -80,7 +78,7 @@ class Tflite(QuantisingBackend):
         return entry_point
 
     def _limits(
-        self, entry_points: Sequence[EntryPoint], path: Path, precision: Precision
+        self, entry_points: Sequence[EntryPoint], path: Path, precision: QuantisedGraphs
     ) -> dict[str, list[str]]:
         on_cpu = gpu.fallbacks(entry_points) if self.options.delegate else [gpu.NOT_ASKED_FOR]
         in_browsers = compatibility.browser_limits(entry_points, path.stat().st_size)

@@ -10,11 +10,11 @@ from jax2tf.backends.common.quantised_constants import (
     INT4,
     INT8,
     INT16,
-    grid_of,
     integer_weights_and_bias,
     narrowed_constant,
     quantised_like,
     quantised_weights,
+    quantiser_of,
 )
 from jax2tf.backends.common.subgraph import (
     Attribute,
@@ -33,38 +33,39 @@ from jax2tf.backends.tflite.opcodes import (
     static_sizes,
 )
 from jax2tf.dims import Shape
-from jax2tf.quantise.precision import Layer, Precision
-from jax2tf.quantise.rounding import Grid, QuantisedMatrix
+from jax2tf.quantise.result import QuantisedGraphs, QuantisedLayer
+from jax2tf.quantise.rounding import QuantisedMatrix, Quantiser
 
 # The kernels whose results have the operand's scale, and those that prescribe one.
 _KEEP_SCALE = POOLS | group("RESHAPE TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT_V PAD PADV2")
-_FIXED_GRIDS = {
-    **{(opcode, INT8): Grid(1 / 256, -128, INT8) for opcode in ("LOGISTIC", "SOFTMAX")},
-    ("TANH", INT8): Grid(1 / 128, 0, INT8),
-    **{(opcode, INT16): Grid(2**-15, 0, INT16) for opcode in ("LOGISTIC", "SOFTMAX", "TANH")},
+_FIXED_QUANTISERS = {
+    **{(opcode, INT8): Quantiser(1 / 256, -128, INT8) for opcode in ("LOGISTIC", "SOFTMAX")},
+    ("TANH", INT8): Quantiser(1 / 128, 0, INT8),
+    **{(opcode, INT16): Quantiser(2**-15, 0, INT16) for opcode in ("LOGISTIC", "SOFTMAX", "TANH")},
 }
 _UNIT_SCALE = QuantisationParameters(np.ones(1, np.float32))
 
 
-def apply_precision(entry_point: EntryPoint, precision: Precision) -> None:
+def apply_precision(entry_point: EntryPoint, precision: QuantisedGraphs) -> None:
     """Rewrite an entry point and its nested subgraphs in place."""
     main = entry_point.subgraph
     for inner in list(main.nested()):
         _SubgraphQuantiser(inner, precision).run({}, {})
 
-    def grids(side: str, names: list[str]) -> dict[int, Grid]:
+    def quantisers(side: str, names: list[str]) -> dict[int, Quantiser]:
         by_name = precision.ports.get((main.name, side), {})
-        return {names.index(name): grid for name, grid in by_name.items()}
+        return {names.index(name): quantiser for name, quantiser in by_name.items()}
 
     _SubgraphQuantiser(main, precision).run(
-        grids("inputs", entry_point.input_names), grids("outputs", entry_point.output_names)
+        quantisers("inputs", entry_point.input_names),
+        quantisers("outputs", entry_point.output_names),
     )
 
 
 class _SubgraphQuantiser:
     """Writes a subgraph's operators anew, with QUANTIZE and DEQUANTIZE where precisions meet."""
 
-    def __init__(self, subgraph: Subgraph, precision: Precision) -> None:
+    def __init__(self, subgraph: Subgraph, precision: QuantisedGraphs) -> None:
         self._subgraph, self._precision = subgraph, precision
         self._operators: list[Operator] = []
         # By a tensor of the float subgraph: its quantised forms, the one that an integer kernel
@@ -73,17 +74,19 @@ class _SubgraphQuantiser:
         self._replaced: dict[Tensor, Tensor] = {}
         self._dequantised: dict[Tensor, Tensor] = {}
 
-    def run(self, input_grids: Mapping[int, Grid], output_grids: Mapping[int, Grid]) -> None:
-        """The grids are those of the inputs and outputs that are quantised, by position."""
+    def run(
+        self, input_quantisers: Mapping[int, Quantiser], output_quantisers: Mapping[int, Quantiser]
+    ) -> None:
+        """The quantisers are those of the inputs and outputs that are quantised, by position."""
         subgraph = self._subgraph
-        for place, grid in input_grids.items():
+        for place, quantiser in input_quantisers.items():
             x = subgraph.inputs[place]
-            subgraph.inputs[place] = quantised = self._replace(x, grid)
+            subgraph.inputs[place] = quantised = self._replace(x, quantiser)
             quantised.name, x.name = x.name, ""
         for self._operator in subgraph.operators:
             self._rewrite(self._operator)
         for place, y in enumerate(subgraph.outputs):
-            if wanted := output_grids.get(place):
+            if wanted := output_quantisers.get(place):
                 subgraph.outputs[place] = quantised = self._as_integers(y, wanted.dtype, wanted)
                 quantised.name, y.name = y.name, ""
             else:
@@ -122,7 +125,7 @@ class _SubgraphQuantiser:
     def _dequantise_blocks(self, matrix: QuantisedMatrix) -> Tensor:
         """A row of floats per block. It serves any scales and block size, which no kernel does."""
         values, dtype = (
-            matrix.codes.reshape(matrix.scales.size, -1),
+            matrix.values.reshape(matrix.scales.size, -1),
             INT4 if matrix.bits == 4 else INT8,
         )
         floats = self._dequantise(Tensor(values.shape, dtype, values, None, _UNIT_SCALE))
@@ -138,7 +141,7 @@ class _SubgraphQuantiser:
                 self._dequantised[x] = self._dequantise(stored)
         return self._dequantised.get(x, x)
 
-    def _weights_for_float_data(self, operator: Operator, layer: Layer) -> Tensor:
+    def _weights_for_float_data(self, operator: Operator, layer: QuantisedLayer) -> Tensor:
         """Quantised weights where a kernel quantises its input as it runs; else expanded ones."""
         (x, weights, *_), opcode, matrix = operator.operands, operator.opcode, layer.weights
         stored = quantised_weights(matrix, weights, channels_last=opcode == "DEPTHWISE_CONV_2D")
@@ -152,7 +155,7 @@ class _SubgraphQuantiser:
             return self._dequantise(stored)
         floats = self._dequantise_blocks(matrix)
         if opcode == "DEPTHWISE_CONV_2D":
-            rows = self._reshape(floats, matrix.codes.shape)
+            rows = self._reshape(floats, matrix.values.shape)
             columns = Tensor(rows.shape[::-1], rows.dtype)
             floats = self._add("TRANSPOSE", [rows, constant([1, 0], np.int32)], columns)
         return self._reshape(floats, weights.shape)
@@ -195,36 +198,36 @@ class _SubgraphQuantiser:
 
     # ---- Integer arithmetic ----
 
-    def _replace(self, x: Tensor, grid: Grid) -> Tensor:
+    def _replace(self, x: Tensor, quantiser: Quantiser) -> Tensor:
         """A quantised tensor that is given or computed in place of `x`."""
-        self._quantised[x, grid.dtype] = self._replaced[x] = quantised_like(x, grid)
+        self._quantised[x, quantiser.dtype] = self._replaced[x] = quantised_like(x, quantiser)
         return self._replaced[x]
 
-    def _calibrated_grid(self, x: Tensor, dtype: np.dtype) -> Grid:
+    def _calibrated_quantiser(self, x: Tensor, dtype: np.dtype) -> Quantiser:
         ranges, node = self._precision.ranges, self._operator.node
         assert node is not None
         # One tensor can stand for several values, as before and after a cast between halves.
         values = [x.value] if x.value and x.value in ranges else node.inputs
         lows, highs = zip(*(ranges[value] for value in values if value in ranges))
-        return Grid.spanning(min(lows), max(highs), dtype)
+        return Quantiser.for_range(min(lows), max(highs), dtype)
 
-    def _as_integers(self, x: Tensor, dtype: np.dtype, wanted: Grid | None = None) -> Tensor:
+    def _as_integers(self, x: Tensor, dtype: np.dtype, wanted: Quantiser | None = None) -> Tensor:
         if x.data is not None:
             low, high = float(x.data.min()), float(x.data.max())
-            return quantised_like(x, wanted or Grid.spanning(low, high, dtype))
+            return quantised_like(x, wanted or Quantiser.for_range(low, high, dtype))
         if (x, dtype) not in self._quantised:
-            result = quantised_like(x, wanted or self._calibrated_grid(x, dtype))
+            result = quantised_like(x, wanted or self._calibrated_quantiser(x, dtype))
             self._quantised[x, dtype] = self._add("QUANTIZE", [self._as_floats(x)], result)
         quantised = self._quantised[x, dtype]
-        if wanted is None or grid_of(quantised) == wanted:
+        if wanted is None or quantiser_of(quantised) == wanted:
             return quantised
         return self._add("QUANTIZE", [quantised], quantised_like(x, wanted))
 
     def _compute_on_integers(
-        self, operator: Operator, dtype: np.dtype, layer: Layer | None
+        self, operator: Operator, dtype: np.dtype, layer: QuantisedLayer | None
     ) -> None:
         opcode, result = operator.opcode, operator.outputs[0]
-        shared = self._calibrated_grid(result, dtype) if opcode == "CONCATENATION" else None
+        shared = self._calibrated_quantiser(result, dtype) if opcode == "CONCATENATION" else None
         layer = layer if opcode in BIAS_INDEX else None
         inputs = [
             self._as_integers(x, dtype, shared)
@@ -232,17 +235,19 @@ class _SubgraphQuantiser:
             else x
             for x in operator.inputs
         ]
-        input_grid = next(grid_of(x) for x in inputs if x and x.quantisation)
+        input_quantiser = next(quantiser_of(x) for x in inputs if x and x.quantisation)
         if layer:
             bias, channels_last = BIAS_INDEX[opcode], opcode == "DEPTHWISE_CONV_2D"
-            matrix, inputs[bias] = integer_weights_and_bias(layer, inputs[bias], input_grid)
+            matrix, inputs[bias] = integer_weights_and_bias(layer, inputs[bias], input_quantiser)
             inputs[1] = quantised_weights(matrix, operator.operands[1], channels_last=channels_last)
         if opcode == "PADV2":  # The padding value has to be on the data's scale.
-            inputs[2] = self._as_integers(operator.operands[2], dtype, input_grid)
+            inputs[2] = self._as_integers(operator.operands[2], dtype, input_quantiser)
         if dtype == INT16 and opcode in ("ADD", "SUB"):
             operator.attributes["potScaleInt16"] = False
-        grid = input_grid if opcode in _KEEP_SCALE else _FIXED_GRIDS.get((opcode, dtype))
-        grid = grid or self._calibrated_grid(result, dtype)
+        quantiser = (
+            input_quantiser if opcode in _KEEP_SCALE else _FIXED_QUANTISERS.get((opcode, dtype))
+        )
+        quantiser = quantiser or self._calibrated_quantiser(result, dtype)
         operator.inputs = inputs
-        operator.outputs = [self._replace(y, grid) for y in operator.outputs]
+        operator.outputs = [self._replace(y, quantiser) for y in operator.outputs]
         self._operators.append(operator)

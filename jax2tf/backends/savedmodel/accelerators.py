@@ -26,7 +26,7 @@ def check_save_options(options: object) -> None:
 
 
 def with_aliases(options: object, functions: Mapping[str, Function]) -> tf.saved_model.SaveOptions:
-    """`functions` are by signature. The user's object is left as it is."""
+    """A copy of the user's save options, with a TPU alias for each signature's function."""
     merged: tf.saved_model.SaveOptions = copy.copy(options) or tf.saved_model.SaveOptions()
     aliases = {
         TPU_ALIAS if name == DEFAULT_SIGNATURE else f"{TPU_ALIAS}_{name}": function
@@ -37,7 +37,7 @@ def with_aliases(options: object, functions: Mapping[str, Function]) -> tf.saved
 
 
 def lost_precision(entry: Entry) -> Iterator[str]:
-    """For a graph whose products are TensorFlow's own, which have no precision to set."""
+    """Warn if the model asks for a precision that a plain graph's matmuls cannot be given."""
     for equation in compat.equations(entry.jaxpr):
         precision = equation.params.get("precision")
         is_raised = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision

@@ -16,16 +16,17 @@ _OUR_WARMUP = re.compile(rb"(?s).{12}" + _LENGTH.join([b"\x32", b"\x0a", b"\x0a"
 
 
 def is_export(path: Path) -> bool:
-    """By the attributes that `export` and `convert_and_save_model` give the saved object."""
+    """Whether the saved object has the attributes that we give it."""
     if not (path / GRAPH).is_file():
         return False
     graph = (path / GRAPH).read_bytes()
-    return _second_field("regularization_losses") in graph and (
-        _second_field("processing") in graph or b"__inference_<lambda>_" in graph
+    return _encoded_field("regularization_losses") in graph and (
+        _encoded_field("processing") in graph or b"__inference_<lambda>_" in graph
     )
 
 
 def added_files(path: Path, names: Sequence[str]) -> list[str]:
+    """Those of the files in an export's folder that someone else put there."""
     others = [name for name in names if not _PARTS.fullmatch(name)]
     graph = (path / GRAPH).read_bytes() if others else b""
 
@@ -35,12 +36,12 @@ def added_files(path: Path, names: Sequence[str]) -> list[str]:
                 return bool(_OUR_WARMUP.match(file.read(64)))
         # An AssetFileDef holds a tensor's name, and then the file's.
         folder, _, asset = name.partition("/")
-        return folder == "assets" and b":0" + _second_field(asset) in graph
+        return folder == "assets" and b":0" + _encoded_field(asset) in graph
 
     return [name for name in others if not is_ours(name)]
 
 
-def _second_field(text: str) -> bytes:
-    """As a protocol buffer stores a string of less than 16 kB."""
+def _encoded_field(text: str) -> bytes:
+    """The bytes of a protocol buffer's field 2 that holds `text`, of less than 16 kB."""
     size = len(encoded := text.encode(errors="replace"))
     return bytes([0x12, size] if size < 128 else [0x12, size & 127 | 128, size >> 7]) + encoded

@@ -9,12 +9,12 @@ from jax2tf.ir.graph import Graph, Node
 from jax2tf.ir.pattern import match, scalar
 
 # In nanoseconds on one core: starting an op, an element of its result, and a multiply-add.
-_START, _ELEMENT, _PRODUCT = 1000, 0.4, 0.1
+_START, _ELEMENT, _MULTIPLY_ADD = 1000, 0.4, 0.1
 _STEPS_IF_UNKNOWN = 20
 _FEWEST_OPS, _LEAST_GAIN = 2000, 3
 
 
-def _steps(loop: Node) -> float:
+def _trip_count(loop: Node) -> float:
     found = match(("lt", "count", "limit"), loop.regions[0].outputs[0])
     limit = scalar(found["limit"]) if found and found["limit"].dtype.kind == "i" else None
     return _STEPS_IF_UNKNOWN if limit is None else max(limit, 0)
@@ -24,7 +24,7 @@ def _cost(graph: Graph) -> tuple[float, float]:
     """The ops that are started, and the nanoseconds of their arithmetic, for one example."""
     count = work = 0.0
     for node in graph.nodes:
-        times = _steps(node) if node.op == "while" else 1 / max(len(node.regions), 1)
+        times = _trip_count(node) if node.op == "while" else 1 / max(len(node.regions), 1)
         for inner_count, inner_work in map(_cost, node.regions):
             count, work = count + times * inner_count, work + times * inner_work
         size = sum(dims.for_one_example(math.prod(y.shape)) for y in node.outputs)
@@ -35,13 +35,14 @@ def _cost(graph: Graph) -> tuple[float, float]:
                 if node.op == "matmul"
                 else math.prod(shape[:-1])
             )
-            work += _PRODUCT * size * dims.for_one_example(summed)
+            work += _MULTIPLY_ADD * size * dims.for_one_example(summed)
         in_place = node.op in ("reshape", "set_rows") or node.regions
         count, work = count + 1, work + (0 if in_place else _ELEMENT * size)
     return count, work
 
 
 def advice(name: str, graph: Graph) -> Iterator[str]:
+    """A warning, if XLA would likely run the graph several times faster."""
     count, work = _cost(graph)
     if count >= _FEWEST_OPS and count * _START > _LEAST_GAIN * work:
         yield (

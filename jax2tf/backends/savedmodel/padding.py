@@ -6,15 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf import dims
-from jax2tf.backends.savedmodel.state import Body
-from jax2tf.backends.tensorflow.context import ON_TENSORS, Tensor
+from jax2tf.backends.tensorflow.context import ON_TENSORS, DimValues, FlatFunction, Tensor
 from jax2tf.backends.tensorflow.sizes import run_checked
 from jax2tf.dims import Shape
 from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.entry import Entry
 
 
-def in_buckets(entry: Entry, buckets: Buckets, body: Body) -> Body:
+def in_buckets(entry: Entry, buckets: Buckets, body: FlatFunction) -> FlatFunction:
+    """Wrap a body so that it sees only the buckets' sizes."""
     if not (listed := buckets.of(entry)):
         return body
     names, shapes = list(entry.inputs), entry.input_shapes
@@ -32,7 +32,7 @@ def in_buckets(entry: Entry, buckets: Buckets, body: Body) -> Body:
         x.set_shape(static)
         return x
 
-    def cut(y: Tensor, shape: Shape, sizes: Mapping[str, int | Tensor]) -> Tensor:
+    def cut(y: Tensor, shape: Shape, sizes: DimValues) -> Tensor:
         is_padded = [not listed.keys().isdisjoint(dims.variables([n])) for n in shape]
         if not any(is_padded):
             return y
@@ -41,16 +41,16 @@ def in_buckets(entry: Entry, buckets: Buckets, body: Body) -> Body:
         part.set_shape(y.shape)
         return part
 
-    def run(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
+    def run(inputs: Sequence[Tensor], sizes: DimValues) -> list[Tensor]:
         wanted = {name: _bucket(sizes[name], choices) for name, choices in listed.items()}
         results = body(*(padded(name, x, wanted) for name, x in zip(names, inputs)))
         return [cut(y, shape, sizes) for y, (shape, _) in zip(results, entry.outputs.values())]
 
-    # Checked first, since inputs that disagree on a size could agree once they are padded.
+    # The check comes first, since inputs that disagree on a size could agree once they are padded.
     return lambda *inputs: run_checked(names, shapes, inputs, run)
 
 
 def _bucket(size: int | Tensor, choices: Sequence[int]) -> Tensor:
-    """The first that is large enough; beyond the last, the size itself."""
+    """The smallest bucket that holds `size`, or else `size` itself."""
     candidates = tf.stack([*choices, tf.maximum(size, choices[-1])])
     return tf.reduce_min(tf.where(candidates >= size, candidates, candidates[-1]))

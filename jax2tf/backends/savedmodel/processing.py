@@ -21,6 +21,7 @@ def is_processed(entry: Entry) -> bool:
 
 
 def prepared(entry: Entry, example: object) -> tuple[Feeds | None, object]:
+    """Return an example before preprocessing, if it was given so, and as the model takes it."""
     if not (specs := raw_specs(entry)):
         return None, example
     names = [spec.name for spec in specs]
@@ -45,12 +46,12 @@ def _model_inputs(entry: Entry, prepared: Tree) -> list[Tensor]:
     if is_in_order and not (
         len(prepared) == 1 and len(own.types) > 1 and tf.is_tensor(prepared[0])
     ):
-        readings = [dict(zip(own.trees.arguments, prepared))]
+        candidates = [dict(zip(own.trees.arguments, prepared))]
     else:
-        readings = [prepared, dict.fromkeys(own.trees.arguments[:1], prepared)]
-    for reading in readings:
+        candidates = [prepared, dict.fromkeys(own.trees.arguments[:1], prepared)]
+    for candidate in candidates:
         with contextlib.suppress(InputError):
-            values = [own.flat_example(reading)[name] for name in own.types]
+            values = [own.flat_example(candidate)[name] for name in own.types]
             if not any(map(tf.nest.is_nested, values)):
                 return values
     raise InputError(
@@ -58,8 +59,8 @@ def _model_inputs(entry: Entry, prepared: Tree) -> list[Tensor]:
     )
 
 
-def narrowed(name: str, x: Tensor, dtype: np.dtype | tf.DType) -> Tensor:
-    """An integer that does not fit fails the call, where a cast would wrap it."""
+def checked_cast(name: str, x: Tensor, dtype: np.dtype | tf.DType) -> Tensor:
+    """Cast the input `name`, and fail the call if an integer would wrap."""
     y = tf.cast(x, dtype)
     if not (x.dtype.is_integer and x.dtype.size > y.dtype.size):
         return y
@@ -77,11 +78,13 @@ def _raw_array(name: str, value: object, spec: tf.TensorSpec) -> np.ndarray:
     return np.asarray(tensor.numpy(), spec.dtype.as_numpy_dtype)
 
 
-def _by_name(specs: Sequence[tf.TensorSpec], function: Callable[..., Tree]) -> ConcreteFunction:
+def _trace_with_keywords(
+    specs: Sequence[tf.TensorSpec], function: Callable[[list[Tensor]], Tree]
+) -> ConcreteFunction:
     """A tf.function whose parameters are called as the specs are, capitals included."""
 
     def call(**tensors: Tensor) -> Tree:
-        return function(*(tensors[spec.name] for spec in specs))
+        return function([tensors[spec.name] for spec in specs])
 
     traced = tf.function(call, autograph=False)
     return traced.get_concrete_function(**{spec.name: spec for spec in specs})
@@ -105,6 +108,7 @@ def raw_specs(entry: Entry) -> list[tf.TensorSpec]:
 
 
 def structured(entry: Entry, outputs: Mapping[str, Tensor]) -> Tree:
+    """The model's outputs in the tree in which it returned them."""
     return entry.output_tree.unflatten(outputs[name] for name in entry.own_outputs)
 
 
@@ -116,23 +120,25 @@ def postprocessed(entry: Entry, outputs: Mapping[str, Tensor]) -> dict[str, Tens
 
 
 def signature_function(entry: Entry, model: Function) -> ConcreteFunction:
+    """The function that is served: preprocessing, the model, and postprocessing."""
+
     def fitted(spec: tf.TensorSpec, x: Tensor) -> Tensor:
         x = tf.convert_to_tensor(x)
         is_feature = x.dtype == tf.int64 and spec.dtype.is_integer
         given = entry.own_inputs.specs[spec.name]
         if is_feature or x.dtype in (given.dtype, entry.inputs[spec.name][1]):
-            x = narrowed(spec.name, x, spec.dtype)
+            x = checked_cast(spec.name, x, spec.dtype)
         if not spec.is_compatible_with(x):
             raise InputError(f"preprocess returns {x} for the model's input {spec}")
         return x
 
-    def serve(*inputs: Tensor) -> dict[str, Tensor]:
+    def serve(inputs: list[Tensor]) -> dict[str, Tensor]:
         if entry.signature.preprocess is not None:
             made = _model_inputs(entry, entry.signature.preprocess(*inputs))
-            inputs = tuple(map(fitted, model.input_signature, made))
+            inputs = list(map(fitted, model.input_signature, made))
         return postprocessed(entry, model(*inputs))
 
-    return _by_name(raw_specs(entry) or model.input_signature, serve)
+    return _trace_with_keywords(raw_specs(entry) or model.input_signature, serve)
 
 
 def processed_sides(entry: Entry, signature: ConcreteFunction) -> dict[str, dict[str, str]]:

@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.common import child_process
+from jax2tf.backends.common import timeouts
 from jax2tf.backends.common.interface import Samples, Written, samples_of
-from jax2tf.backends.savedmodel import batching, files
+from jax2tf.backends.savedmodel import batching
 from jax2tf.backends.savedmodel.backend import SavedModel
 from jax2tf.backends.savedmodel.origin import WARMUP_FILE
+from jax2tf.backends.savedmodel.runtime import LoadedSavedModel
 from jax2tf.backends.tensorflow.context import ConcreteFunction
 from jax2tf.errors import ExportError, InputError, listing
 from jax2tf.frontend.entry import Entry
@@ -20,7 +21,7 @@ from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.state import RESET_SIGNATURE
 
 _MOST_WARMUP_REQUESTS = 1000  # The server refuses to load a version with more.
-_TIME_LIMIT = child_process.TimeLimit(120)
+_TIME_LIMIT = timeouts.TimeLimit(120)
 _NOT_IN_JSON = {tf.float16, tf.bfloat16, tf.complex64, tf.complex128, tf.uint16}
 Request = tuple[str, Feeds]
 
@@ -40,7 +41,7 @@ class Serving(SavedModel):
             requests += [(RESET_SIGNATURE, {})] * bool(requests)
             written.warnings.append(_SHARED_STATE)
         else:
-            requests = _for_the_batcher(entries, signatures, requests, known, path, written)
+            requests = _batchable_warmup(entries, signatures, requests, known, path, written)
         if requests:
             write_warmup(path, requests)
         warmed = {name for name, _ in requests}
@@ -56,7 +57,7 @@ class Serving(SavedModel):
         return written, signatures
 
     def _bucket_requests(self, entry: Entry, samples: Samples, written: Written) -> list[Request]:
-        """A sample, repeated or cut to each bucket's sizes."""
+        """Warm-up for each combination of buckets: a sample, repeated or cut to its sizes."""
         known = (self.request(entry, sample) for sample in samples_of(entry, samples))
         feeds = next((feeds for feeds in known if feeds is not None), None)
         if feeds is None or not (listed := self.buckets.of(entry)):
@@ -86,7 +87,7 @@ _SHARED_STATE = (
 )
 
 
-def _for_the_batcher(
+def _batchable_warmup(
     entries: Sequence[Entry],
     signatures: Mapping[str, ConcreteFunction],
     of_buckets: Sequence[Request],
@@ -96,36 +97,25 @@ def _for_the_batcher(
 ) -> list[Request]:
     """Warm-up that a server with batching accepts, for each signature that can be batched."""
     requests = list(of_buckets)
-    with _running(path) as answer:
+    with contextlib.ExitStack() as stack:
+        load = functools.cache(lambda: stack.enter_context(LoadedSavedModel(path)))
+
+        def try_to_run(name: str, feeds: Feeds) -> Feeds | None:
+            """None if the call fails. Verification says why it does."""
+            try:
+                with timeouts.limited(_TIME_LIMIT):
+                    return None if load().is_abandoned else load().run_signature(name, feeds)
+            except (ExportError, timeouts.OutOfTime):
+                return None
+
         for entry in entries:
-            own, bucketed = (
-                [feeds for name, feeds in given if name == entry.name]
-                for given in (of_samples, of_buckets)
-            )
-            run = functools.partial(answer, entry.name)
+            own = [feeds for name, feeds in of_samples if name == entry.name]
+            bucketed = [feeds for name, feeds in of_buckets if name == entry.name]
+            run = functools.partial(try_to_run, entry.name)
             own, warnings = batching.warm_up(entry, signatures[entry.name], own, bucketed, run)
             written.warnings += warnings
             requests += [(entry.name, feeds) for feeds in own]
     return requests
-
-
-@contextlib.contextmanager
-def _running(path: Path) -> Iterator[Callable[[str, Feeds], Feeds | None]]:
-    """Runs a signature by name, and gives None if that fails. Verification says why it does."""
-    load, is_stuck = functools.cache(lambda: files.load(path)), False
-
-    def answer(name: str, feeds: Feeds) -> Feeds | None:
-        nonlocal is_stuck
-        with contextlib.suppress(ExportError), child_process.limited(_TIME_LIMIT):
-            try:
-                return None if is_stuck else files.run(load().signatures[name], feeds)
-            except child_process.OutOfTime:
-                is_stuck = True
-        return None
-
-    yield answer
-    if load.cache_info().currsize and not is_stuck:
-        files.release([*load().variables, *load().constants, *load().state])
 
 
 def _resized(x: np.ndarray, axes: Sequence[str], sizes: Mapping[str, int]) -> np.ndarray:
@@ -148,10 +138,8 @@ def _rest_warnings(signatures: Mapping[str, ConcreteFunction]) -> Iterator[str]:
             )
 
 
-def write_warmup(
-    saved_model: Path, requests: Sequence[tuple[str, Mapping[str, np.ndarray]]]
-) -> None:
-    """Stores (signature, inputs) pairs that the server replays before it takes traffic."""
+def write_warmup(saved_model: Path, requests: Sequence[Request]) -> None:
+    """Store (signature, inputs) pairs that the server replays before it takes traffic."""
     from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
     if len(requests) > _MOST_WARMUP_REQUESTS:

@@ -11,9 +11,11 @@ import tensorflow as tf
 
 from jax2tf import dims
 from jax2tf.backends.common.interface import Ports, Sample, Settings
-from jax2tf.backends.savedmodel import files, functions
-from jax2tf.backends.savedmodel.plan import Plan
+from jax2tf.backends.savedmodel import functions
 from jax2tf.backends.savedmodel.state import HeldState
+from jax2tf.backends.savedmodel.strategy import CompileStrategy
+from jax2tf.backends.savedmodel.variables import WeightVariables, release
+from jax2tf.backends.tensorflow.context import Function, TensorFlowTarget
 from jax2tf.backends.tensorflow.passes.xla_cpu import has_cpu_form
 from jax2tf.backends.tensorflow.targets import COMPILED, XLA, plain_tensorflow
 from jax2tf.errors import UnsupportedError
@@ -37,14 +39,14 @@ def _typical_inputs(entry: Entry, samples: Sequence[Sample]) -> list[Feeds]:
     # Other inputs might fail a check, or keep a loop from ending.
     if samples and any(node.op in ("check", "while") for node in import_jaxpr(entry.jaxpr).walk()):
         return [sample.feeds for sample in samples[:2]]
-    if not (free := entry.dynamic_dims):
+    if not (dynamic := entry.dynamic_dims):
         return [random_feeds(entry, {}, 0, gentle=True)]
     leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
     choices = [
-        {name: batch if name in leading else _OTHER_SIZE for name in dims.variables(free)}
+        {name: batch if name in leading else _OTHER_SIZE for name in dims.variables(dynamic)}
         for batch in _BATCHES
     ]
-    if not all(constraints_hold(compat.constraints_of(free[0]), sizes) for sizes in choices):
+    if not all(constraints_hold(compat.constraints_of(dynamic[0]), sizes) for sizes in choices):
         choices = two_sizes(entry)
     return [random_feeds(entry, sizes, 0, gentle=True) for sizes in choices]
 
@@ -56,19 +58,20 @@ def fastest(
     variables: Sequence[tf.Variable],
     settings: Settings,
     trainable: bool,
-) -> tuple[Plan, dict[str, float]]:
-    """The best plan, and each candidate's milliseconds: the geometric mean over the inputs."""
-    finite = settings.assume_finite
-    plans = {
-        "plain": Plan(dataclasses.replace(plain_tensorflow(), assume_finite=finite), trainable),
-        "xla": Plan(dataclasses.replace(XLA, assume_finite=finite), trainable, compile=True),
-    }
+) -> tuple[CompileStrategy, dict[str, float]]:
+    """The best strategy, and each candidate's milliseconds: the geometric mean over the inputs."""
+
+    def candidate(target: TensorFlowTarget, **flags: bool) -> CompileStrategy:
+        target = dataclasses.replace(target, assume_finite=settings.assume_finite)
+        return CompileStrategy(target, trainable, **flags)
+
+    strategies = {"plain": candidate(plain_tensorflow()), "xla": candidate(XLA, compile=True)}
     names = {equation.primitive.name for equation in compat.equations(entry.jaxpr)}
     if "conv_general_dilated" in names and not trainable:
-        plans["mixed"] = Plan(dataclasses.replace(COMPILED, assume_finite=finite), mixed=True)
+        strategies["mixed"] = candidate(COMPILED, mixed=True)
     with contextlib.suppress(UnsupportedError):
-        if not trainable and has_cpu_form(plans["xla"].graph(entry)):
-            plans["xla-cpu"] = dataclasses.replace(plans["xla"], for_cpu=True)
+        if not trainable and has_cpu_form(strategies["xla"].graph(entry)):
+            strategies["xla-cpu"] = dataclasses.replace(strategies["xla"], for_cpu=True)
     inputs = [
         [
             tf.constant((entry.state.initial | feeds)[n].astype(x[1]))
@@ -76,11 +79,11 @@ def fastest(
         ]
         for feeds in _typical_inputs(entry, samples)
     ]
-    weights, state, models, failures = files.Weights(), HeldState(entry.state), {}, []
-    for name, plan in plans.items():
+    weights, state, models, failures = WeightVariables(), HeldState(entry.state), {}, []
+    for name, strategy in strategies.items():
         settings.progress(f"Timing the {name} graph")
         try:
-            body = plan.core(entry, variables, weights, state).body
+            body = strategy.convert(entry, variables, weights, state).body
             model = functions.flat_function(entry, ports, body)
             for tensors in inputs:
                 _milliseconds(model, tensors)
@@ -89,15 +92,16 @@ def fastest(
             failures.append(error)
     if not models:
         raise failures[0]
-    races = [_race(models, tensors) for tensors in inputs]
-    files.release(weights.variables + state.variables)
-    timings = {name: statistics.geometric_mean(race[name] for race in races) for name in models}
-    return plans[min(timings, key=timings.__getitem__)], timings
+    times = [_time_interleaved(models, tensors) for tensors in inputs]
+    release(weights.variables + state.variables)
+    timings = {name: statistics.geometric_mean(each[name] for each in times) for name in models}
+    return strategies[min(timings, key=timings.__getitem__)], timings
 
 
-def _race(
-    models: Mapping[str, tf.types.experimental.Callable], tensors: Sequence[tf.Tensor]
+def _time_interleaved(
+    models: Mapping[str, Function], tensors: Sequence[tf.Tensor]
 ) -> dict[str, float]:
+    """Each model's milliseconds, from rounds in which the models take turns in random order."""
     order, shuffler, start = list(models), random.Random(0), time.perf_counter()
     rounds: list[dict[str, float]] = []
     while True:
@@ -112,16 +116,16 @@ def _race(
 
 
 def typical_times(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each time counts against the others of its round, since a machine's pace drifts."""
-    paces = [statistics.geometric_mean(times.values()) for times in rounds]
+    """Each candidate's median time, corrected for the machine's speed in each round."""
+    means = [statistics.geometric_mean(times.values()) for times in rounds]
     return {
-        name: statistics.median(paces)
-        * statistics.median(times[name] / pace for times, pace in zip(rounds, paces))
+        name: statistics.median(means)
+        * statistics.median(times[name] / mean for times, mean in zip(rounds, means))
         for name in rounds[0]
     }
 
 
-def _milliseconds(model: tf.types.experimental.Callable, tensors: Sequence[tf.Tensor]) -> float:
+def _milliseconds(model: Function, tensors: Sequence[tf.Tensor]) -> float:
     start = time.perf_counter()
     try:
         for output in model(*tensors).values():

@@ -7,7 +7,9 @@ import tensorflow as tf
 
 from jax2tf.backends.common import remote
 from jax2tf.backends.common.destination import Destination
-from jax2tf.backends.savedmodel import SAVED_MODEL, files, functions
+from jax2tf.backends.savedmodel import SAVED_MODEL, files
+from jax2tf.backends.savedmodel.saved_object import reusable_object
+from jax2tf.backends.savedmodel.variables import named_variables
 from jax2tf.errors import InputError
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE
 from jax2tf.frontend.parameters import Parameters
@@ -16,7 +18,7 @@ from jax2tf.interop.conversion import convert
 
 
 def convert_and_save_model(
-    jax_fn: Callable[..., Tree],
+    jax_fn: Callable[[Tree, Tree], Tree],
     params: Tree,
     model_dir: str | os.PathLike[str],
     *,
@@ -40,14 +42,14 @@ def convert_and_save_model(
     destination = Destination(remote.location(model_dir), SAVED_MODEL, overwrite=True)
     destination.check()
     parameters = Parameters(params)
-    variables = functions.named_variables(parameters, train=with_gradient)
+    variables = named_variables(parameters, train=with_gradient)
     converted = convert(
         lambda arrays, inputs: jax_fn(parameters.with_arrays(arrays), inputs),
         polymorphic_shapes=[None, polymorphic_shapes],
         with_gradient=with_gradient,
         enable_xla=enable_xla,
     )
-    root = functions.reusable_object(variables)
+    root = reusable_object(variables)
     root.__call__ = tf.function(
         lambda inputs: converted(variables, inputs), autograph=False, jit_compile=compile_model
     )

@@ -1,9 +1,7 @@
 """Everything that reaches into TensorFlow's private modules."""
 
-import importlib
 import weakref
 from collections.abc import Iterable
-from types import ModuleType
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -68,11 +66,6 @@ def owners(handles: Iterable[tf.Tensor]) -> list[object]:
     """The objects, such as lookup tables, to which resource handles belong."""
     found = [x._parent_trackable() for x in handles if hasattr(x, "_parent_trackable")]
     return [owner for owner in found if owner is not None]
-
-
-def litert_schema() -> ModuleType:
-    """TensorFlow's copy of LiteRT's schema module."""
-    return importlib.import_module("tensorflow.lite.python.schema_py_generated")
 
 
 def called_graph(op: tf.Operation, attribute: str) -> tf.Graph:

@@ -58,7 +58,7 @@ def with_failure(graph: Graph) -> Checked:
     *nodes, check = gather_checks(graph).nodes
     b = Builder()
     failure = b.op("select", *check.inputs, b.constant(PASSED, np.int32))
-    reporting = Graph(graph.inputs, nodes + b.finish([], []).nodes, [*graph.outputs, failure])
+    reporting = Graph(graph.inputs, nodes + b.nodes, [*graph.outputs, failure])
     return Checked(reporting, tuple(text for _, text in check.params["messages"]))
 
 

@@ -1,5 +1,6 @@
 """Versions, warm-up and batching warnings, and the clients in serving/."""
 
+import functools
 import json
 import os
 import runpy
@@ -116,8 +117,8 @@ def test_warmup_limits_and_missing_extra(tmp_path, monkeypatch):
     ("shape", "fn", "expected"),
     [
         ([None, 4], tf.negative, None),
-        ([2, 4], tf.negative, "no free leading dimension on input 'myInput', output 'y'"),
-        ([None, 4], tf.reduce_sum, "no free leading dimension on output 'y'"),
+        ([2, 4], tf.negative, "no dynamic leading dimension on input 'myInput', output 'y'"),
+        ([None, 4], tf.reduce_sum, "no dynamic leading dimension on output 'y'"),
         ([None, None], tf.negative, "after the first of input 'myInput'"),
     ],
 )
@@ -127,6 +128,9 @@ def test_batching_warnings(shape, fn, expected):
     obstacle = batching.shape_obstacle(concrete)
     found = [obstacle] if obstacle else batching.conditions("serving_default", concrete)
     assert [expected in warning for warning in found] == ([True] if expected else [])
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def warmup_of(version):
@@ -143,10 +147,10 @@ def warmup_of(version):
         (lambda _, x, y: x @ y.T, "n", {}, "b on input 'x', n on input 'y'"),
         (lambda _, x, y: (x + y).ravel(), "b", {}, "4*b on output"),
         (lambda _, x, y: x - y.mean(0), "b", {}, "depends on the other rows"),
-        (lambda _, x, y: x - 0.02 * y.sum(0), "b", {}, "depends on the other rows"),
+        slow(lambda _, x, y: x - 0.02 * y.sum(0), "b", {}, "depends on the other rows"),
         (lambda _, x, y: (x + y) / x.shape[0], "b", {}, "depends on the other rows"),
-        (lambda _, x, y: x + y.cumsum(0), "b", {}, "depends on the other rows"),
-        (lambda _, x, y: x @ y.T, "b", {}, "depends on the other rows"),
+        slow(lambda _, x, y: x + y.cumsum(0), "b", {}, "depends on the other rows"),
+        slow(lambda _, x, y: x @ y.T, "b", {}, "depends on the other rows"),
         (lambda _, x, y: x + y, "b", {"postprocess": lambda z: z[1:]}, "another leading size"),
     ],
 )

@@ -60,7 +60,9 @@ def test_close_candidates_are_timed_for_longer(slower, rounds, monkeypatch):
 
     monkeypatch.setattr(tuning, "_milliseconds", clock)
     monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: 1.01 * len(calls)))
-    assert tuning._race({"a": 1.0, "b": slower}, []) == pytest.approx({"a": 1.0, "b": slower})
+    assert tuning._time_interleaved({"a": 1.0, "b": slower}, []) == pytest.approx(
+        {"a": 1.0, "b": slower}
+    )
     assert len(calls) == 2 * rounds
 
 

@@ -8,30 +8,36 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from jax2tf import dtypes
 from jax2tf.backends.common.interface import Runtime, Samples, Written
 from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.backends.tensorflow.checks import PASSED
-from jax2tf.backends.tensorflow.context import Tensor, TensorFlowTarget
-from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, with_failure
+from jax2tf.backends.tensorflow.context import ConcreteFunction, DimValues, Tensor, TensorFlowTarget
+from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, weights, with_failure
 from jax2tf.backends.tensorflow.sizes import run_after, sizes_of
 from jax2tf.backends.tfjs import runtime, webgl, writer
 from jax2tf.backends.tfjs.checks import require
 from jax2tf.backends.tfjs.passes import NEVER_EMPTY
+from jax2tf.backends.tfjs.policy import POLICY
 from jax2tf.backends.tfjs.target import OPS, TARGET
-from jax2tf.backends.tfjs.weights import fingerprint
 from jax2tf.errors import ExportError
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
+from jax2tf.ir.arrays import ArrayKey
 from jax2tf.ir.builder import rewrite
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.pipeline import checked_as_legal
-from jax2tf.quantise.precision import Precision
+from jax2tf.quantise.result import QuantisedGraphs
 
-_WASM_HEAP = 2**32
+# The wasm backend holds weights twice in a heap of 2^32 bytes, and does not notice when it is full.
+_MOST_WEIGHT_BYTES_ON_WASM = 2 * 10**9
 
 
 class Tfjs(QuantisingBackend):
     target: TensorFlowTarget = TARGET
+    policy = POLICY
+    # Of the graph last lowered, as TF.js holds them. Known before any file is written or run.
+    _weight_bytes = 0
 
     def frozen(self, entry: Entry) -> Graph:
         return webgl.with_integer_checks(entry.frozen_graph())
@@ -39,24 +45,48 @@ class Tfjs(QuantisingBackend):
     def lowered(self, entry: Entry) -> Graph:
         graph = super().lowered(entry)
         graph = rewrite(graph, NEVER_EMPTY) if entry.dynamic_dims else graph
+        self._weight_bytes = sum(array.nbytes for _, array in weights(graph, self.target))
         return checked_as_legal(graph, "TF.js's own passes", self.target)
 
     def write_as(
-        self, entries: Sequence[Entry], samples: Samples, path: Path, precision: Precision
+        self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
-        (entry,), weights = entries, {}
-        # In a list, since TensorFlow's caches outlive the function, and would keep the weights.
-        graphs = [precision.graphs[entry.name]]
-        narrowed = {fingerprint(np.asarray(x.const)): to for x, to in precision.constants.items()}
+        (entry,) = entries
+        function, arrays = self._trace(entry, precision.graphs[entry.name])
+        stored_as = {
+            ArrayKey(np.asarray(x.const), dtypes.FLOAT32): dtype
+            for x, dtype in precision.constants.items()
+        }
+        counts = writer.write(function, path, arrays, stored_as)
+        arrays.clear()
+        if foreign := sorted(set(counts) - OPS):
+            raise ExportError(f"a rule made ops that TF.js does not have: {', '.join(foreign)}")
+        warnings = webgl.warnings(entry)
+        if not self._fits_wasm:
+            warnings.append(
+                f"the wasm backend keeps up to two copies of the {self._weight_bytes / 1e9:.1f} GB "
+                "of weights, and gives wrong answers once its heap of 4 GB is full, so the model "
+                "is not verified there; use WebGL, or export the model in parts"
+            )
+        return Written(counts, warnings=warnings)
 
-        def stand_in(array: np.ndarray) -> Tensor:
+    @property
+    def _fits_wasm(self) -> bool:
+        return self._weight_bytes <= _MOST_WEIGHT_BYTES_ON_WASM
+
+    def _trace(self, entry: Entry, graph: Graph) -> tuple[ConcreteFunction, dict[str, np.ndarray]]:
+        """Emit a function with a placeholder for each weight, and return those by name too."""
+        # In a list, since TensorFlow's caches outlive the function, and would keep the weights.
+        pending, arrays = [with_failure(graph)], {}
+
+        def placeholder(array: np.ndarray) -> Tensor:
             tensor = tf.raw_ops.Placeholder(dtype=array.dtype, shape=array.shape)
-            weights[tensor.op.name] = array
+            arrays[tensor.op.name] = array
             return tensor
 
-        def model(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
-            graph, messages = with_failure(graphs.pop())
-            results = emit_as_it_is(graph, inputs, self.target, sizes, stand_in)
+        def model(inputs: Sequence[Tensor], sizes: DimValues) -> list[Tensor]:
+            graph, messages = pending.pop()
+            results = emit_as_it_is(graph, inputs, self.target, sizes, placeholder)
             if not messages:
                 return results
             *outputs, failure = results
@@ -71,28 +101,17 @@ class Tfjs(QuantisingBackend):
             return dict(zip(entry.outputs, run_after(checks, inputs, sizes.values, model)))
 
         specs = tensor_specs(self.ports(entry).inputs)
-        function = tf.function(run, specs, autograph=False).get_concrete_function()
-        counts = writer.write(function, path, weights, narrowed)
-        size = sum(array.nbytes for array in weights.values())
-        weights.clear()
-        if foreign := sorted(set(counts) - OPS):
-            raise ExportError(f"a rule made ops that TF.js does not have: {', '.join(foreign)}")
-        warnings = webgl.warnings(entry)
-        if 2 * size > _WASM_HEAP:
-            warnings.append(
-                f"the wasm backend keeps up to two copies of the {size / 1e9:.1f} GB of weights, "
-                "which its heap of 4 GB may not hold; use WebGL, or export the model in parts"
-            )
-        return Written(counts, warnings=warnings)
+        return tf.function(run, specs, autograph=False).get_concrete_function(), arrays
 
     def missing_runtime(self) -> str | None:
         return runtime.missing()
 
     @contextlib.contextmanager
     def runtimes(self, path: Path) -> Iterator[Mapping[str, Runtime]]:
-        with runtime.Node() as node:
+        with runtime.TfjsRuntime() as node:
 
             def run(backend: str, entry: Entry, feeds: Feeds) -> Feeds:
                 return node.run(path, feeds, backend)
 
-            yield {f"TF.js ({b})": Runtime(functools.partial(run, b)) for b in node.backends}
+            backends = node.backends if self._fits_wasm else ["cpu"]
+            yield {f"TF.js ({b})": Runtime(functools.partial(run, b)) for b in backends}

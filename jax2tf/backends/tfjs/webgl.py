@@ -13,7 +13,7 @@ from jax2tf.frontend.entry import Entry
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, rewrite
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.ir.pattern import scalar
+from jax2tf.ir.pattern import look_through, scalar
 from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Target
@@ -95,8 +95,7 @@ def _tolerates_rounding(node: Node) -> bool:
 
 
 def _is_size(x: Value) -> bool:
-    while view := x.made_by("reshape", "broadcast", "convert_element_type"):
-        x = view.inputs[0]
+    x = look_through(x, "reshape", "broadcast", "convert_element_type")
     return bool(x.made_by("dim_as_value", "iota"))
 
 
@@ -132,7 +131,7 @@ def _check(x: Value, what: str) -> list[Node]:
     b.add(
         "check", [failed, b.constant(0, np.int32)], [], {"messages": ((0, message),)}, effect=True
     )
-    return b.finish([], []).nodes
+    return b.nodes
 
 
 def warnings(entry: Entry) -> list[str]:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -30,13 +30,13 @@ def write(
     function: ConcreteFunction,
     path: Path,
     placeholders: Mapping[str, np.ndarray] | None = None,
-    narrowed: Mapping[Hashable, str] | None = None,
+    stored_as: Mapping[Hashable, str] | None = None,
 ) -> dict[str, int]:
     """Writes a concrete function into the folder `path` and returns its op counts.
 
     The function takes named TensorSpecs, returns a flat dict of tensors and has no variables.
     `placeholders` gives the weights that placeholders in it stand for, by the placeholders' names,
-    and `narrowed` the dtype in which to store some, by their fingerprints.
+    and `stored_as` the dtype in which to store some, by their `ArrayKey`.
     """
     main, input_names, output_names = graph.read(function, placeholders or {})
     for name in input_names + output_names:
@@ -81,25 +81,25 @@ def write(
             "library": {"function": [_function_json(body, names) for body in bodies[:-1]]},
             "versions": {"producer": versions.producer, "minConsumer": versions.min_consumer},
         },
-        "weightsManifest": _manifest(arrays, path, narrowed or {}),
+        "weightsManifest": _write_weights(arrays, path, stored_as or {}),
     }
     (path / "model.json").write_text(json.dumps(model, separators=(",", ":")), encoding="utf-8")
     return dict(Counter(n.op for n in nodes if n.op not in ("Const", "Identity")).most_common())
 
 
-def _manifest(
-    arrays: Mapping[str, np.ndarray], path: Path, narrowed: Mapping[Hashable, str]
-) -> list[dict[str, Any]]:
-    """Writes the weights. A string is stored as its length in four bytes, and then its UTF-8."""
+def _write_weights(
+    arrays: Mapping[str, np.ndarray], path: Path, stored_as: Mapping[Hashable, str]
+) -> list[dict[str, object]]:
+    """Write the shards, and return the manifest. A string is its length, and then its UTF-8."""
     texts = {name: x for name, x in arrays.items() if x.dtype == object}
     encoded = {
         name: np.frombuffer(b"".join(len(s).to_bytes(4, "little") + s for s in x), np.uint8)
         for name, x in texts.items()
     }
-    manifest: list[dict[str, Any]] = weights.write({**arrays, **encoded}, path, narrowed)
-    for entry in manifest[0]["weights"]:
-        if entry["name"] in texts:
-            entry |= {"dtype": "string", "shape": [len(texts[entry["name"]])]}
+    manifest = weights.write({**arrays, **encoded}, path, stored_as)
+    for entry in cast(list[dict[str, object]], manifest[0]["weights"]):
+        if (name := str(entry["name"])) in texts:
+            entry |= {"dtype": "string", "shape": [len(texts[name])]}
     return manifest
 
 

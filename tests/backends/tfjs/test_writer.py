@@ -8,9 +8,11 @@ import tensorflow as tf
 from helpers import normal
 
 import jax2tf
+from jax2tf.backends.tfjs import backend as tfjs_backend
 from jax2tf.backends.tfjs import weights as tfjs_weights
 from jax2tf.backends.tfjs import writer
 from jax2tf.errors import ExportError, InputError
+from jax2tf.ir.arrays import ArrayKey
 
 pytestmark = [pytest.mark.needs("tfjs"), pytest.mark.any_jax]
 
@@ -171,5 +173,20 @@ def test_a_model_is_read_from_many_shards_and_again_once_replaced(check, monkeyp
     check(fn, {"x": normal(3, 40)})
     # The second model replaces the first, at the same path.
     weights = normal(40, 40, seed=1).astype(np.float16).astype(np.float32)
-    check(fn, {"x": normal(3, 40)}, narrowed={tfjs_weights.fingerprint(weights): "float16"})
+    check(fn, {"x": normal(3, 40)}, stored_as={ArrayKey(weights): "float16"})
     assert {file.suffix for file in tmp_path.iterdir()} == {".json", ".bin"}
+
+
+@pytest.mark.parametrize(("limit", "fits"), [(7000, True), (6000, False)])
+def test_weights_that_overflow_the_wasm_heap_are_verified_on_cpu(
+    limit, fits, tmp_path, monkeypatch
+):
+    """The 6,400 bytes count as they are once expanded."""
+    monkeypatch.setattr(tfjs_backend, "_MOST_WEIGHT_BYTES_ON_WASM", limit)
+    options = {"inputs": {"x": "f32[1,40]"}, "to": "tfjs", "quantize": "float16"}
+    steps = []
+    report = jax2tf.export(
+        lambda w, x: x @ w, normal(40, 40), tmp_path, progress=steps.append, **options
+    )
+    assert report.verified and any("(wasm)" in step for step in steps) == fits
+    assert any("not verified there" in text for text in report.warnings) != fits

@@ -1,20 +1,16 @@
 """A failed check gives no answer in Chromium either, on TF.js and on LiteRT.js."""
 
 import itertools
-import json
-import subprocess
-from pathlib import Path
 
 import equinox as eqx
 import numpy as np
 import pytest
 from helpers import normal, written
 from litert_files import in_chromium
-from runtimes import CHROMIUM
+from tfjs_page import on_page
 
 pytestmark = [pytest.mark.needs("browser"), pytest.mark.any_jax]
 
-DRIVER = Path(__file__).with_name("tfjs") / "refusals.cjs"
 WEIGHT, X = normal(4, 4), 1 + abs(normal(2, 4))
 
 
@@ -24,23 +20,22 @@ def model(weight, x, y):
 
 def test_predict_on_each_backend_of_tfjs(tmp_path):
     inputs = dict.fromkeys("xy", "f32[b,4]")
-    written(model, inputs, tmp_path, "tfjs", params=WEIGHT, constraints=["b <= 3"])
+    written(model, inputs, tmp_path / "m", "tfjs", params=WEIGHT, constraints=["b <= 3"])
     cases = [
         (-X, X, "x must be positive"),
         (X, X[:1], "dimension 0 of y is declared as b"),
-        (*[np.ones((4, 4))] * 2, "the constraint 3 >= b does not hold"),
+        (*[np.ones((4, 4), np.float32)] * 2, "the constraint 3 >= b does not hold"),
         (X, X, None),
     ]
     runs = list(itertools.product(["cpu", "wasm", "webgl"], cases))
-    calls = [{"backend": b, "inputs": {"x": x.tolist(), "y": y.tolist()}} for b, (x, y, _) in runs]
-    command = ["node", DRIVER, CHROMIUM, tmp_path]
-    printed = subprocess.check_output(command, input=json.dumps(calls), text=True, timeout=300)
-    for (_, (x, y, message)), seen in zip(runs, json.loads(printed), strict=True):
+    calls = [("m", backend, {"x": x, "y": y}) for backend, (x, y, _) in runs]
+    outcomes = on_page(tmp_path, calls, method="predict")
+    for (_, (x, y, message)), seen in zip(runs, outcomes, strict=True):
         if message:
-            assert message in seen["error"] and seen["made"] == 0
+            assert message in seen.error and seen.made == 0
         else:
-            np.testing.assert_allclose(seen["output"], model(WEIGHT, x, y), atol=1e-4)
-            assert seen["made"] == 1
+            np.testing.assert_allclose(seen.outputs["output"], model(WEIGHT, x, y), atol=1e-4)
+            assert seen.made == 1
 
 
 @pytest.mark.slow

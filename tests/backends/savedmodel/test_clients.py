@@ -32,7 +32,7 @@ def mapped(x):
 def repeated(step):
     return lambda _, x: lax.fori_loop(0, 300, lambda i, x: step(x + 1), x)
 
-models = {step.__name__: repeated(step) for step in (branch, switch, loop, scan, mapped)}
+models = {name: repeated(globals()[name]) for name in sys.argv[2:]}
 inputs, x = {"x": "float32[4]"}, np.float32([0.3, 1, 2.5, -1])
 signatures = {name: jax2tf.Signature(fn, inputs) for name, fn in models.items()}
 jax2tf.export(lambda _, x: x, None, sys.argv[1], inputs=inputs, signatures=signatures)
@@ -46,7 +46,10 @@ with concurrent.futures.ThreadPoolExecutor(8) as clients:
 
 @pytest.mark.any_jax
 @pytest.mark.large_process
-def test_eight_clients_get_their_answers(tmp_path):
-    command = [sys.executable, "-c", CLIENTS, tmp_path / "model"]
+@pytest.mark.parametrize(
+    "steps", ["loop", pytest.param("branch switch loop scan mapped", marks=pytest.mark.slow)]
+)
+def test_eight_clients_get_their_answers(steps, tmp_path):
+    command = [sys.executable, "-c", CLIENTS, tmp_path / "model", *steps.split()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr[-2000:]

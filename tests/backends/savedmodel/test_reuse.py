@@ -76,6 +76,7 @@ def assert_it_learns(keras, layer):
     return model
 
 
+@pytest.mark.slow
 def test_fine_tuning_through_tensorflow_hub(path, tmp_path):
     import tensorflow_hub as hub
     import tf_keras
@@ -103,7 +104,7 @@ def test_quantised_weights_are_kept_and_not_trained(tmp_path):
     assert_trees_close(loaded(2.0), fn(params, 2.0))
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_nnx_state_with_several_inputs(tmp_path, jit_compile):
     norm = nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0))
     graph, state = nnx.split(norm)

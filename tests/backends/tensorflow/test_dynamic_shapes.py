@@ -1,3 +1,5 @@
+"""`convert` with dynamic dimensions, in each mode."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,15 @@ import jax2tf
 from jax2tf import InputError
 
 every_mode = pytest.mark.parametrize("mode", MODES)
+# For costly tests. The others run native mode too.
+main_modes = pytest.mark.parametrize(
+    "mode",
+    [
+        "plain",
+        pytest.param("xla", marks=pytest.mark.any_jax),
+        pytest.param("native", marks=pytest.mark.slow),
+    ],
+)
 KERNEL = normal(3, 3, 2, 2, seed=1)
 NHWC = ("NHWC", "HWIO", "NHWC")
 
@@ -48,7 +59,7 @@ def indexing(x):
     )
 
 
-def along_a_free_axis(x):
+def along_a_dynamic_axis(x):
     return (
         jnp.sort(x, 1),
         jnp.argsort(x, 0),
@@ -83,25 +94,27 @@ def random_numbers(x):
     return jax.random.uniform(key, x.shape), jax.random.key_data(jax.random.split(key, x.shape[0]))
 
 
-@every_mode
+@main_modes
 @pytest.mark.parametrize(
     "function",
     [
         dimensions_as_values,
         moves,
         indexing,
-        along_a_free_axis,
+        along_a_dynamic_axis,
         loops,
         strided_windows,
         random_numbers,
     ],
 )
-def test_free_height_and_width(function, mode):
+def test_dynamic_height_and_width(function, mode):
     calls = [(normal(*shape),) for shape in ((1, 1), (4, 7), (5, 3))][mode != "plain" :]
     assert_matches_jax(function, *calls, mode=mode, shapes=["h, w"], tolerance=1e-4)
 
 
-@every_mode
+@pytest.mark.parametrize(
+    "mode", ["plain", *(pytest.param(m, marks=pytest.mark.slow) for m in ("xla", "native"))]
+)
 def test_gradient_of_strided_windows(mode):
     def loss(x):
         return sum((y**2).mean() for y in jax.jit(strided_windows)(x))
@@ -131,6 +144,7 @@ BROKEN = [
 ]
 
 
+@pytest.mark.any_jax
 @every_mode
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_input_that_breaks_its_spec_fails_at_run_time(mode, jit_compile):

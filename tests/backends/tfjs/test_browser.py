@@ -1,10 +1,5 @@
 """Exported models on a page in real Chromium, on each backend of TF.js."""
 
-import itertools
-import json
-import subprocess
-from pathlib import Path
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -13,13 +8,10 @@ import pytest
 from helpers import normal, written
 from models import MODELS
 from pretrained_models import PRETRAINED
-from runtimes import CHROMIUM
+from tfjs_page import on_page
 
 import jax2tf
 from jax2tf.exporting import samples, verification
-
-DRIVER = Path(__file__).with_name("browser.cjs")
-RUNS = list(itertools.product(["reader", "sampler"], ["cpu", "wasm", "webgl"]))
 
 pytestmark = [pytest.mark.needs("browser"), pytest.mark.any_jax]
 
@@ -52,57 +44,28 @@ def sampler(_, seed, logits):
     }
 
 
-def on_page(folder, calls):
-    """The outputs of each call, which is a model in `folder`, a backend and feeds."""
-    messages = [
-        {
-            "model": model,
-            "backend": backend,
-            "inputs": {name: (x.tolist(), x.dtype.name) for name, x in feeds.items()},
-        }
-        for model, backend, feeds in calls
-    ]
-    command = ["node", DRIVER, CHROMIUM, folder]
-    done = subprocess.run(
-        command, input=json.dumps(messages), capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+def reader_case():
+    image = normal(3, 8, 8, 1)
+    params = jax.jit(Reader().init)(jax.random.key(0), image)
+    return Reader().apply, params, {"image": "float32[b,8,8,1]"}, {"image": image}
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    """By model: its report and JAX's outputs. By model and backend: the page's outputs."""
-    folder, image = tmp_path_factory.mktemp("site"), normal(3, 8, 8, 1)
-    models = {
-        "reader": (
-            Reader().apply,
-            jax.jit(Reader().init)(jax.random.key(0), image),
-            {"image": "float32[b,8,8,1]"},
-            {"image": image},
-        ),
-        "sampler": (
-            sampler,
-            None,
-            {"seed": "int32[]", "logits": "float32[b,20]"},
-            {"seed": np.int32(7), "logits": normal(9, 20)},
-        ),
-    }
-    found, inputs = {}, {}
-    for name, (fn, params, specs, feeds) in models.items():
-        report = jax2tf.export(fn, params, folder / name, inputs=specs, to="tfjs")
-        found[name] = report, jax.jit(fn)(params, *feeds.values())
-        inputs[name] = feeds
-    calls = [(name, backend, inputs[name]) for name, backend in RUNS]
-    return found | dict(zip(RUNS, on_page(folder, calls), strict=True))
+def sampler_case():
+    specs = {"seed": "int32[]", "logits": "float32[b,20]"}
+    return sampler, None, specs, {"seed": np.int32(7), "logits": normal(9, 20)}
 
 
-@pytest.mark.parametrize(("model", "backend"), RUNS)
-def test_the_page_gives_jax_s_answer(results, model, backend):
-    got, (_, want) = results[model, backend], results[model]
-    assert got.keys() == want.keys()
-    for name in want:
-        np.testing.assert_allclose(got[name], want[name], rtol=1e-3, atol=1e-4, err_msg=name)
+# test_webgl.py draws random numbers on WebGL in the default run.
+@pytest.mark.parametrize("case", [reader_case, pytest.param(sampler_case, marks=pytest.mark.slow)])
+def test_the_page_gives_jax_s_answer_and_nothing_is_warned_of(case, tmp_path):
+    fn, params, specs, feeds = case()
+    assert not jax2tf.export(fn, params, tmp_path / "m", inputs=specs, to="tfjs").warnings
+    want, backends = jax.jit(fn)(params, *feeds.values()), ["cpu", "wasm", "webgl"]
+    outcomes = on_page(tmp_path, [("m", backend, feeds) for backend in backends])
+    for backend, (got, error, _) in zip(backends, outcomes, strict=True):
+        assert got.keys() == want.keys(), error
+        for name in want:
+            np.testing.assert_allclose(got[name], want[name], 1e-3, 1e-4, err_msg=backend + name)
 
 
 @pytest.mark.slow
@@ -117,13 +80,13 @@ def test_whole_models(name, backend, tmp_path):
     )
     sample = samples.Script([entry], tfjs).run()[0]
     feeds = tfjs.as_stored(entry, sample.feeds)
-    (outputs,) = on_page(path.parent, [(path.name, backend, feeds)])
+    ((outputs, failure, _),) = on_page(path.parent, [(path.name, backend, feeds)])
+    assert failure is None
     for output, error in verification.compare(outputs, sample.expected).items():
         assert error.relative < 1e-3, output
 
 
-def test_only_what_webgl_cannot_run_is_warned_of(results, tmp_path):
-    assert not results["reader"][0].warnings + results["sampler"][0].warnings
+def test_what_webgl_cannot_run_is_warned_of(tmp_path):
     for name, dtype in [("hash", "int32"), ("word", "uint32")]:
         report = jax2tf.export(
             lambda _, x: x * 1103515245,

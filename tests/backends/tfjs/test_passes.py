@@ -20,14 +20,14 @@ def transposes_an_operand(graph):
 
 @pytest.mark.parametrize("formula", ["ik,jk->ij", "ki,kj->ij", "ki,jk->ij", "ik,jk->ji"])
 @pytest.mark.parametrize("sizes", [(3, 50, 7), (50, 3, 7), (3, 4, 50), (50, 40, 2)])
-def test_a_single_product_has_untransposed_operands(formula, sizes):
+def test_a_single_matmul_has_untransposed_operands(formula, sizes):
     size = dict(zip("ijk", sizes))
     x, y = (normal(*map(size.get, side)) for side in formula[:5].split(","))
     graph = lowered(lambda x, y: jnp.einsum(formula, x, y), x, y, target=TFJS)
     assert not transposes_an_operand(graph)
 
 
-def test_a_stack_of_products_keeps_its_flags():
+def test_a_batched_matmul_keeps_its_flags():
     x = normal(4, 5, 6)
     assert transposes_an_operand(lowered(lambda x: x @ jnp.sin(x).mT, x, target=TFJS))
 

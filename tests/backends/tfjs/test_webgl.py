@@ -1,19 +1,14 @@
 """On WebGL, in Chromium: JAX's answer, or a call that fails and says why."""
 
-import json
-import subprocess
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import normal, written
-from runtimes import CHROMIUM
+from tfjs_page import on_page
 
 pytestmark = [pytest.mark.needs("browser"), pytest.mark.any_jax]
 
-DRIVER = Path(__file__).with_name("outcomes.cjs")
 TABLE = normal(5, 2)
 SMALL, LARGE = np.int32([3, 4000]), np.int32([3, 2**24 + 1])
 
@@ -34,18 +29,6 @@ INTEGERS = {
 }
 
 
-def outcomes(folder, calls):
-    """For each model, backend and feeds: the flat output, or the error's text."""
-    request = [
-        {"model": m, "backend": b, "inputs": {n: (x.tolist(), x.dtype.name) for n, x in xs.items()}}
-        for m, b, xs in calls
-    ]
-    command = ["node", DRIVER, CHROMIUM, folder]
-    done = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return [x if isinstance(x, str) else np.float64(x) for x in json.loads(done.stdout)]
-
-
 def test_an_integer_that_would_be_rounded_fails_the_call(tmp_path):
     calls, wanted = [], []
     for name, (fn, fine, *too_large) in INTEGERS.items():
@@ -53,11 +36,12 @@ def test_an_integer_that_would_be_rounded_fails_the_call(tmp_path):
         calls += [(name, "webgl", {"n": fine})]
         calls += [(name, backend, {"n": n}) for n in too_large for backend in ("wasm", "webgl")]
         wanted += [fn(fine), *(each for n in too_large for each in (fn(n), None))]
-    for call, want, got in zip(calls, wanted, outcomes(tmp_path, calls), strict=True):
+    outcomes = on_page(tmp_path, calls, cpu_forward=True)
+    for call, want, (got, error, _) in zip(calls, wanted, outcomes, strict=True):
         if want is None:
-            assert "WebGL rounds; use the wasm backend" in str(got), call
+            assert "WebGL rounds; use the wasm backend" in str(error), call
         else:
-            np.testing.assert_allclose(got, np.ravel(want), 1e-6, err_msg=str(call))
+            np.testing.assert_allclose(got["output"], want, 1e-6, err_msg=str(call))
 
 
 def test_quotients_of_zeros_and_infinities(tmp_path):
@@ -67,5 +51,6 @@ def test_quotients_of_zeros_and_infinities(tmp_path):
 
     x = np.float32([0, 1e-15, 2e-15, 1e30])
     written(fn, {"x": x}, tmp_path / "m", "tfjs")
-    for got in outcomes(tmp_path, [("m", backend, {"x": x}) for backend in ("wasm", "webgl")]):
-        np.testing.assert_allclose(np.abs(got), np.abs(fn(None, jnp.asarray(x))).ravel(), 1e-6)
+    calls = [("m", backend, {"x": x}) for backend in ("wasm", "webgl")]
+    for got, *_ in on_page(tmp_path, calls, cpu_forward=True):
+        np.testing.assert_allclose(np.abs(got["output"]), np.abs(fn(None, jnp.asarray(x))), 1e-6)

@@ -11,7 +11,7 @@ from jax2tf.backends.common import interrupts
 from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
 from jax2tf.exporting import html, memory, options, reporting, weights
-from jax2tf.exporting.quantised_export import write_quantised
+from jax2tf.exporting.quantised import write_quantised
 from jax2tf.exporting.reference import with_format_options
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.verify.cases import Cases, make_cases
@@ -24,7 +24,7 @@ from jax2tf.frontend.entry import Entry, Signature
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.state import State
 from jax2tf.frontend.tracing import trace_all
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Function, Tree
 from jax2tf.loading.signatures import as_functions
 from jax2tf.quantise.recipe import Recipe, as_recipe, check_names
 
@@ -47,7 +47,7 @@ def export(
     assume_finite: bool = True,
     exact_dtypes: bool = True,
     signatures: Mapping[str, Signature] | None = None,
-    preprocess: Callable[..., Tree] | None = None,
+    preprocess: Function | None = None,
     postprocess: Callable[[Tree], Tree] | None = None,
     state: Tree = None,
     explicit_state: bool = False,

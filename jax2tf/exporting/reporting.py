@@ -66,7 +66,8 @@ def add_caveats(
         if reason := verification.why_not_verified():
             report.verified, report.max_error, report.max_abs_error = False, None, None
             report.verification = reason
-    report.warnings[:0] = found
+    # A quantised export's own warnings come first, since they say what would make it smaller.
+    report.warnings = report.warnings + found if report.quantization else found + report.warnings
 
 
 def _warnings(backend: Backend, entry: Entry, samples: Samples) -> Iterator[str]:

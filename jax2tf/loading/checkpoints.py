@@ -20,7 +20,7 @@ SUFFIXES = (".msgpack", ".safetensors", ".npz", ".eqx")
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """SavedWeights weights, and how to read them. A plain path will do where the defaults suit.
+    """Saved weights, and how to read them. A plain path will do where the defaults suit.
 
     Attributes:
       path: An Orbax, Flax msgpack, safetensors, npz or Equinox file or folder, or its address.

@@ -88,7 +88,7 @@ def _restore_dtype(array: np.ndarray, file: Path) -> np.ndarray:
         return array.astype(array.dtype.newbyteorder("="), copy=False)
     if array.dtype.itemsize != 2 or array.dtype.names:
         raise InputError(f"{file} does not record the dtype of its arrays; save as safetensors")
-    return array.view(np.dtype(ml_dtypes.bfloat16))
+    return np.asarray(array.view(ml_dtypes.bfloat16))
 
 
 def _read_npy(stream: IO[bytes], file: Path) -> np.ndarray:

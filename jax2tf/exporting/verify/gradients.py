@@ -59,10 +59,10 @@ def verify_gradient(
     floor = 1e-3 * max(map(_norm, wanted)) + 1e-12
     limit = min(_TOLERANCE_FACTOR * tolerance, _MAX_TOLERANCE)
     for index, want in zip(indices, wanted):
-        if not (error := _norm(got[index] - want) / (_norm(want) + floor)) <= limit:
+        if not (distance := _norm(got[index] - want) / (_norm(want) + floor)) <= limit:
             raise VerificationError(
                 f"the gradient of {parameters.names[index]} in {entry.name} differs from JAX's by "
-                f"{error:.2g} of its norm (limit {limit:g}), on {sample.label}; export without "
+                f"{distance:.2g} of its norm (limit {limit:g}), on {sample.label}; export without "
                 "trainable, or raise the tolerance. Nothing was exported."
             )
     return None

@@ -110,10 +110,10 @@ def _default_tolerances(entries: Sequence[Entry]) -> _ByOutput:
     found: dict[object, float] = {}
     pending.sort(key=lambda pair: pair[0])
     while pending:  # The coarsest first, so each value is settled when it is first met.
-        tolerance, value = pending.pop()
-        if value not in found:
-            found[value] = tolerance
-            pending += [(tolerance, reader) for reader in readers[value]]
+        tolerance, key = pending.pop()
+        if key not in found:
+            found[key] = tolerance
+            pending += [(tolerance, reader) for reader in readers[key]]
     return {
         entry: {name: found.get(x) or _FLOAT32 for name, x in zip(entry.outputs, graph.outputs)}
         for entry, graph in graphs.items()

@@ -24,6 +24,7 @@ from jax2tf.interop import gradients
 
 X, W = normal(2, 4), normal(4, 4)
 INPUTS = {"x": "f32[b,4]"}
+SLOW = pytest.mark.slow
 
 
 def dense(p, x):
@@ -48,6 +49,7 @@ def nested(depth):
         (dense, {"w": normal(3, 4)}, "input 'x'"),
     ],
 )
+@pytest.mark.any_jax
 def test_it_stops_before_anything_is_written(fn, params, message, tmp_path):
     with pytest.raises(InputError, match=message):
         jax2tf.export(fn, params, tmp_path / "m", inputs=INPUTS)
@@ -65,6 +67,7 @@ def test_a_loop_over_the_weights_keeps_the_users_order(tmp_path):
     assert_trees_close(tf.saved_model.load(tmp_path)(X), fn(params, X))
 
 
+@pytest.mark.any_jax
 def test_output_keys_that_no_signature_can_have(tmp_path):
     report = jax2tf.export(lambda _, x: {"größe": x, "类": {7: -x}}, None, tmp_path, inputs=INPUTS)
     assert len(report.signatures["serving_default"]["outputs"]) == 2
@@ -78,6 +81,7 @@ class Finaliser:
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.any_jax
 def test_an_interrupt_that_a_finaliser_swallows_still_stops_the_export(tmp_path):
     def progress(step):
         if step.startswith("Verifying"):
@@ -88,6 +92,7 @@ def test_an_interrupt_that_a_finaliser_swallows_still_stops_the_export(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.any_jax
 def test_a_late_interrupt_says_that_the_export_is_in_place(tmp_path, monkeypatch):
     monkeypatch.setattr(atomic, "sync", lambda path: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt, match="put in place"):
@@ -161,7 +166,7 @@ def root(_, x):
     ).value
 
 
-@pytest.mark.parametrize("fn", [ode, linear_solve, root])
+@pytest.mark.parametrize("fn", [linear_solve, *(pytest.param(x, marks=SLOW) for x in (ode, root))])
 def test_solvers_with_checks_of_their_own(fn, tmp_path):
     assert jax2tf.export(fn, None, tmp_path, inputs={"x": X[0]}).verified
 
@@ -177,12 +182,13 @@ STATE = {"total": normal(W.shape[1]), "count": 1}
 @pytest.mark.parametrize(
     ("fn", "options"),
     [
-        (dense, {}),
+        pytest.param(dense, {}, marks=SLOW),
         (recurrent, {"state": STATE}),
-        (recurrent, {"state": STATE, "jit_compile": True}),
-        (recurrent, {"state": STATE, "explicit_state": True}),
+        pytest.param(recurrent, {"state": STATE, "jit_compile": True}, marks=SLOW),
+        pytest.param(recurrent, {"state": STATE, "explicit_state": True}, marks=SLOW),
     ],
 )
+@pytest.mark.any_jax
 def test_a_trainable_exports_gradient_is_verified(fn, options, tmp_path, monkeypatch):
     options = {"inputs": INPUTS, "trainable": True, **options}
     report = jax2tf.export(fn, {"w": W / 4}, tmp_path / "right", **options)

@@ -36,6 +36,10 @@ def export(tmp_path):
     return run
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def off_where(test):
     return lambda x: jnp.where(test(x), 1.03 * x, x)
 
@@ -67,7 +71,11 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+# One for each kind of probe, and for the tolerances; the others run with --slow.
+QUICK_FAULTS = {"large", "beside bfloat16", "threshold itself", "last row", "size of one"}
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK_FAULTS else slow(x) for x in FAULTS])
 def test_a_fault_is_found(name, export, faulty, tmp_path):
     exported, fn, spec = FAULTS[name]
     wrong = faulty(exported)
@@ -129,6 +137,7 @@ def test_a_tolerance_for_quantising_does_not_loosen_the_float_check(export, faul
         )
 
 
+@pytest.mark.slow
 def test_state_carries_a_coarse_type_to_the_outputs_that_read_it(export, faulty):
     wrong = faulty(off)
 
@@ -145,11 +154,11 @@ WIDTHS = {48: 2.0}
     ("is_special", "size"),
     [
         (lambda b, t: t == 1, "t=1"),
-        (lambda b, t: (2, t) == (2, 300), "t=300"),
-        (lambda b, t: t in {64, 65}, "t=64"),
+        slow(lambda b, t: (2, t) == (2, 300), "t=300"),
+        slow(lambda b, t: t in {64, 65}, "t=64"),
         (lambda b, t: WIDTHS.get(t), "t=48"),
         (lambda b, t: not t % 32, "t=32"),
-        (lambda b, t: b == t, "t=11"),
+        slow(lambda b, t: b == t, "t=11"),
     ],
 )
 def test_python_that_takes_another_path_at_some_size_is_refused(export, is_special, size):
@@ -230,6 +239,7 @@ def test_an_input_on_which_jax_is_unstable_neither_refuses_nor_verifies(export, 
         export(chaos, examples=[{"x": np.linspace(0.1, 0.9, 8)}])
 
 
+@pytest.mark.slow
 def test_a_pad_token_excuses_only_what_it_makes_unstable(export, faulty):
     honest, wrong = faulty(lambda x: x * (1 + 2.0**-22)), faulty(off)
 
@@ -246,6 +256,7 @@ def test_a_pad_token_excuses_only_what_it_makes_unstable(export, faulty):
         export(lambda p, s, x: step(p, s, x, wrong), **options)
 
 
+@pytest.mark.slow
 def test_the_sign_of_a_nan_inside_refuses_nothing(export):
     def fn(_, seed, x, p):  # For a negative probability, JAX draws by the sign of its logarithm.
         return jax.random.choice(jax.random.key(seed), x, (4,), replace=False, p=p / p.sum())
@@ -298,6 +309,7 @@ def test_the_process_exits_though_xla_never_returns(tmp_path):
     in_own_process(code, tmp_path)
 
 
+@pytest.mark.slow
 def test_state_and_inputs_keep_their_sharding(tmp_path):
     code = """
         import sys, jax, jax.numpy as jnp, jax2tf

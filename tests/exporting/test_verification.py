@@ -70,7 +70,7 @@ def test_a_near_tie_in_argmax_passes_with_a_warning(replace_rule, tmp_path):
         jax2tf.export(choose, None, tmp_path / "n", inputs=inputs, examples=examples)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)])
 def test_many_decisions_and_samples_pass(dtype, tmp_path):
     def decide(w, x, seed):
         logits = jax.nn.gelu(x.astype(dtype) @ w[0]) @ w[1]

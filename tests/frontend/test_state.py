@@ -38,6 +38,7 @@ class Goal:
     place: object
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize("to", [*HOLDING, needing("tfjs")])
 def test_nested_inputs(to, tmp_path):
     def policy(w, obs):
@@ -72,8 +73,13 @@ def start():
 
 @pytest.mark.parametrize(
     ("to", "options"),
-    [("savedmodel", {}), ("savedmodel", {"jit_compile": True}), needing("tflite", {})],
+    [
+        ("savedmodel", {}),
+        pytest.param("savedmodel", {"jit_compile": True}, marks=pytest.mark.slow),
+        needing("tflite", {}),
+    ],
 )
+@pytest.mark.any_jax
 def test_signatures_share_the_state_and_reset_restores_it(to, options, tmp_path):
     options |= {
         "inputs": {"x": XS[0]},
@@ -91,6 +97,7 @@ def test_signatures_share_the_state_and_reset_restores_it(to, options, tmp_path)
 
 
 @pytest.mark.parametrize("to", [*HOLDING, needing("tfjs")])
+@pytest.mark.any_jax
 def test_explicit_state_is_listed_in_pairs(to, tmp_path):
     def count(_, state, x):
         return state["total"], {"total": state["total"] + x}
@@ -159,6 +166,7 @@ CLOSED_OVER = Counter()
 
 
 @pytest.mark.needs("tflite")
+@pytest.mark.any_jax
 def test_a_fault_that_shows_only_in_a_later_call_fails_the_export(tmp_path, faulty):
     wrong = faulty(lambda x: jnp.where(x > 2.5, 0, x))
 

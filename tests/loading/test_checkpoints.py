@@ -24,6 +24,8 @@ from jax2tf.loading.checkpoints import Checkpoint, read_checkpoint
 from jax2tf.loading.models import load_model
 from jax2tf.loading.request import Request
 
+pytestmark = pytest.mark.any_jax
+
 X = np.random.default_rng(0).normal(size=(2, 3)).astype(np.float32)
 
 

@@ -97,7 +97,7 @@ def test_inputs_are_named_where_no_one_change_fits():
         jax2tf.check(lambda w, a, b, mask: a @ w + b @ w, np.ones((3, 2)), inputs=inputs)
 
 
-def test_a_weight_of_a_free_size():
+def test_a_weight_of_a_dynamic_size():
     with pytest.raises(
         jax2tf.InputError, match=r"dynamic dimension of 'image': float32\[b,h,w,3\]"
     ):

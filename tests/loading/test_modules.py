@@ -15,6 +15,8 @@ from helpers import assert_trees_close, normal
 import jax2tf
 from jax2tf import Checkpoint, InputError
 
+pytestmark = pytest.mark.any_jax
+
 X, KEY = normal(3, 4), jax.random.key(0)
 
 
@@ -55,7 +57,7 @@ def test_nnx_takes_other_weights(tmp_path):
     assert_trees_close(got, Net(1).dense(X))
 
 
-@pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.parametrize("from_file", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_linen(from_file, tmp_path):
     (file := tmp_path / "w.msgpack").write_bytes(
         serialization.to_bytes(variables := trained_linen())

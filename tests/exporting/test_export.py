@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_trees_close, needing, normal
+from helpers import assert_trees_close, each_format, normal
 from PIL import Image
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
@@ -63,6 +63,7 @@ def test_the_report(export, tmp_path):
     assert steps[0] == "Tracing" and steps[-1].startswith("Verifying")
 
 
+@pytest.mark.any_jax
 def test_the_users_own_logging_goes_on(export, caplog):
     with caplog.at_level(logging.INFO):
         export(progress=logging.getLogger("mine").info)
@@ -130,6 +131,7 @@ class Struct:
         (lambda a, b: {"box": Struct(a, b)}, ["box_low", "box_high"]),
     ],
 )
+@pytest.mark.any_jax
 def test_outputs_are_named_after_their_places(export, pack, names):
     _, call = export(lambda _, x: pack(x - 1, x + 1), None)
     want = dict(zip(names, (X - 1, X + 1)))
@@ -138,6 +140,7 @@ def test_outputs_are_named_after_their_places(export, pack, names):
     np.testing.assert_allclose(called, [y.sum() for y in want.values()], rtol=1e-5)
 
 
+@pytest.mark.any_jax
 def test_names_keep_their_case_and_unused_inputs_stay(export):
     inputs = {"pixelValues": "f32[b,4]", "X": "f32[b,4]", "z": "f32[b,4]", "name": "i32[]"}
     report, call = export(lambda _, p, big, small, __: {"Y": p + 2 * big, "y": small}, None, inputs)
@@ -152,12 +155,14 @@ def test_names_keep_their_case_and_unused_inputs_stay(export):
 @pytest.mark.parametrize(
     "fn", [jax.jit(lambda _, x, mask: x - mask), lambda _, x, scale=1, *, mask: scale * x - mask]
 )
+@pytest.mark.any_jax
 def test_inputs_named_after_parameters_go_to_them(export, fn):
     _, call = export(fn, None, {"mask": "f32[]", "x": "f32[]"})
     assert call(x=5.0, mask=1.0)["output"] == 4
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int8])
+@pytest.mark.any_jax
 def test_a_large_narrow_weight_is_stored_as_it_is(export, dtype):
     weight = (9 * normal(2048, 2048)).astype(dtype)
     report, _ = export(lambda w, x: x @ w.astype(x.dtype), weight, {"x": "f32[b,2048]"})
@@ -170,6 +175,7 @@ def test_no_inputs_and_constant_or_repeated_outputs(export):
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.any_jax
 def test_an_input_that_breaks_its_spec_fails_at_run_time(export, jit_compile):
     def fn(_, x, mask):
         return (x * mask[:, None]).reshape(x.shape[0], -1, 4)[:, :2].sum(1)
@@ -208,6 +214,7 @@ def test_x64(export):
 
 
 @pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.any_jax
 def test_weights_are_stored_once(export, trainable):
     table, closed_over = normal(500, 256), normal(256, 500, seed=1)
     signatures = {
@@ -236,6 +243,7 @@ def jpeg(seed):
     return file.getvalue()
 
 
+@pytest.mark.any_jax
 def test_jpeg_decoding_before_and_a_label_table_after(export):
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
     def decode(files):
@@ -269,6 +277,7 @@ def test_jpeg_decoding_before_and_a_label_table_after(export):
         export(classify, PARAMS, inputs, examples=[{"files": files[0]}], **options)
 
 
+@pytest.mark.any_jax
 def test_a_vocabulary_file_travels_with_the_export(export, tmp_path):
     (vocabulary := tmp_path / "words.txt").write_text("red\ngreen\nblue\n")
     line, number = tf.lookup.TextFileIndex.WHOLE_LINE, tf.lookup.TextFileIndex.LINE_NUMBER
@@ -287,6 +296,7 @@ def test_a_vocabulary_file_travels_with_the_export(export, tmp_path):
 
 
 @pytest.mark.parametrize("trainable", [False, True])
+@pytest.mark.any_jax
 def test_the_users_variables_are_left_alone(export, trainable):
     module = tf.Module()
     module.params = {"w": tf.Variable(normal(4, 300)), "b": tf.Variable(normal(300))}
@@ -298,6 +308,7 @@ def test_the_users_variables_are_left_alone(export, trainable):
     assert_trees_close(call(x=X)["output"], want)
 
 
+@pytest.mark.any_jax
 def test_a_frozen_export_refuses_to_be_differentiated(export):
     _, call = export()
     with pytest.raises(Exception, match="trainable=True"), tf.GradientTape() as tape:
@@ -333,12 +344,14 @@ def test_a_frozen_export_refuses_to_be_differentiated(export):
         ({"preprocess": lambda x: x}, "input_signature"),
     ],
 )
+@pytest.mark.any_jax
 def test_bad_arguments(export, tmp_path, arguments, message):
     with pytest.raises(jax2tf.InputError, match=message):
         export(**arguments)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.any_jax
 def test_convert_and_save_model(tmp_path):
     specs = [tf.TensorSpec((1, 4)), tf.TensorSpec((5, 4))]
     jax2tf.convert_and_save_model(dense, PARAMS, tmp_path / "m", input_signatures=specs)
@@ -368,6 +381,7 @@ np.save("y.npy", model.signatures["serving_default"](x=np.load("x.npy"))["output
 
 
 @pytest.mark.large_process
+@pytest.mark.any_jax
 def test_it_reloads_in_a_process_without_jax(export, tmp_path):
     export()
     np.save(tmp_path / "x.npy", X)
@@ -384,7 +398,7 @@ def test_a_model_over_2_gb(export):
     np.testing.assert_array_equal(call(ids=ids)["output"], table[ids])
 
 
-@pytest.mark.parametrize("to", [*map(needing, ["savedmodel", "tfjs", "tflite"])])
+@pytest.mark.parametrize("to", each_format())
 def test_a_signature_is_traced_once_and_again_only_for_jaxs_answer_at_a_real_size(to, tmp_path):
     shapes = []
 
@@ -400,6 +414,7 @@ def test_a_signature_is_traced_once_and_again_only_for_jaxs_answer_at_a_real_siz
     assert shapes[:2] == ["b", "7"] and len(shapes) == len(set(shapes))
 
 
+@pytest.mark.any_jax
 def test_exact_dtypes_keep_an_int64_input_of_a_saved_model(tmp_path):
     report = jax2tf.export(lambda _, x: x + 1, None, tmp_path, inputs={"x": "i64[b]"})
     assert not report.warnings

@@ -1,6 +1,7 @@
 """The package's modules import only downward."""
 
 import ast
+import functools
 import re
 
 import pytest
@@ -40,8 +41,13 @@ def part(module):
     return name if (name := "/".join([first, *rest[:1]])) in HEIGHT else "backends/__init__"
 
 
+@functools.cache
 def imports(module):
-    """Dotted names, without those that only annotations need."""
+    return list(_imports(module))
+
+
+def _imports(module):
+    """Yields dotted names, without those that only annotations need."""
     pending = [ast.parse((PACKAGE / module).read_text())]
     while pending:
         node = pending.pop()

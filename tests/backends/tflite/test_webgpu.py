@@ -167,6 +167,7 @@ def test_quantised_tables_and_constants(tmp_path):
         np.testing.assert_allclose(seen["outputs"][0]["output"], want, atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_partly_delegated_model_needs_jspi(tmp_path):
     x = normal(4, 6)
     written(lambda _, x: jnp.sort(jnp.tanh(x)), {"x": x}, tmp_path / "m", "tflite")

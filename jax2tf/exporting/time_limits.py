@@ -1,7 +1,7 @@
-"""The time that each call of a runtime gets in verification."""
+"""Putting a time limit on each call of a backend's runtimes, and wording the error."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -9,25 +9,14 @@ from jax2tf.backends.common import timeouts
 from jax2tf.backends.common.interface import Backend, Runtime
 from jax2tf.backends.common.timeouts import TimeLimit
 from jax2tf.errors import ExportError
-from jax2tf.exporting.answers import Answers, turns_allowed
 from jax2tf.frontend.entry import Entry
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_LEAST_SECONDS = 60.0
-# Multiples of what JAX took to compile and to run; seconds for a turn of a loop, and for a byte.
-_COMPILING, _RUNNING, _TURN, _BYTE = 10, 300, 2e-4, 1e-7
 
 
 class TimedOut(ExportError):
     """A runtime gave no answer in time."""
-
-
-def default_limit(answers: Collection[Answers], bytes_of_weights: int) -> TimeLimit:
-    """A generous limit, from what JAX took to compile and run the samples."""
-    compiling = max(x.oracle.seconds_to_compile for x in answers)
-    work = max(_RUNNING * x.seconds + _TURN * turns_allowed(x.turns) for x in answers)
-    return TimeLimit(_LEAST_SECONDS + _COMPILING * compiling + _BYTE * bytes_of_weights, work)
 
 
 def _with_limit(

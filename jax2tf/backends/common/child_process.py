@@ -15,9 +15,6 @@ from typing import IO, Self
 import numpy as np
 
 from jax2tf.backends.common import protocol, timeouts
-from jax2tf.backends.common.timeouts import OutOfTime as OutOfTime
-from jax2tf.backends.common.timeouts import TimeLimit as TimeLimit
-from jax2tf.backends.common.timeouts import limited as limited
 from jax2tf.errors import ExportError
 
 _DIE_WITH_PARENT = Path(__file__).with_name("die_with_parent.py")

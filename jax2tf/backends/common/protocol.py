@@ -21,6 +21,8 @@ LoadedModel = Callable[..., Arrays]  # type: ignore[explicit-any]
 
 
 class Message(NamedTuple):
+    """A request or a reply."""
+
     header: dict[str, object]
     arrays: Arrays
 

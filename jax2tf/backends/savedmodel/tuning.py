@@ -24,7 +24,6 @@ from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.random_inputs import random_feeds, two_sizes
-from jax2tf.frontend.sizes import constraints_hold
 
 _BATCHES, _OTHER_SIZE = (1, 8), 128
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 50, 2.0
@@ -46,7 +45,7 @@ def _typical_inputs(entry: Entry, samples: Sequence[Sample]) -> list[Feeds]:
         {name: batch if name in leading else _OTHER_SIZE for name in dims.variables(dynamic)}
         for batch in _BATCHES
     ]
-    if not all(constraints_hold(compat.constraints_of(dynamic[0]), sizes) for sizes in choices):
+    if not all(map(entry.meets_constraints, choices)):
         choices = two_sizes(entry)
     return [random_feeds(entry, sizes, 0, gentle=True) for sizes in choices]
 

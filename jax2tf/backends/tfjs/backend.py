@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +53,7 @@ class Tfjs(QuantisingBackend):
     ) -> Written:
         (entry,) = entries
         function, arrays = self._trace(entry, precision.graphs[entry.name])
-        stored_as = {
+        stored_as: dict[Hashable, str] = {
             ArrayKey(np.asarray(x.const), dtypes.FLOAT32): dtype
             for x, dtype in precision.constants.items()
         }

@@ -80,6 +80,3 @@ class TfjsRuntime(RuntimeProcess):
         arrays = {n: to_storage(np.asarray(x), f"the input {n!r}") for n, x in feeds.items()}
         seconds = self._timeout or timeouts.seconds_allowed(_SLOWNESS[backend])
         return self.call(path, arrays, seconds, backend=backend, rounds=rounds)
-
-
-Node = TfjsRuntime

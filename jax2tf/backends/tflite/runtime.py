@@ -15,6 +15,8 @@ _CRASH_ADVICE = (
 
 
 class LiteRt(RuntimeProcess):
+    """LiteRT's interpreter. A model keeps its state until another is run, or a call fails."""
+
     def __init__(self) -> None:
         worker = Path(__file__).with_name("worker.py")
         super().__init__("LiteRT", python_command(worker), _CRASH_ADVICE)

@@ -11,7 +11,9 @@ from pretrained_models import PRETRAINED
 from tfjs_page import on_page
 
 import jax2tf
-from jax2tf.exporting import samples, verification
+from jax2tf.exporting.verify.cases import make_cases
+from jax2tf.exporting.verify.compare import compare_outputs
+from jax2tf.exporting.verify.samples import plan_inputs
 
 pytestmark = [pytest.mark.needs("browser"), pytest.mark.any_jax]
 
@@ -78,11 +80,11 @@ def test_whole_models(name, backend, tmp_path):
     tfjs, entry, _ = written(
         fn, options["inputs"], path, "tfjs", params=params, constraints=constraints
     )
-    sample = samples.Script([entry], tfjs).run()[0]
+    sample = make_cases([entry], plan_inputs([entry], tfjs), tfjs).samples[0]
     feeds = tfjs.as_stored(entry, sample.feeds)
     ((outputs, failure, _),) = on_page(path.parent, [(path.name, backend, feeds)])
     assert failure is None
-    for output, error in verification.compare(outputs, sample.expected).items():
+    for output, error in compare_outputs(outputs, sample.expected).items():
         assert error.relative < 1e-3, output
 
 

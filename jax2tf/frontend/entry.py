@@ -58,7 +58,12 @@ class Entry:
         track_changes: bool = False,
     ) -> None:
         self.name, self.signature, self.parameters = name, signature, parameters
-        self.state = state = state or State()
+        self.state = state or State()
+        self._read_inputs()
+        self._trace(track_changes)
+
+    def _read_inputs(self) -> None:
+        signature, state = self.signature, self.state
         self.own_inputs = own = Inputs(signature.inputs, signature.constraints)
         self.ranges = parse_ranges({} if signature.ranges is None else signature.ranges, own.types)
         self._by_name = takes_keywords(signature.fn, own.trees.arguments, state.given is not None)
@@ -70,10 +75,10 @@ class Entry:
         self.declared_dtypes |= {n: x.dtype for n, x in own.specs.items() if x.example is None}
         self.given_arrays = {n: x.example for n, x in own.specs.items() if x.example is not None}
         self.input_shapes = [shape for shape, _ in self.inputs.values()]
-        self.dynamic_dims = [
-            n for shape in self.input_shapes for n in shape if not dims.is_static(n)
-        ]
+        self.dynamic_dims = [n for s in self.input_shapes for n in s if not dims.is_static(n)]
         self.constraints = compat.constraints_of(self.dynamic_dims[0]) if self.dynamic_dims else []
+
+    def _trace(self, track_changes: bool) -> None:
         self.changed: list[int] = []
         order: list[int] = []
 
@@ -86,15 +91,16 @@ class Entry:
         abstract = [jax.ShapeDtypeStruct(*result) for result in self.inputs.values()]
         try:
             with recording_comparisons(self.dynamic_dims) as comparisons:
-                self.jaxpr, (results, *_) = trace_flat(traced, [abstract, parameters.arrays])
+                self.jaxpr, (results, *_) = trace_flat(traced, [abstract, self.parameters.arrays])
         except Exception as error:
-            if explained := trace_errors.explain(error, name, own.abstract(), self._traces):
+            arguments = self.own_inputs.abstract()
+            if explained := trace_errors.explain(error, self.name, arguments, self._traces):
                 raise explained from error
             raise
         self.comparisons = list(dict.fromkeys(comparisons))
         # In the jaxpr's order, which has a dict's keys sorted.
         self.own_outputs = trees.output_names(results)
-        self.state_outputs = list(map(output_name, state_types))
+        self.state_outputs = list(map(output_name, self.state.initial))
         trees.check_distinct(names := self.own_outputs + self.state_outputs, "outputs")
         self.outputs = dict(zip(names, map(physical, self.jaxpr.out_avals)))
         self.outputs_as_written = [names[index] for index in order] + self.state_outputs
@@ -114,6 +120,7 @@ class Entry:
     ) -> tuple[Tree, list[ArrayLike], dict[int, jax.Array]]:
         """Return the outputs, the new state, and by index the weights that the call replaced."""
         state, parameters = self.state, self.parameters
+        # From the graph's arrays to the function's: typed keys, shardings, and nested trees.
         impls = self.own_inputs.key_impls | state.key_impls
         shardings = self.own_inputs.shardings | state.shardings
         values = {
@@ -123,13 +130,15 @@ class Entry:
         values |= {name: jax.sharding.reshard(values[name], x) for name, x in shardings.items()}
         arrays = [values[state.found[i]] if i in state.found else x for i, x in enumerate(arrays)]
         params = parameters.with_arrays(arrays)
-        before = mutation.snapshot(params)
         arguments = self.own_inputs.trees.nested(values[name] for name in self.own_inputs.types)
         old = state.trees.nested(values[name] for name in state.trees.leaves)
+
+        before = mutation.snapshot(params)
         results, new = state.split(self._call(params, old, arguments), self.name)
         by_name = mutation.changes(before, mutation.snapshot(params))
         changed = {i: by_name[name] for i, name in enumerate(parameters.names) if name in by_name}
         new |= {name: changed.get(index, values[name]) for index, name in state.found.items()}
+
         trees.check_depth(results, "the function's result")
         results = trees.with_field_names(results)
         if (new or changed) and not jax.tree.leaves(results):

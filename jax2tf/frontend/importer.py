@@ -161,6 +161,7 @@ def inline_jaxpr(
 def _import_equation(
     b: Builder, equation: JaxprEqn, args: list[Value], locate: bool
 ) -> list[Value]:
+    """Inline a call, or turn control flow into a node with regions, or add a plain node."""
     name, params = equation.primitive.name, equation.params
     results = [physical(var.aval) for var in equation.outvars]
 
@@ -226,16 +227,22 @@ def _import_equation(
     if name == "call_hi_primitive":  # Inside a call that hid it from `plain_arrays_only`.
         alone = jax.make_jaxpr(_BoundPrimitive(equation))(*(var.aval for var in equation.invars))
         return inline_jaxpr(b, compat.plain_arrays_only(alone), args)
-    if name in _KEY_CASTS:
-        return args
+    return args if name in _KEY_CASTS else _import_primitive(b, equation, args, locate)
 
-    params = meaningful_params(name, params)
+
+def _import_primitive(
+    b: Builder, equation: JaxprEqn, args: list[Value], locate: bool
+) -> list[Value]:
+    """Add a primitive without inner structure as a node of its name."""
+    name = equation.primitive.name
+    params = meaningful_params(name, equation.params)
     impls = [compat.key_impl(var.aval) for var in equation.invars]
     if impl := next(filter(None, impls), None):
         if name.startswith(("random_", "raw_bits")):
             params["impl"] = impl
         elif equation.outvars:
-            return call(trace(_on_key_data(equation, impls), args), args)
+            return inline_jaxpr(b, trace(_on_key_data(equation, impls), args), args, locate=locate)
+    results = [physical(var.aval) for var in equation.outvars]
     effect = name == "rng_uniform" or (bool(equation.effects) and not _is_collective(params))
     return b.add(name, args, results, params, effect=effect, primitive=_BoundPrimitive(equation))
 

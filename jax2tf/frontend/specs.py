@@ -8,7 +8,7 @@ import math
 import re
 import tokenize
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -74,14 +74,6 @@ class InputSpec:
         return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
 
 
-class _RawSpec(NamedTuple):
-    """A spec with unparsed dimensions: each is an int, a text, a symbolic dimension or None."""
-
-    dims: Sequence[Dim]
-    dtype: np.dtype
-    example: np.ndarray | None = None
-
-
 def parse_inputs(
     inputs: Mapping[str, Tree], constraints: Sequence[str] = ()
 ) -> dict[str, InputSpec]:
@@ -93,7 +85,7 @@ def parse_inputs(
     if inputs and not constraints and all(isinstance(spec, InputSpec) for spec in inputs.values()):
         return dict(inputs)  # The command has read them already.
     constraints = (constraints,) if isinstance(constraints, str) else tuple(constraints)
-    raw_specs: dict[str, _RawSpec] = {}
+    raw_specs: dict[str, InputSpec] = {}
     for name, value in inputs.items():
         check_input_name(name)
         if clashes := [other for other in raw_specs if other.lower() == name.lower()]:
@@ -106,23 +98,23 @@ def parse_inputs(
         except InputError as error:
             raise InputError(f"input '{name}': {error}") from None
 
-    dims = [dim for raw in raw_specs.values() for dim in raw.dims if dim is not None]
+    dims = [dim for raw in raw_specs.values() for dim in raw.shape if dim is not None]
     taken = {word for dim in dims for word in _NAME.findall(str(dim))}
     scope = _shared_scope(dims, constraints)
     specs = {}
     for name, raw in raw_specs.items():
         shape = tuple(
             _parse_dimension(name, _default_name(axis, taken) if dim is None else dim, scope)
-            for axis, dim in enumerate(raw.dims)
+            for axis, dim in enumerate(raw.shape)
         )
-        unnamed = tuple(axis for axis, dim in enumerate(raw.dims) if dim is None)
+        unnamed = tuple(axis for axis, dim in enumerate(raw.shape) if dim is None)
         specs[name] = InputSpec(shape, raw.dtype, raw.example, unnamed)
     _check_constrained_names(constraints, taken, specs)
     return specs
 
 
 def check_input_name(name: object) -> None:
-    """Refuses names that a SavedModel signature would reject or quietly change."""
+    """Refuse names that a SavedModel signature would reject or quietly change."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name)):
         raise InputError(
             f"{name!r:.80} cannot name an input: "
@@ -136,7 +128,7 @@ def check_input_name(name: object) -> None:
 
 
 def check_shape_text(text: str) -> None:
-    """Refuses a shape or constraint that JAX's parser would take minutes or gigabytes to read."""
+    """Refuse a shape or constraint that JAX's parser would take minutes or gigabytes to read."""
     if len(text) > MAX_SPEC_LENGTH:
         raise InputError(
             f"the shape text {text[:24]!r}... has {len(text)} characters; "
@@ -155,7 +147,7 @@ def check_shape_text(text: str) -> None:
 
 
 def parse_dtype(text: str) -> np.dtype:
-    """Reads `float32`, `f32`, `jnp.float32` and the like."""
+    """Parse `float32`, `f32`, `jnp.float32` and the like."""
     name = re.sub(r"^(jnp|np|tf|numpy|jax\.numpy)\.", "", text.strip().lower())
     if short := re.fullmatch(r"([a-z]+)(\d+)", name):
         name = _KIND_ALIASES.get(short[1], short[1]) + short[2]
@@ -166,7 +158,7 @@ def parse_dtype(text: str) -> np.dtype:
 
 
 def _split_dimensions(text: str) -> list[str]:
-    """Splits at the commas that are outside parentheses."""
+    """Split at the commas that are outside parentheses."""
     pieces, depth = [""], 0
     for character in text:
         depth += (character == "(") - (character == ")")
@@ -190,11 +182,12 @@ def _bracketed_terms(text: str) -> int:
     return bound
 
 
-def _raw_spec(value: Tree) -> _RawSpec:
+def _raw_spec(value: Tree) -> InputSpec:
+    """A spec with unparsed dimensions: each is an int, a text, a symbolic dimension or None."""
     if isinstance(value, str):
         return _parse_text(value)
     if isinstance(value, InputSpec):
-        return _RawSpec(value.shape, value.dtype, value.example)
+        return value
     if isinstance(value, bool | int | float | complex) and not isinstance(value, np.generic):
         import jax.numpy as jnp
 
@@ -210,16 +203,16 @@ def _raw_spec(value: Tree) -> _RawSpec:
     dtype = parse_dtype(name)
     if hasattr(value, "__array__"):
         example = np.asarray(value)
-        return _RawSpec(example.shape, dtype, example)
+        return InputSpec(example.shape, dtype, example)
     shape = value.shape
     if hasattr(shape, "as_list"):
         shape = None if shape.rank is None else shape.as_list()
     if shape is None:
         raise InputError("its rank is unknown; give a shape, with None for each dynamic dimension")
-    return _RawSpec([None if isinstance(d, int) and d == -1 else d for d in shape], dtype)
+    return InputSpec(tuple(None if isinstance(d, int) and d == -1 else d for d in shape), dtype)
 
 
-def _parse_text(text: str) -> _RawSpec:
+def _parse_text(text: str) -> InputSpec:
     if len(text) > MAX_SPEC_LENGTH:
         raise InputError(f"the spec has {len(text)} characters; the limit is {MAX_SPEC_LENGTH}")
     match = _SPEC.fullmatch(text.strip())
@@ -236,7 +229,7 @@ def _parse_text(text: str) -> _RawSpec:
     pieces = _split_dimensions(body)
     if not pieces[-1]:
         pieces.pop()
-    return _RawSpec([None if p.replace(" ", "") in _UNNAMED else p for p in pieces], dtype)
+    return InputSpec(tuple(None if p.replace(" ", "") in _UNNAMED else p for p in pieces), dtype)
 
 
 def _default_name(axis: int, taken: set[str]) -> str:

@@ -5,6 +5,7 @@ A loop in XLA cannot be interrupted, so the limit has to be part of the program.
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Coverage(NamedTuple):
     reached: jax.Array
 
 
+_Result = tuple[Arrays, Coverage]
 # The carry of an interpreted while loop: its condition, its own carry, and the coverage.
 _Loop = tuple[jax.Array, Arrays, Coverage]
 
@@ -82,39 +84,34 @@ def has_branches(jaxpr: compat.Jaxpr) -> bool:
     )
 
 
-class Interpreter:
-    """Evaluates a jaxpr in a form that JAX can trace, and so compile."""
-
-    def __init__(self, jaxpr: compat.Jaxpr) -> None:
-        self.jaxpr = compat.plain_arrays_only(jaxpr)
-        found, counts = dict(_branches(self.jaxpr)), collections.Counter[str]()
-        self.branches = []
-        for text in found.values():
-            self.branches.append(Branch(text, counts[text]))
-            counts[text] += 1
-        self._flags = {path: index for index, path in enumerate(found)}
-
-    def __call__(
-        self,
-        consts: Arrays,
-        args: Arrays,
-        max_iterations: jax.Array,
-        custom_apply: Apply | None = None,
-    ) -> tuple[Arrays, Coverage]:
-        """Return the outputs and the coverage. After `max_iterations` in all, every loop stops.
-
-        `custom_apply` is called in place of `apply` for each primitive.
-        """
-        coverage = Coverage(jnp.int32(0), jnp.zeros(len(self.branches), bool))
-        run = _Evaluation(self._flags, max_iterations, custom_apply)
-        return run.jaxpr(self.jaxpr, (), args, coverage, consts)
+def find_branches(jaxpr: compat.Jaxpr) -> dict[_Path, Branch]:
+    """The jaxpr's branches at any depth, in the order of the flags in `Coverage.reached`."""
+    counts = collections.defaultdict[str, Iterator[int]](itertools.count)
+    return {path: Branch(text, next(counts[text])) for path, text in _branches(jaxpr)}
 
 
-class _Evaluation:
+def interpret(
+    jaxpr: compat.Jaxpr,
+    consts: Arrays,
+    args: Arrays,
+    max_iterations: jax.Array,
+    custom: Apply | None,
+) -> _Result:
+    """Evaluate a jaxpr without refs, in a form that JAX can trace and so compile.
+
+    After `max_iterations` in all, every loop stops. `custom` takes the place of `apply`.
+    """
+    flags = {path: index for index, path in enumerate(find_branches(jaxpr))}
+    coverage = Coverage(jnp.int32(0), jnp.zeros(len(flags), bool))
+    return _Interpreter(flags, max_iterations, custom).jaxpr(jaxpr, (), args, coverage, consts)
+
+
+class _Interpreter:
     def __init__(
-        self, flags: dict[_Path, int], max_iterations: jax.Array, custom_apply: Apply | None
+        self, flags: dict[_Path, int], max_iterations: jax.Array, custom: Apply | None
     ) -> None:
-        self._flags, self._max_iterations, self._apply = flags, max_iterations, custom_apply
+        self._flags, self._max_iterations, self._apply = flags, max_iterations, custom
+        # Unless there is a custom `apply`, only equations with a branch inside are interpreted.
         self._enclosing = {path[:end] for path in flags for end in range(len(path))}
 
     def jaxpr(
@@ -124,7 +121,7 @@ class _Evaluation:
         args: Arrays,
         coverage: Coverage,
         consts: Arrays | None = None,
-    ) -> tuple[Arrays, Coverage]:
+    ) -> _Result:
         jaxpr = compat.closed(jaxpr)
         given = [*(jaxpr.consts if consts is None else consts), *args]
         values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], given, strict=True))
@@ -145,7 +142,7 @@ class _Evaluation:
 
     def _equation(
         self, equation: JaxprEqn, path: _Path, args: Arrays, coverage: Coverage
-    ) -> tuple[Arrays, Coverage]:
+    ) -> _Result:
         inner = _inner_jaxprs(equation) if self._apply or path in self._enclosing else ()
         if not inner:
             return (self._apply or apply)(equation, args), coverage
@@ -163,7 +160,7 @@ class _Evaluation:
 
     def _while(
         self, equation: JaxprEqn, bodies: Sequence[Function], args: Arrays, coverage: Coverage
-    ) -> tuple[Arrays, Coverage]:
+    ) -> _Result:
         split = equation.params["cond_nconsts"]
         carried = split + equation.params["body_nconsts"]
 
@@ -183,18 +180,15 @@ class _Evaluation:
         def should_continue(loop: _Loop) -> jax.Array:
             return loop[0].any() & (loop[2].iterations < self._max_iterations)
 
-        return lax.while_loop(should_continue, iterate, with_condition(args[carried:], coverage))[
-            1:
-        ]
+        first = with_condition(args[carried:], coverage)
+        return lax.while_loop(should_continue, iterate, first)[1:]
 
     def _scan(
         self, equation: JaxprEqn, body: Function, args: Arrays, coverage: Coverage
-    ) -> tuple[Arrays, Coverage]:
+    ) -> _Result:
         captured, carried = compat.scan_layout(equation)
 
-        def step(
-            loop: tuple[Arrays, Coverage], rows: Arrays
-        ) -> tuple[tuple[Arrays, Coverage], Arrays]:
+        def step(loop: _Result, rows: Arrays) -> tuple[_Result, Arrays]:
             results, coverage = body([*args[:captured], *loop[0], *rows], loop[1])
             return (results[:carried], coverage), results[carried:]
 

@@ -15,8 +15,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax2tf.errors import InputError, summary
-from jax2tf.exporting.verify import edge_sizes
-from jax2tf.exporting.verify.interpreter import Arrays, Branch, Interpreter, has_branches
+from jax2tf.exporting.verify import edge_sizes, interpreter
+from jax2tf.exporting.verify.interpreter import Arrays, Branch
 from jax2tf.exporting.verify.rounding import Noise, NoisyRounding
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
@@ -98,10 +98,7 @@ class Reference:
     def run_example(self, feeds: Feeds) -> JaxRun:
         """Run a real input, with no limit on its loops."""
         self._may_raise_limit = False
-        result = self._run_or_explain(feeds, NO_LIMIT)
-        self.iterations = max(self.iterations, result.iterations)
-        self.run_seconds = max(self.run_seconds, result.seconds)
-        return result
+        return self._record_cost(self._run_or_explain(feeds, NO_LIMIT))
 
     def run_random(self, feeds: Feeds) -> JaxRun:
         """Run a random input, raising the limit on its loops while a run takes little time.
@@ -114,15 +111,18 @@ class Reference:
             self._may_raise_limit &= limit <= _LAST_LIMIT and result.seconds < _MAX_SECONDS_TO_RETRY
             if not self._may_raise_limit:
                 raise EndlessLoop(_NOT_ENDED.format(result.iterations))
-        self.iterations = max(self.iterations, result.iterations)
-        self.run_seconds = max(self.run_seconds, result.seconds)
-        return result
+        return self._record_cost(result)
 
     def run_probe(self, feeds: Feeds) -> JaxRun:
         """Run a probe, whose loops may not take much longer than those of the samples."""
         limit = iteration_limit(self.iterations)
         if (result := self._run_or_explain(feeds, limit)).iterations >= limit:
             raise EndlessLoop(_NOT_ENDED.format(limit))
+        self.run_seconds = max(self.run_seconds, result.seconds)
+        return result
+
+    def _record_cost(self, result: JaxRun) -> JaxRun:
+        self.iterations = max(self.iterations, result.iterations)
         self.run_seconds = max(self.run_seconds, result.seconds)
         return result
 
@@ -174,28 +174,25 @@ class _Program:
     """A jaxpr of fixed shapes, compiled on first use, with and without rounding noise."""
 
     def __init__(self, jaxpr: compat.Jaxpr) -> None:
-        self._jaxpr, self._has_branches = jaxpr, has_branches(jaxpr)
+        self._has_branches = interpreter.has_branches(jaxpr)
+        self._jaxpr = compat.plain_arrays_only(jaxpr) if self._has_branches else jaxpr
         self._compiled: dict[bool, Function] = {}
-        self.branches = self._interpreter.branches if self._has_branches else []
-
-    @functools.cached_property
-    def _interpreter(self) -> Interpreter:
-        return Interpreter(self._jaxpr)
+        self.branches = list(interpreter.find_branches(self._jaxpr).values())
 
     def compiled(self, is_noisy: bool, *args: Tree) -> Function:
         """A function from (arrays, max_iterations, seed, extreme) to outputs and `Coverage`."""
         if is_noisy in self._compiled:
             return self._compiled[is_noisy]
-        interpreter = self._interpreter if is_noisy or self._has_branches else None
+        jaxpr = compat.plain_arrays_only(self._jaxpr) if is_noisy else self._jaxpr
 
         def run(consts: Arrays, arrays: Arrays, max_iterations: jax.Array, *noise: Tree) -> Tree:
-            if interpreter is None:
-                return compat.evaluate_with(self._jaxpr, consts, arrays), (0, ())
+            if not (is_noisy or self._has_branches):
+                return compat.evaluate_with(jaxpr, consts, arrays), (0, ())
             apply = NoisyRounding(*noise) if is_noisy else None
-            return interpreter(consts, arrays, max_iterations, apply)
+            return interpreter.interpret(jaxpr, consts, arrays, max_iterations, apply)
 
         # The constants are arguments, so that no weight is copied into code.
-        consts = list((interpreter.jaxpr if interpreter else self._jaxpr).consts)
+        consts = list(jaxpr.consts)
         function = functools.partial(jax.jit(run).lower(consts, *args).compile(), consts)
         return self._compiled.setdefault(is_noisy, function)
 

@@ -13,6 +13,7 @@ _GROUPS = ("rngs", "scratch", "params", "batch_stats", "other_variables")
 
 
 def _split(module: LibraryObject) -> tuple[LibraryObject, dict[str, Tree]]:
+    """Split a module into its graph and its variables, by group."""
     from flax import nnx
 
     scratch = (nnx.Cache, nnx.Intermediate)
@@ -45,12 +46,7 @@ class Nnx(base.Adapter):
             weights |= saved.fill({group: weights[group] for group in groups}, optional)
         self.has_own_weights = not saved and bool(weights["params"])
         self._names = {group: list(found) for group, found in weights.items()}
-        self.params = base.to_cells(self._flat(weights))
-
-    def _flat(self, weights: Mapping[str, Mapping[str, Tree]]) -> dict[str, Tree]:
-        return {
-            _flat_name(group, k): x for group, found in weights.items() for k, x in found.items()
-        }
+        self.params = base.to_cells(_flatten(weights))
 
     @contextlib.contextmanager
     def bound(self, params: Tree) -> Iterator[object]:
@@ -64,10 +60,8 @@ class Nnx(base.Adapter):
         before = mutation.snapshot(module)
         yield module
         if mutation.changes(before, mutation.snapshot(module)):
-            after = {
-                group: base.named_weights(state)[0] for group, state in _split(module)[1].items()
-            }
-            base.update_cells(params, self._flat(after))
+            after = {group: base.named_weights(x)[0] for group, x in _split(module)[1].items()}
+            base.update_cells(params, _flatten(after))
 
     def method(self, request: Request) -> Function:
         name, build_arguments = base.method_call(self._module, request)
@@ -78,3 +72,7 @@ class Nnx(base.Adapter):
                 return getattr(module, name)(*args, **kwargs)
 
         return apply
+
+
+def _flatten(weights: Mapping[str, Mapping[str, Tree]]) -> dict[str, Tree]:
+    return {_flat_name(group, k): x for group, found in weights.items() for k, x in found.items()}

@@ -14,12 +14,13 @@ decomposition = DECOMPOSITIONS.add
 
 
 def _all_reduce(
-    reduce: Callable[..., Array],
+    reduce: Callable[[Array, Sequence[int]], Array],
     x: Array,
     *,
     axes: Sequence[Hashable],
     axis_index_groups: Sequence[Sequence[int]] | None = None,
 ) -> Array:
+    """Reduce over the positional axes only, since every named axis has size 1."""
     return reduce(x, [axis for axis in axes if isinstance(axis, int)])
 
 
@@ -33,7 +34,7 @@ for _names, _reduce in (
         decomposition(_name)(functools.partial(_all_reduce, _reduce))
 
 
-def _exchange(
+def _exchange_with_self(
     x: Array,
     *,
     out_shape: Shape,
@@ -46,7 +47,7 @@ def _exchange(
     split_axis: int = 0,
     concat_axis: int = 0,
 ) -> Array:
-    """With nobody to exchange with, at most an axis of size one comes or goes."""
+    """A gather, scatter or all-to-all on one device, which at most adds or drops an axis of 1."""
     return lax.reshape(x, out_shape)
 
 
@@ -54,7 +55,7 @@ for _name in (
     *("all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all"),
     *("reduce_scatter", "unreduced_reduce_scatter", "pmax_scatter", "pmin_scatter"),
 ):
-    decomposition(_name)(_exchange)
+    decomposition(_name)(_exchange_with_self)
 
 
 @decomposition("ppermute")

@@ -3,24 +3,21 @@
 The inverse functions follow Kahan, "Branch cuts for complex elementary functions" (1987).
 """
 
+import functools
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax2tf.decompose.approximation import choose, times_sign
-from jax2tf.ir.table import Function, Table
+from jax2tf.decompose.approximation import choose, flip_sign
+from jax2tf.decompose.common import is_complex, on_dtype
+from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
-decomposition = DECOMPOSITIONS.add
+decomposition = functools.partial(DECOMPOSITIONS.add, when=on_dtype(is_complex))
 
 _LN2 = math.log(2)
-
-
-def _of_complex(primitive: str) -> Callable[[Function], Function]:
-    return decomposition(primitive, when=lambda node, _: node.inputs[0].dtype.kind == "c")
 
 
 def _complex(real: Array, imag: Array) -> Array:
@@ -39,8 +36,8 @@ def _scaled(z: Array, factor: ArrayLike) -> Array:
     return _complex(z.real * factor, z.imag * factor)
 
 
-def _sides(x: Array, y: Array) -> tuple[Array, Array, Array]:
-    """The longer and the shorter of `|x|` and `|y|`, and their ratio, at most 1."""
+def _ordered_magnitudes(x: Array, y: Array) -> tuple[Array, Array, Array]:
+    """The larger and the smaller of `|x|` and `|y|`, and their ratio, which is at most 1."""
     x, y = lax.abs(x), lax.abs(y)
     swap = (y > x) | (y == math.inf)
     long, short = choose(swap, y, x), choose(swap, x, y)
@@ -48,30 +45,31 @@ def _sides(x: Array, y: Array) -> tuple[Array, Array, Array]:
 
 
 def _hypot(x: Array, y: Array) -> Array:
-    long, _, ratio = _sides(x, y)
+    long, _, ratio = _ordered_magnitudes(x, y)
     return long * lax.sqrt(1 + ratio * ratio)
 
 
 def _log_hypot(x: Array, y: Array) -> Array:
-    long, short, ratio = _sides(x, y)
+    """`log(hypot(x, y))`, without overflow, and without cancellation near the unit circle."""
+    long, short, ratio = _ordered_magnitudes(x, y)
     near_one = 0.5 * lax.log1p((long - 1) * (long + 1) + short * short)
     elsewhere = choose(jnp.isnan(short), short, lax.log(long) + 0.5 * lax.log1p(ratio * ratio))
     return choose(lax.abs(long - 1) < 0.5, near_one, elsewhere)
 
 
-@_of_complex("abs")
+@decomposition("abs")
 def absolute(z: Array) -> Array:
     return _hypot(z.real, z.imag)
 
 
-@_of_complex("sign")
+@decomposition("sign")
 def sign(z: Array) -> Array:
     size = absolute(z)
     size = choose(size == 0, 1, size)
     return _complex(z.real / size, z.imag / size)
 
 
-@_of_complex("exp")
+@decomposition("exp")
 def exp(z: Array) -> Array:
     x, y = z.real, z.imag
     size, root = lax.exp(x), lax.exp(0.5 * x)
@@ -82,12 +80,12 @@ def exp(z: Array) -> Array:
     return _complex(stretched(lax.cos(y)), choose(y == 0, y, stretched(lax.sin(y))))
 
 
-@_of_complex("exp2")
+@decomposition("exp2")
 def exp2(z: Array) -> Array:
     return exp(_scaled(z, _LN2))
 
 
-@_of_complex("expm1")
+@decomposition("expm1")
 def expm1(z: Array) -> Array:
     x, y = z.real, z.imag
     whole = exp(z)
@@ -95,22 +93,22 @@ def expm1(z: Array) -> Array:
     return _complex(choose(lax.abs(x) < 1, near_zero, whole.real - 1), whole.imag)
 
 
-@_of_complex("logistic")
+@decomposition("logistic")
 def logistic(z: Array) -> Array:
     return 1 / (1 + exp(-z))
 
 
-@_of_complex("log")
+@decomposition("log")
 def log(z: Array) -> Array:
     return _complex(_log_hypot(z.real, z.imag), lax.atan2(z.imag, z.real))
 
 
-@_of_complex("log2")
+@decomposition("log2")
 def log2(z: Array) -> Array:
     return _scaled(log(z), 1 / _LN2)
 
 
-@_of_complex("log1p")
+@decomposition("log1p")
 def log1p(z: Array) -> Array:
     x, y = z.real, z.imag
     near_zero = 0.5 * lax.log1p(x * (2 + x) + y * y)
@@ -118,8 +116,9 @@ def log1p(z: Array) -> Array:
     return _complex(choose(small, near_zero, _log_hypot(1 + x, y)), lax.atan2(y, 1 + x))
 
 
-def _root(x: Array, y: Array, below_cut: Array) -> tuple[Array, Array]:
-    long, _, ratio = _sides(x, y)
+def _sqrt_parts(x: Array, y: Array, below_cut: Array) -> tuple[Array, Array]:
+    """The real and imaginary parts of `sqrt(x + iy)`. `below_cut` gives the sign of the second."""
+    long, _, ratio = _ordered_magnitudes(x, y)
     along = choose(lax.abs(x) == long, 1, ratio)
     major = lax.sqrt(long) * lax.sqrt(0.5 * (along + lax.sqrt(1 + ratio * ratio)))
     minor = choose(lax.abs(y) == math.inf, math.inf, choose(y == 0, 0, 0.5 * lax.abs(y) / major))
@@ -127,14 +126,14 @@ def _root(x: Array, y: Array, below_cut: Array) -> tuple[Array, Array]:
     return choose(x < 0, minor, major), choose(below_cut, -imag, imag)
 
 
-@_of_complex("sqrt")
+@decomposition("sqrt")
 def sqrt(z: Array) -> Array:
     undefined = jnp.isnan(z.real) | jnp.isnan(z.imag)
-    parts = _root(z.real, z.imag, z.imag < 0)
+    parts = _sqrt_parts(z.real, z.imag, z.imag < 0)
     return _complex(*(choose(undefined, math.nan, part) for part in parts))
 
 
-@_of_complex("rsqrt")
+@decomposition("rsqrt")
 def rsqrt(z: Array) -> Array:
     angle = -0.5 * lax.atan2(z.imag, z.real)
     size = lax.rsqrt(absolute(z))
@@ -142,7 +141,7 @@ def rsqrt(z: Array) -> Array:
     return _complex(real, choose(size == math.inf, math.nan, size * lax.sin(angle)))
 
 
-@_of_complex("pow")
+@decomposition("pow")
 def power(base: Array, exponent: Array) -> Array:
     exponent = exponent.astype(base.dtype)
     p, q = exponent.real, exponent.imag
@@ -154,19 +153,19 @@ def power(base: Array, exponent: Array) -> Array:
     return _complex(choose(is_one, 1, choose(is_zero, 0, real)), choose(is_one | is_zero, 0, imag))
 
 
-@_of_complex("sinh")
+@decomposition("sinh")
 def sinh(z: Array) -> Array:
     x, y = z.real, z.imag
     return _complex(lax.sinh(x) * lax.cos(y), choose(y == 0, y, lax.cosh(x) * lax.sin(y)))
 
 
-@_of_complex("cosh")
+@decomposition("cosh")
 def cosh(z: Array) -> Array:
     x, y = z.real, z.imag
     return _complex(lax.cosh(x) * lax.cos(y), choose(y == 0, y, lax.sinh(x) * lax.sin(y)))
 
 
-@_of_complex("tanh")
+@decomposition("tanh")
 def tanh(z: Array) -> Array:
     x, y = z.real, choose(jnp.isinf(z.real), 0, z.imag)
     # Divided through by cosh(x)^2, so that nothing overflows.
@@ -175,54 +174,54 @@ def tanh(z: Array) -> Array:
     return _complex(slope / divisor, choose(y == 0, y, lax.sin(y) * cosine * sech**2 / divisor))
 
 
-@_of_complex("sin")
+@decomposition("sin")
 def sin(z: Array) -> Array:
     return _over_i(sinh(_times_i(z)))
 
 
-@_of_complex("cos")
+@decomposition("cos")
 def cos(z: Array) -> Array:
     return cosh(_times_i(z))
 
 
-@_of_complex("tan")
+@decomposition("tan")
 def tan(z: Array) -> Array:
     return _over_i(tanh(_times_i(z)))
 
 
 def _arcsine_parts(z: Array) -> tuple[Array, Array]:
-    """The run of the angle that is `asin(z).real`, whose rise is `z.real`; and `asin(z).imag`."""
+    """`run` and `asin(z).imag`, where `asin(z).real` is `atan2(z.real, run)`."""
     x, y = z.real, lax.abs(z.imag)
-    (p, q), (r, s) = _root(1 - x, y, y < 0), _root(1 + x, y, y < 0)
-    far = _sides(x, y)[0] > 2.0**28
+    (p, q), (r, s) = _sqrt_parts(1 - x, y, y < 0), _sqrt_parts(1 + x, y, y < 0)
+    far = _ordered_magnitudes(x, y)[0] > 2.0**28
     height = choose(far, _log_hypot(x, y) + _LN2, lax.asinh(p * s + q * r))
     return choose(far, y, p * r + q * s), choose(z.imag < 0, -height, height)
 
 
-@_of_complex("asin")
+@decomposition("asin")
 def asin(z: Array) -> Array:
     run, height = _arcsine_parts(z)
     return _complex(lax.atan2(z.real, run), height)
 
 
-@_of_complex("acos")
+@decomposition("acos")
 def acos(z: Array) -> Array:
     run, height = _arcsine_parts(z)
     return _complex(lax.atan2(run, z.real), -height)
 
 
-@_of_complex("asinh")
+@decomposition("asinh")
 def asinh(z: Array) -> Array:
     return _over_i(asin(_times_i(z)))
 
 
-@_of_complex("acosh")
+@decomposition("acosh")
 def acosh(z: Array) -> Array:
     angle = acos(z)
     return _complex(lax.abs(angle.imag), choose(z.imag < 0, -angle.real, angle.real))
 
 
-@_of_complex("atanh")
+@decomposition("atanh")
 def atanh(z: Array) -> Array:
     x, y = lax.abs(z.real), lax.abs(z.imag)
     distance = _hypot(1 - x, y)
@@ -231,14 +230,14 @@ def atanh(z: Array) -> Array:
     real = choose(distance < 0.5, 0.5 * (_log_hypot(1 + x, y) - lax.log(distance)), real)
     real = choose(distance == math.inf, 0, real)
     imag = choose(far, math.pi / 2, 0.5 * lax.atan2(2 * y, (1 - x) * (1 + x) - y * y))
-    return _complex(choose(z.real < 0, -real, real), times_sign(imag, z.imag))
+    return _complex(choose(z.real < 0, -real, real), flip_sign(imag, z.imag))
 
 
-@_of_complex("atan")
+@decomposition("atan")
 def atan(z: Array) -> Array:
     return _over_i(atanh(_times_i(z)))
 
 
-@_of_complex("atan2")
+@decomposition("atan2")
 def atan2(y: Array, x: Array) -> Array:
     return _over_i(log((x + _times_i(y)) / sqrt(x * x + y * y)))

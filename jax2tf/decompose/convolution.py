@@ -4,15 +4,23 @@ import functools
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
 from jax2tf import dims, dtypes
-from jax2tf.decompose.common import grid, outer_sum, reshape, row_major_steps, span, take, window
+from jax2tf.decompose.common import (
+    Features,
+    block_offsets,
+    outer_sum,
+    reshape,
+    row_major_steps,
+    slice_axis,
+    slice_block,
+    take,
+)
 from jax2tf.decompose.dot import operand_dtype
-from jax2tf.decompose.shapes import pad
+from jax2tf.decompose.shapes import pad_and_dilate
 from jax2tf.decompose.windows import Padding, is_same_padding
 from jax2tf.dims import Dim, Shape
 from jax2tf.frontend.kernel import kernel
@@ -24,7 +32,7 @@ decomposition = DECOMPOSITIONS.add
 
 
 @decomposition("conv_general_dilated")
-def channels_last(
+def to_channels_last(
     lhs: Array,
     rhs: Array,
     *,
@@ -40,6 +48,7 @@ def channels_last(
     out_shape: Shape,
     out_dtype: np.dtype,
 ) -> Array:
+    """Transpose any convolution into a channels-last one, with one of rank 1 as an image."""
     lhs_axes, rhs_axes, out_axes = dimension_numbers
     dtype = operand_dtype(lhs, rhs, out_dtype)
     x = lax.transpose(lhs.astype(dtype), (lhs_axes[0], *lhs_axes[2:], lhs_axes[1]))
@@ -59,17 +68,12 @@ def channels_last(
         settings = [(filler, *setting) for filler, setting in zip(fillers, settings)]
     named = dict(zip(("strides", "dilations", "spacing", "padding"), map(tuple, settings)))
     spread = [shape[0], *[1] * (x.ndim - len(shape)), *shape[1:]]
-    result = reshape(kernel("convolution", x, weights, shape=spread, **named), *shape)
+    result = reshape(kernel("convolution", x, weights, shape=spread, dtype=dtype, **named), *shape)
     return lax.transpose(result, np.argsort(order).tolist()).astype(out_dtype)
 
 
-def _padded(x: Array, padding: Padding, spacing: Sequence[int]) -> Array:
-    config = [(0, 0, 0), *((*edges, gap - 1) for edges, gap in zip(padding, spacing)), (0, 0, 0)]
-    shape = [
-        a + (max_dim((n - 1) * (gap + 1) + 1, 0) if gap else n) + b
-        for n, (a, b, gap) in zip(x.shape, config)
-    ]
-    return pad(x, jnp.zeros((), x.dtype), padding_config=config, out_shape=tuple(shape))
+def _pad_spatial(x: Array, padding: Padding, spacing: Sequence[int]) -> Array:
+    return pad_and_dilate(x, 0, [(0, 0), *padding, (0, 0)], [1, *spacing, 1])
 
 
 @decomposition("convolution")
@@ -82,23 +86,26 @@ def convolution(
     spacing: Sequence[int],
     padding: Padding,
     out_shape: Shape,
-    features: frozenset[Feature],
+    features: Features,
 ) -> Array:
-    """`spacing` dilates the input, and `dilations` the kernel."""
+    """Choose a kernel for a channels-last convolution, and pad, split or slice to suit it.
+
+    `spacing` dilates the input, and `dilations` the weights.
+    """
     rank, channels = x.ndim - 2, weights.shape[-2]
     groups, ones = x.shape[-1] // channels, (1,) * rank
     again = functools.partial(convolution, features=features, spacing=spacing, padding=padding)
     dilated, strided = max(dilations, default=1) > 1, max(strides, default=1) > 1
     has_kernel = dtypes.is_float(x.dtype) and rank in (2, 3) and dims.is_static(groups, channels)
     if not has_kernel or (rank == 3 and (dilated or groups > 1)):
-        return _from_patches(_padded(x, padding, spacing), weights, strides, dilations, out_shape)
+        return _im2col(_pad_spatial(x, padding, spacing), weights, strides, dilations, out_shape)
     depthwise = channels == 1 and groups > 1
     if groups > 1 and not depthwise and Feature.GROUPED_CONVOLUTION not in features:
         each = weights.shape[-1] // groups
         parts = [
             again(
-                span(x, 3, group * channels, channels),
-                span(weights, 3, group * each, each),
+                slice_axis(x, 3, group * channels, channels),
+                slice_axis(weights, 3, group * each, each),
                 strides=strides,
                 dilations=dilations,
                 out_shape=(*out_shape[:-1], each),
@@ -106,15 +113,15 @@ def convolution(
             for group in range(groups)
         ]
         return lax.concatenate(parts, 3)
-    awkward = (strided and dilated) or (depthwise and strides[0] != strides[1])
-    if awkward and Feature.ANY_STRIDES not in features:
-        reach = [(k - 1) * d for k, d in zip(weights.shape, dilations)]
-        lengths = _padded(x, padding, spacing).shape[1:-1]
-        dense = (x.shape[0], *(max_dim(n - r, 0) for n, r in zip(lengths, reach)), out_shape[-1])
+    has_rare_strides = (strided and dilated) or (depthwise and strides[0] != strides[1])
+    if has_rare_strides and Feature.ANY_STRIDES not in features:
+        overlap = [(k - 1) * d for k, d in zip(weights.shape, dilations)]
+        lengths = _pad_spatial(x, padding, spacing).shape[1:-1]
+        dense = (x.shape[0], *(max_dim(n - r, 0) for n, r in zip(lengths, overlap)), out_shape[-1])
         result = again(x, weights, strides=ones, dilations=dilations, out_shape=dense)
-        return window(result, [0] * x.ndim, out_shape, (1, *strides, 1))
+        return slice_block(result, [0] * x.ndim, out_shape, (1, *strides, 1))
     if max(spacing) > 1 and rank == 2 and groups == 1 and not strided and not dilated:
-        return _transposed(x, weights, spacing, padding, out_shape)
+        return _transposed_convolution(x, weights, spacing, padding, out_shape)
 
     sizes = [(k - 1) * d + 1 for k, d in zip(weights.shape, dilations)]
     edges = [edge for pair in padding for edge in pair]
@@ -133,18 +140,25 @@ def convolution(
     ):
         mode = tuple(padding)
     else:
-        x = _padded(x, padding, spacing)
+        x = _pad_spatial(x, padding, spacing)
     if depthwise:
         weights = reshape(weights, *weights.shape[:2], groups, weights.shape[-1] // groups)
     name = "depthwise_conv2d" if depthwise else f"conv{rank}d"
-    params = {"strides": tuple(strides), "dilations": tuple(dilations), "padding": mode}
-    return kernel(name, x, weights, shape=out_shape, **params)
+    return kernel(
+        name,
+        x,
+        weights,
+        shape=out_shape,
+        strides=tuple(strides),
+        dilations=tuple(dilations),
+        padding=mode,
+    )
 
 
-def _transposed(
+def _transposed_convolution(
     x: Array, weights: Array, spacing: Sequence[int], padding: Padding, out_shape: Shape
 ) -> Array:
-    """The gradient kernel skips the zeros that dilating the input would insert."""
+    """Convolve a dilated input with `conv2d_transpose`, which skips the inserted zeros."""
     sizes = weights.shape[:2]
     flipped = lax.transpose(lax.rev(weights, (0, 1)), (0, 1, 3, 2))
     excess = [(low - k + 1, high - k + 1) for (low, high), k in zip(padding, sizes)]
@@ -155,20 +169,22 @@ def _transposed(
     ):
         return run(shape=out_shape, padding="SAME")
     full = [max_dim((n - 1) * s + 1, 0) + k - 1 for n, s, k in zip(x.shape[1:3], spacing, sizes)]
-    return _padded(run(shape=(x.shape[0], *full, out_shape[-1]), padding="VALID"), excess, (1, 1))
+    return _pad_spatial(
+        run(shape=(x.shape[0], *full, out_shape[-1]), padding="VALID"), excess, (1, 1)
+    )
 
 
-def _from_patches(
+def _im2col(
     x: Array, weights: Array, strides: Sequence[int], dilations: Sequence[int], out_shape: Shape
 ) -> Array:
-    """Any rank and dtype: gather every window, and take one matrix product for each group."""
+    """Convolve at any rank and dtype: gather every window, then one matmul for each group."""
     batch, *space, channels = x.shape
     *sizes, per_group, features = weights.shape
     groups, steps = channels // per_group, row_major_steps(space)
-    corners = grid(out_shape[1:-1], [step * s for step, s in zip(steps, strides)])
-    offsets = grid(sizes, [step * d for step, d in zip(steps, dilations)])
+    corners = block_offsets(out_shape[1:-1], [step * s for step, s in zip(steps, strides)])
+    offsets = block_offsets(sizes, [step * d for step, d in zip(steps, dilations)])
     patches = take(reshape(x, batch, math.prod(space), channels), outer_sum(corners, offsets), 1)
     patches = reshape(patches, batch * corners.shape[0], *offsets.shape, groups, per_group)
     weights = reshape(weights, *offsets.shape, per_group, groups, features // groups)
-    products = lax.dot_general(patches, weights, (((1, 3), (0, 1)), ((2,), (2,))))
-    return reshape(lax.transpose(products, (1, 0, 2)), *out_shape)
+    result = lax.dot_general(patches, weights, (((1, 3), (0, 1)), ((2,), (2,))))
+    return reshape(lax.transpose(result, (1, 0, 2)), *out_shape)

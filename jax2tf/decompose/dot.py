@@ -1,8 +1,7 @@
-"""Contractions, as matrix products."""
+"""Contractions, as matmuls."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from jax2tf import dims, dtypes
 from jax2tf.decompose.common import arange, reshape, where
 from jax2tf.dims import Dim, Shape
 from jax2tf.frontend.kernel import kernel
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
@@ -20,7 +20,7 @@ decomposition = DECOMPOSITIONS.add
 
 
 def operand_dtype(lhs: Array, rhs: Array, result: np.dtype) -> np.dtype:
-    """What to multiply in: the result's dtype, unless the operands hold more than it does."""
+    """The dtype to multiply in: the result's, unless the operands hold more than it does."""
     for x in (lhs, rhs):
         both_inexact = dtypes.is_inexact(x.dtype) and dtypes.is_inexact(result)
         if both_inexact and x.dtype != result and x.dtype.itemsize >= result.itemsize:
@@ -28,10 +28,10 @@ def operand_dtype(lhs: Array, rhs: Array, result: np.dtype) -> np.dtype:
     return result
 
 
-def _matrices(
+def _as_matrices(
     x: Array, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int], stack: Shape
 ) -> tuple[Array, bool]:
-    """A stack of matrices, and whether they are transposed, which the kernel undoes for free."""
+    """`x` as a stack of matrices, and whether they are transposed, which `matmul` undoes itself."""
     if flipped := bool(columns) and x.ndim - 1 in rows:
         rows, columns = columns, rows
     height, width = (math.prod(x.shape[axis] for axis in axes) for axes in (rows, columns))
@@ -49,36 +49,38 @@ def dot_general(
     out_shape: Shape,
     out_dtype: np.dtype,
 ) -> Array:
-    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = dimension_numbers
+    """Transpose and reshape both operands to stacks of matrices, for one `matmul`."""
+    (lhs_contract, rhs_contract), (lhs_batch, rhs_batch) = dimension_numbers
     dtype = operand_dtype(lhs, rhs, out_dtype)
     lhs, rhs = (lax.convert_element_type(x, dtype) for x in (lhs, rhs))
-    if lhs_sum:  # In the order in which the left operand has them, which saves it a transpose.
-        lhs_sum, rhs_sum = zip(*sorted(zip(lhs_sum, rhs_sum)))
-    lhs_free = [axis for axis in range(lhs.ndim) if axis not in (*lhs_sum, *lhs_batch)]
-    rhs_free = [axis for axis in range(rhs.ndim) if axis not in (*rhs_sum, *rhs_batch)]
+    if lhs_contract:  # In the order in which the left operand has them, which saves it a transpose.
+        lhs_contract, rhs_contract = zip(*sorted(zip(lhs_contract, rhs_contract)))
+    lhs_other = [axis for axis in range(lhs.ndim) if axis not in (*lhs_contract, *lhs_batch)]
+    rhs_other = [axis for axis in range(rhs.ndim) if axis not in (*rhs_contract, *rhs_batch)]
     stack = tuple(lhs.shape[axis] for axis in lhs_batch)
-    if not lhs_sum:  # No axes are merged, so that these transposes can cancel with those around.
-        lhs = lax.transpose(lhs, [*lhs_batch, *lhs_free])
-        rhs = lax.transpose(rhs, [*rhs_batch, *rhs_free])
-        lhs = reshape(lhs, *lhs.shape, *[1] * len(rhs_free))
-        rhs = reshape(rhs, *stack, *[1] * len(lhs_free), *rhs.shape[len(stack) :])
+    if not lhs_contract:  # No axes are merged, so these transposes can cancel with those around.
+        lhs = lax.transpose(lhs, [*lhs_batch, *lhs_other])
+        rhs = lax.transpose(rhs, [*rhs_batch, *rhs_other])
+        lhs = reshape(lhs, *lhs.shape, *[1] * len(rhs_other))
+        rhs = reshape(rhs, *stack, *[1] * len(lhs_other), *rhs.shape[len(stack) :])
         return (lhs * rhs).astype(out_dtype)
     stack = (math.prod(stack),) if len(stack) > 2 else stack
-    a, transpose_a = _matrices(lhs, lhs_batch, lhs_free, lhs_sum, stack)
-    b, transpose_b = _matrices(rhs, rhs_batch, rhs_sum, rhs_free, stack)
+    a, transpose_a = _as_matrices(lhs, lhs_batch, lhs_other, lhs_contract, stack)
+    b, transpose_b = _as_matrices(rhs, rhs_batch, rhs_contract, rhs_other, stack)
     shape = (*stack, a.shape[-1 if transpose_a else -2], b.shape[-2 if transpose_b else -1])
-    product = kernel("matmul", a, b, shape=shape, transpose_a=transpose_a, transpose_b=transpose_b)
-    return reshape(product, *out_shape).astype(out_dtype)
+    result = kernel("matmul", a, b, shape=shape, transpose_a=transpose_a, transpose_b=transpose_b)
+    return reshape(result, *out_shape).astype(out_dtype)
 
 
 @decomposition("matmul")
-def matmul_by_summing(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+def matmul_by_broadcasting(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+    """Multiply elementwise and sum, for dtypes that have no matmul kernel."""
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
     return lax.reduce_sum(a[..., None] * b[..., None, :, :], (a.ndim - 1,))
 
 
 def _group_mask(group_sizes: Array, length: Dim) -> Array:
-    """Shaped [..., group, position]: whether the position lies in the group."""
+    """Whether each position lies in each group, with shape [..., group, position]."""
     sizes = group_sizes.astype(np.int32)[..., None]
     ends = jnp.cumsum(sizes, axis=-2)
     return (arange(length) >= ends - sizes) & (arange(length) < ends)
@@ -94,9 +96,9 @@ def ragged_dot(
     preferred_element_type: np.dtype | None,
     group_offset: Array | None,
 ) -> Array:
-    """One dense product for each group, of which each row keeps its own group's."""
+    """One dense matmul for each group, of which each row keeps its own group's result."""
     numbers = ragged_dot_dimension_numbers
-    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = numbers.dot_dimension_numbers
+    (lhs_contract, rhs_contract), (lhs_batch, rhs_batch) = numbers.dot_dimension_numbers
     (ragged,) = numbers.lhs_ragged_dimensions
     if ragged in lhs_batch or group_offset is not None or group_sizes.ndim > 1:
         return NotImplemented
@@ -108,20 +110,20 @@ def ragged_dot(
         def renumbered(axes: Sequence[int]) -> list[int]:
             return [axis - (dropped is not None and axis > dropped) for axis in axes]
 
-        layout = (lhs_sum, renumbered(rhs_sum)), (lhs_batch, renumbered(rhs_batch))
+        layout = (lhs_contract, renumbered(rhs_contract)), (lhs_batch, renumbered(rhs_batch))
         return lax.dot_general(a, b, layout, preferred_element_type=preferred_element_type)
 
-    def only(group: int, x: Array, axis: int, otherwise: ArrayLike = 0) -> Array:
+    def masked(group: int, x: Array, axis: int, otherwise: ArrayLike = 0) -> Array:
         return where(lax.broadcast_in_dim(mask[group], x.shape, (axis,)), x, otherwise)
 
     groups = range(group_sizes.shape[0])
-    if ragged in lhs_sum:
-        other = rhs_sum[list(lhs_sum).index(ragged)]
-        return jnp.stack([dot(only(g, lhs, ragged), only(g, rhs, other)) for g in groups])
+    if ragged in lhs_contract:
+        other = rhs_contract[list(lhs_contract).index(ragged)]
+        return jnp.stack([dot(masked(g, lhs, ragged), masked(g, rhs, other)) for g in groups])
     (group_axis,) = numbers.rhs_group_dimensions
-    place = len(lhs_batch) + sum(a not in (*lhs_sum, *lhs_batch) for a in range(ragged))
-    result: Any = 0
+    place = len(lhs_batch) + sum(a not in (*lhs_contract, *lhs_batch) for a in range(ragged))
+    result: Tree = 0
     for group in groups:
         weights = lax.index_in_dim(rhs, group, group_axis, keepdims=False)
-        result = only(group, dot(lhs, weights, group_axis), place, result)
+        result = masked(group, dot(lhs, weights, group_axis), place, result)
     return result

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 from jax import Array, lax
 
-from jax2tf.decompose.approximation import answer_of_jax, choose, fitted, horner
+from jax2tf.decompose.approximation import chebyshev_fit, choose, horner, jax_value_at
 from jax2tf.decompose.transcendental import cospi, sinpi
 from jax2tf.ir.table import Table
 
@@ -41,10 +41,11 @@ def _digamma_without_root(logarithm: np.ndarray) -> np.ndarray:
 
 @decomposition("lgamma")
 def lgamma(x: Array) -> Array:
+    """A Chebyshev fit below 10, Stirling's series above, and the reflection formula below 1/2."""
     reflect = x < 0.5
     z = choose(reflect, 1 - x, x)
     logarithm = lax.log(z)
-    near = (z - 1) * (z - 2) * fitted(_lgamma_without_roots, logarithm, *_FITTED_LOGARITHMS)
+    near = (z - 1) * (z - 2) * chebyshev_fit(_lgamma_without_roots, logarithm, *_FITTED_LOGARITHMS)
     series = horner(1 / (z * z), [number / (n * (n - 1)) for n, number in _bernoulli_terms(x)])
     stirling = (z - 0.5) * (logarithm - 1) + (series / z + (math.log(2 * math.pi) - 1) / 2)
     value = choose(z < _ASYMPTOTIC_FROM, near, stirling)
@@ -55,17 +56,18 @@ def lgamma(x: Array) -> Array:
 
 @decomposition("digamma")
 def digamma(x: Array) -> Array:
+    """A Chebyshev fit below 10, the asymptotic series above, and reflection below 1/2."""
     reflect = x < 0.5
     z = choose(reflect, 1 - x, x)
     logarithm = lax.log(z)
     root = x.dtype.type(_DIGAMMA_ROOT)
     from_root = (z - root) - (_DIGAMMA_ROOT - float(root))
-    near = from_root / z * fitted(_digamma_without_root, logarithm, *_FITTED_LOGARITHMS)
+    near = from_root / z * chebyshev_fit(_digamma_without_root, logarithm, *_FITTED_LOGARITHMS)
     series = horner(1 / (z * z), [number / n for n, number in _bernoulli_terms(x)])
     value = choose(z < _ASYMPTOTIC_FROM, near, logarithm - (0.5 + series / z) / z)
     sine = sinpi(x)
     reflected = choose(sine == 0, math.nan, value - math.pi * cospi(x) / sine)
-    above, below = answer_of_jax(lax.digamma, "0"), answer_of_jax(lax.digamma, "-0")
+    above, below = jax_value_at(lax.digamma, "0"), jax_value_at(lax.digamma, "-0")
     at_zero = choose(1 / x > 0, above, jnp.asarray(below, x.dtype))
     return choose(x == 0, at_zero, choose(reflect, reflected, value))
 
@@ -76,7 +78,7 @@ def _is_whole(x: Array) -> Array:
 
 @decomposition("zeta")
 def zeta(x: Array, q: Array) -> Array:
-    """The first terms of the sum, and the Euler-Maclaurin formula for the rest."""
+    """Sum the first terms, and take the rest from the Euler-Maclaurin formula."""
     head = lax.pow(q, -x)
     for step in range(1, _ASYMPTOTIC_FROM):
         last = lax.pow(q + step, -x)
@@ -89,7 +91,7 @@ def zeta(x: Array, q: Array) -> Array:
     converged = lax.abs(last) < lax.abs(head) * float(jnp.finfo(x.dtype).eps)
     first_of_rest = lax.pow(start, -x)
     total = choose(converged | (first_of_rest == 0), head, head + first_of_rest * rest)
-    total = choose((q == math.inf) & (x > 1), answer_of_jax(lax.zeta, "2", "inf"), total)
+    total = choose((q == math.inf) & (x > 1), jax_value_at(lax.zeta, "2", "inf"), total)
 
     total = choose((x < 1) | (x == math.inf) | ((q <= 0) & ~_is_whole(x)), math.nan, total)
     at_pole = choose(_is_whole(x * 0.5) & lax.is_finite(x), math.inf, jnp.full_like(x, math.nan))
@@ -98,6 +100,7 @@ def zeta(x: Array, q: Array) -> Array:
 
 @decomposition("polygamma")
 def polygamma(order: Array, x: Array) -> Array:
+    """`(-1)^(n + 1) n! zeta(n + 1, x)`."""
     size = lax.exp(lax.lgamma(order + 1)) * lax.zeta(order + 1, x)
     value = choose(order == 0, lax.digamma(x), choose(_is_whole(order * 0.5), -size, size))
     return choose(_is_whole(order) & (order >= 0), value, math.nan)

@@ -90,7 +90,7 @@ def philox4x32(*words: Array) -> list[Array]:
 
 @decomposition("mulhi")
 def mulhi(x: Array, y: Array) -> Array:
-    """Long multiplication on half words; an arithmetic shift makes it right for signed ones too."""
+    """The upper half of a product, by long multiplication on half words, signed or unsigned."""
     half = np.array(jnp.iinfo(x.dtype).bits // 2, x.dtype)
 
     def halves(word: Array) -> tuple[Array, Array]:
@@ -111,7 +111,7 @@ def iota_2x32_shape(*, shape: Shape) -> list[Array]:
     return [jnp.zeros(shape, np.uint32), lax.iota(np.uint32, size).reshape(shape)]
 
 
-def _advanced(counter: Sequence[Array], amount: Array) -> list[Array]:
+def _add_to_counter(counter: Sequence[Array], amount: Array) -> list[Array]:
     """Add to a number that is held as words, the least significant first."""
     words = []
     for word in counter:
@@ -120,28 +120,31 @@ def _advanced(counter: Sequence[Array], amount: Array) -> list[Array]:
     return words
 
 
-def _joined(low: Array, high: Array) -> Array:
+def _join_words(low: Array, high: Array) -> Array:
     return low.astype(np.uint64) + (high.astype(np.uint64) << np.uint64(32))
 
 
 def _draw_philox(state: Sequence[Array], shape: Shape, wide: bool) -> tuple[Array, Dim]:
+    """Random bits in XLA's order, and by how much they advance the counter."""
     size = math.prod(shape)
     per_block = 2 if wide else 4
     blocks = (size + per_block - 1) // per_block
-    counter = _advanced([*state[2:], *state[:2]], lax.iota(np.uint32, blocks))
+    counter = _add_to_counter([*state[2:], *state[:2]], lax.iota(np.uint32, blocks))
     words = philox4x32(*state[:2], *counter)
     if wide:
-        words = [_joined(*words[:2]), _joined(*words[2:])]
+        words = [_join_words(*words[:2]), _join_words(*words[2:])]
     return lax.slice(jnp.stack(words, axis=1).ravel(), [0], [size]).reshape(shape), blocks
 
 
 def _draw_threefry(state: Sequence[Array], shape: Shape, wide: bool) -> tuple[Array, Dim]:
+    """Random bits in XLA's order, and by how much they advance the counter."""
+
     def draw(shape: Shape) -> list[Array]:
         index = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
-        return threefry2x32(*state[:2], *_advanced(state[2:], index))
+        return threefry2x32(*state[:2], *_add_to_counter(state[2:], index))
 
     if wide:
-        return _joined(*draw(shape)), math.prod(shape)
+        return _join_words(*draw(shape)), math.prod(shape)
     sizes = shape or (1,)
     axis = _paired_axis(sizes)
     before, pairs, after = sizes[:axis], (sizes[axis] + 1) // 2, sizes[axis + 1 :]
@@ -169,14 +172,14 @@ def _paired_axis(shape: Shape) -> int:
 def rng_bit_generator(
     key: Array, *, shape: Shape, dtype: np.dtype, algorithm: object
 ) -> list[Array]:
-    """XLA's state is a 64-bit key and a 64-bit counter. Its default on CPU is Philox."""
+    """Draw as XLA does on the CPU: Philox by default, from a 64-bit key and a 64-bit counter."""
     packed = key.dtype == np.uint64
     if packed:
         key = jnp.stack([key, key >> np.uint64(32)], axis=1).ravel().astype(np.uint32)
     state = list(key)
     draw = _draw_threefry if algorithm == lax.RandomAlgorithm.RNG_THREE_FRY else _draw_philox
     bits, blocks = draw(state, tuple(shape), np.dtype(dtype) == np.uint64)
-    state[2:] = _advanced(state[2:], jnp.asarray(blocks, np.uint32))
+    state[2:] = _add_to_counter(state[2:], jnp.asarray(blocks, np.uint32))
     if packed:
-        state = [_joined(*state[:2]), _joined(*state[2:])]
+        state = [_join_words(*state[:2]), _join_words(*state[2:])]
     return [jnp.stack(state), bits.astype(dtype)]

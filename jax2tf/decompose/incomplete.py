@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax2tf.decompose.approximation import answer_of_jax, choose
+from jax2tf.decompose.approximation import choose, jax_value_at
 from jax2tf.frontend.trees import Tree
 from jax2tf.ir.table import Table
 
@@ -16,9 +16,9 @@ decomposition = DECOMPOSITIONS.add
 
 
 def _gamma_sum(
-    a: Array, x: Array, upper: Array, wanted: Array, *, with_slope: bool = False
+    a: Array, x: Array, upper: Array, wanted: Array, *, with_derivative: bool = False
 ) -> list[Array]:
-    """`P(a, x)`, or `Q(a, x)` where `upper`, over `x^a e^-x / gamma(a)`; then its slope in `a`.
+    """`P(a, x)`, or `Q(a, x)` where `upper`, over `_gamma_factor`; and its derivative in `a`.
 
     P is its power series without the first factor, `1 / a`. Q is Legendre's continued fraction,
     which Steed's method turns into a series too, so that one loop serves both.
@@ -38,7 +38,7 @@ def _gamma_sum(
 
     def step(carry: Tree) -> Tree:
         n, active, states = carry
-        if with_slope:
+        if with_derivative:
             tangents = (jnp.ones_like(a), states[1])
             states = jax.jvp(lambda a, state: following(n, a, state), (a, states[0]), tangents)
         else:
@@ -46,7 +46,7 @@ def _gamma_sum(
         moving = [lax.abs(term) > eps * lax.abs(total) for total, term, _ in states]
         return n + 1, active & (moving[0] | moving[-1]), states
 
-    states = jax.jvp(first, (a,), (jnp.ones_like(a),)) if with_slope else (first(a),)
+    states = jax.jvp(first, (a,), (jnp.ones_like(a),)) if with_derivative else (first(a),)
     start = (jnp.ones((), a.dtype), wanted, states)
     _, _, summed = lax.while_loop(lambda carry: carry[1].any() & (carry[0] < 1 / eps), step, start)
     return [choose(wanted, final[0], initial[0]) for final, initial in zip(summed, states)]
@@ -57,16 +57,17 @@ def _gamma_factor(a: Array, x: Array) -> Array:
 
 
 def _gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
+    """`P(a, x)` and `Q(a, x)`. One is summed, and the other is its complement."""
     a, x = jnp.broadcast_arrays(a, x)
     upper = (x >= 1) & (x > a)
     factor = _gamma_factor(a, x)
     (total,) = _gamma_sum(a, x, upper, (factor > 0) & (a > 0))
     tail = choose(factor == 0, 0, factor * choose(upper, total, total / a))
 
-    endless = a == math.inf
-    tail = choose((x == 0) | (a == 0) | (x == math.inf) | endless, 0, tail)
-    tail = choose(endless & (x >= 1), answer_of_jax(lax.igamma, "inf", "1"), tail)
-    tail = choose(endless & (x == math.inf), answer_of_jax(lax.igamma, "inf", "inf"), tail)
+    is_infinite = a == math.inf
+    tail = choose((x == 0) | (a == 0) | (x == math.inf) | is_infinite, 0, tail)
+    tail = choose(is_infinite & (x >= 1), jax_value_at(lax.igamma, "inf", "1"), tail)
+    tail = choose(is_infinite & (x == math.inf), jax_value_at(lax.igamma, "inf", "inf"), tail)
     undefined = ~((x >= 0) & (a >= 0)) | ((a == 0) & (x == 0))
     tail = choose(undefined, math.nan, tail)
     upper = upper | (a == 0)
@@ -76,7 +77,7 @@ def _gamma_tails(a: Array, x: Array) -> tuple[Array, Array]:
 @decomposition("igamma")
 def igamma(a: Array, x: Array) -> Array:
     degenerate = (a == 0) & (x > 0) & (x < 1)
-    return choose(degenerate, answer_of_jax(lax.igamma, "0", "0.5"), _gamma_tails(a, x)[0])
+    return choose(degenerate, jax_value_at(lax.igamma, "0", "0.5"), _gamma_tails(a, x)[0])
 
 
 @decomposition("igammac")
@@ -84,33 +85,33 @@ def igammac(a: Array, x: Array) -> Array:
     return _gamma_tails(a, x)[1]
 
 
-def _gamma_slope(a: Array, x: Array, scale: Array) -> Array:
-    """The slope of `P(a, x)` in `a`, with `scale` in place of `x^a e^-x / gamma(a)`."""
+def _gamma_derivative(a: Array, x: Array, scale: Array) -> Array:
+    """The derivative of `P(a, x)` in `a`, with `scale` in place of `x^a e^-x / gamma(a)`."""
     a, x = jnp.broadcast_arrays(a, x)
     upper = (x > 1) & (x > a)
     wanted = (_gamma_factor(a, x) > 0) & (a > 0)
-    total, slope = _gamma_sum(a, x, upper, wanted, with_slope=True)
-    slope = slope + total * (lax.log(x) - lax.digamma(choose(upper, a, a + 1)))
-    slope = choose(x == 0, 0, scale * choose(upper, -slope, slope / a))
-    return choose((x >= 0) & (a > 0), slope, math.nan)
+    total, derivative = _gamma_sum(a, x, upper, wanted, with_derivative=True)
+    derivative = derivative + total * (lax.log(x) - lax.digamma(choose(upper, a, a + 1)))
+    derivative = choose(x == 0, 0, scale * choose(upper, -derivative, derivative / a))
+    return choose((x >= 0) & (a > 0), derivative, math.nan)
 
 
 @decomposition("igamma_grad_a")
 def igamma_grad_a(a: Array, x: Array) -> Array:
-    return _gamma_slope(a, x, _gamma_factor(a, x))
+    return _gamma_derivative(a, x, _gamma_factor(a, x))
 
 
 @decomposition("random_gamma_grad")
 def random_gamma_grad(a: Array, sample: Array) -> Array:
-    return _gamma_slope(a, sample, -sample)
+    return _gamma_derivative(a, sample, -sample)
 
 
 def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
-    """`1 / (1 + d1 / (1 + d2 / ...))` of DLMF 8.17.22 by Lentz's method, two levels a step."""
+    """The continued fraction of DLMF 8.17.22 by Lentz's method, two levels a step."""
     eps = float(jnp.finfo(a.dtype).eps)
     steps = 300 if a.dtype == np.float64 else 100
 
-    def off_zero(value: Array) -> Array:
+    def away_from_zero(value: Array) -> Array:
         return choose(lax.abs(value) < eps / 2, eps / 2, value)
 
     def step(carry: Tree) -> Tree:
@@ -118,12 +119,15 @@ def _beta_fraction(a: Array, b: Array, x: Array) -> Array:
         even = m * (b - m) * x / ((a + (2 * m - 1)) * (a + 2 * m))
         odd = -(a + m) * (a + b + m) * x / ((a + 2 * m) * (a + (2 * m + 1)))
         for numerator in (even, odd):
-            above, below = off_zero(1 + numerator / above), off_zero(1 + numerator / below)
+            above, below = (
+                away_from_zero(1 + numerator / above),
+                away_from_zero(1 + numerator / below),
+            )
             change = above / below
             fraction = choose(active, fraction * change, fraction)
         return m + 1, active & (lax.abs(change - 1) > eps / 2), fraction, above, below
 
-    below = off_zero(1 - (a + b) * x / (a + 1))
+    below = away_from_zero(1 - (a + b) * x / (a + 1))
     start = (jnp.ones((), a.dtype), x > 0, 1 / below, jnp.ones_like(x), below)
     return lax.while_loop(lambda carry: carry[1].any() & (carry[0] <= steps), step, start)[2]
 

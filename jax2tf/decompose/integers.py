@@ -7,8 +7,7 @@ from jax import Array, lax
 
 from jax2tf import dtypes
 from jax2tf.decompose import bits
-from jax2tf.decompose.common import has, lacks, like, on, where
-from jax2tf.decompose.elementwise import binary
+from jax2tf.decompose.common import elementwise, has, lacks, like, on_dtype, where
 from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Target
@@ -16,14 +15,14 @@ from jax2tf.ir.target import Target
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
-_for_integers = functools.partial(decomposition, when=on(dtypes.is_integer))
+_for_integers = functools.partial(decomposition, when=on_dtype(dtypes.is_integer))
 
 
 def _quotient(x: Array, y: Array) -> Array:
-    """Right except where `y` is zero. It never divides by 0 or -1, which trap."""
+    """`x / y` rounded toward zero, unless `y` is 0. It never divides by 0 or -1, which trap."""
     if dtypes.is_unsigned(x.dtype):
-        return binary("trunc_div", x, where(y == 0, like(y, 1), y))
-    quotient = binary("trunc_div", x, where((y == 0) | (y == -1), like(y, 1), y))
+        return elementwise("trunc_div", x, where(y == 0, like(y, 1), y))
+    quotient = elementwise("trunc_div", x, where((y == 0) | (y == -1), like(y, 1), y))
     return where(y == -1, -x, quotient)
 
 
@@ -56,12 +55,12 @@ def multiply(x: Array, y: Array) -> Array:
 
 
 def _by_small_constant(node: Node, target: Target) -> bool:
-    """Whether the product fits in a double, in which TF.js computes it before wrapping."""
+    """Whether one factor is so small that the product fits in a double, as TF.js needs."""
     known = [x.const for x in node.inputs if x.const is not None and x.dtype == np.int32]
     return any(np.abs(factor.astype(np.int64)).max(initial=0) < 2**21 for factor in known)
 
 
-decomposition("mul", when=_by_small_constant)(lambda x, y: binary("small_mul", x, y))
+decomposition("mul", when=_by_small_constant)(lambda x, y: elementwise("small_mul", x, y))
 
 
 @_for_integers("neg")
@@ -81,13 +80,13 @@ def _within_width(count: Array) -> Array:
 
 @decomposition("shift_left", when=has("left_shift"))
 def shift_left(x: Array, count: Array) -> Array:
-    return where(_within_width(count), binary("left_shift", x, count), like(x, 0))
+    return where(_within_width(count), elementwise("left_shift", x, count), like(x, 0))
 
 
 @decomposition("shift_right_logical", when=has("left_shift"))
 def shift_right_logical(x: Array, count: Array) -> Array:
     unsigned = dtypes.unsigned(x.dtype)
-    shifted = binary("right_shift", x.astype(unsigned), count.astype(unsigned))
+    shifted = elementwise("right_shift", x.astype(unsigned), count.astype(unsigned))
     return where(_within_width(count), shifted.astype(x.dtype), like(x, 0))
 
 
@@ -95,7 +94,7 @@ def shift_right_logical(x: Array, count: Array) -> Array:
 def shift_right_arithmetic(x: Array, count: Array) -> Array:
     signed = dtypes.signed(x.dtype)
     count = where(_within_width(count), count, like(count, dtypes.bits(x.dtype) - 1))
-    return binary("right_shift", x.astype(signed), count.astype(signed)).astype(x.dtype)
+    return elementwise("right_shift", x.astype(signed), count.astype(signed)).astype(x.dtype)
 
 
 def _shift_as_int32(shift: str, x: Array, count: Array) -> Array:

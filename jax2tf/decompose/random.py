@@ -14,26 +14,26 @@ from jax import Array
 from jax2tf.dims import Shape
 from jax2tf.frontend import compat_random
 from jax2tf.frontend.compat_random import PRNGImpl
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Function, Tree
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
 
-def _mapped(function: Callable[..., Tree], rank: int) -> Callable[..., Tree]:
+def _vmap_leading(function: Function, rank: int) -> Function:
     for _ in range(rank):
         function = jax.vmap(function)
     return function
 
 
 def _for_each_key(function: Callable[[Array], Tree], keys: Array, impl: PRNGImpl) -> Tree:
-    return _mapped(function, keys.ndim - len(impl.key_shape))(keys)
+    return _vmap_leading(function, keys.ndim - len(impl.key_shape))(keys)
 
 
 @decomposition("random_seed")
 def random_seed(seeds: Array, *, impl: PRNGImpl) -> Array:
-    return _mapped(impl.seed, seeds.ndim)(seeds)
+    return _vmap_leading(impl.seed, seeds.ndim)(seeds)
 
 
 @decomposition("random_split")
@@ -45,7 +45,7 @@ def random_split(keys: Array, *, shape: Shape, impl: PRNGImpl) -> Array:
 def random_fold_in(keys: Array, data: Array, *, impl: PRNGImpl) -> Array:
     key_rank = keys.ndim - len(impl.key_shape)
     if key_rank == 0:
-        return _mapped(lambda datum: impl.fold_in(keys, datum), data.ndim)(data)
+        return _vmap_leading(lambda datum: impl.fold_in(keys, datum), data.ndim)(data)
     if data.ndim == 0:
         return _for_each_key(lambda key: impl.fold_in(key, data), keys, impl)
 

@@ -12,16 +12,17 @@ from jax.typing import ArrayLike
 
 from jax2tf import dims
 from jax2tf.decompose.common import (
+    Binary,
     Combine,
+    dim_value,
+    iota_along,
     is_complex,
     like,
-    on,
-    positions,
-    replaced,
+    on_dtype,
+    prefix_scan,
+    replace_axis,
     reshape,
-    running,
-    size,
-    span,
+    slice_axis,
     where,
 )
 from jax2tf.decompose.elementwise import drops_nan
@@ -33,13 +34,12 @@ from jax2tf.ir.table import Table
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
-Binary = Callable[[Array, Array], Array]
 # Up to this many elements, XLA on the CPU also combines them strictly from left to right.
 _LONGEST_SEQUENCE = 32
 _LONGEST_UNROLLED = 9
 
 
-def _single(function: Binary) -> Combine:
+def _on_lists(function: Binary) -> Combine:
     return lambda earlier, later: [function(earlier[0], later[0])]
 
 
@@ -49,16 +49,20 @@ def _reduced_axes_first(x: Array, axes: Sequence[int]) -> Array:
     return reshape(lax.transpose(x, sorted(axes) + kept), length, *(x.shape[a] for a in kept))
 
 
-def _tree(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
-    """Reduce the leading axis by combining neighbours, so that their order is kept."""
+def _tree_reduce(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
+    """Reduce the leading axis pairwise. It combines neighbours, so their order is kept."""
     length = arrays[0].shape[0]
     if not dims.is_static(length):
-        arrays, length = [span(x, 0, length - 1, 1) for x in running(combine, arrays, 0)], 1
+        arrays, length = (
+            [slice_axis(x, 0, length - 1, 1) for x in prefix_scan(combine, arrays, 0)],
+            1,
+        )
     while length > 1:
         pairs, odd = divmod(length, 2)
-        merged = combine(*([span(x, 0, side, pairs, 2) for x in arrays] for side in (0, 1)))
+        merged = combine(*([slice_axis(x, 0, side, pairs, 2) for x in arrays] for side in (0, 1)))
         arrays = [
-            lax.concatenate([m, span(x, 0, length - odd, odd)], 0) for m, x in zip(merged, arrays)
+            lax.concatenate([m, slice_axis(x, 0, length - odd, odd)], 0)
+            for m, x in zip(merged, arrays)
         ]
         length = pairs + odd
     return [reshape(x, *x.shape[1:]) for x in arrays]
@@ -69,7 +73,7 @@ def _reduce_with(function: Binary, identity: ArrayLike, x: Array, *, axes: Seque
     if dims.may_be_empty(rows.shape[:1]):
         first = jnp.full((1, *rows.shape[1:]), np.array(identity).astype(x.dtype))
         rows = lax.concatenate([first, rows], 0)
-    return _tree(_single(function), [rows])[0]
+    return _tree_reduce(_on_lists(function), [rows])[0]
 
 
 def _extreme(name: str, x: Array, *, axes: Sequence[int]) -> Array:
@@ -87,7 +91,9 @@ for _name, _kernel, _function, _identity in (
 ):
     decomposition(_name)(functools.partial(_extreme, _kernel))
     decomposition(_name, when=drops_nan)(functools.partial(_extreme_or_nan, _kernel))
-    decomposition(_name, when=on(is_complex))(functools.partial(_reduce_with, _function, _identity))
+    decomposition(_name, when=on_dtype(is_complex))(
+        functools.partial(_reduce_with, _function, _identity)
+    )
 for _name, _function, _identity in (
     ("reduce_and", lax.bitwise_and, -1),
     ("reduce_or", lax.bitwise_or, 0),
@@ -98,19 +104,19 @@ for _name, _function, _identity in (
 
 
 def _arg_by_comparing(largest: bool, x: Array, axis: int) -> Array:
-    """The first NaN, and otherwise the first of the equal extremes."""
+    """The index of the first NaN, or else of the first element that equals the extreme."""
     best = (jnp.max if largest else jnp.min)(x, axis=axis, keepdims=True)
     hit = (x == best) | jnp.isnan(x)
-    return lax.reduce_min(where(hit, positions(x, axis), size(x.shape[axis] - 1)), (axis,))
+    return lax.reduce_min(where(hit, iota_along(x, axis), dim_value(x.shape[axis] - 1)), (axis,))
 
 
 def _arg_by_kernel(largest: bool, x: Array, axis: int) -> Array:
-    shape = replaced(x.shape, axis)
+    shape = replace_axis(x.shape, axis)
     return kernel("arg_extreme", x, shape=shape, dtype=np.int32, axis=axis, largest=largest)
 
 
-def _arg(
-    find: Callable[..., Array],
+def _arg_extreme(
+    find: Callable[[bool, Array, int], Array],
     largest: bool,
     x: Array,
     *,
@@ -121,9 +127,9 @@ def _arg(
 
 
 for _name, _largest in (("argmax", True), ("argmin", False)):
-    decomposition(_name)(functools.partial(_arg, _arg_by_comparing, _largest))
+    decomposition(_name)(functools.partial(_arg_extreme, _arg_by_comparing, _largest))
     decomposition(_name, when=lambda node, _: range_of(node.inputs[0]).is_finite)(
-        functools.partial(_arg, _arg_by_kernel, _largest)
+        functools.partial(_arg_extreme, _arg_by_kernel, _largest)
     )
 
 
@@ -135,7 +141,7 @@ def arg_extreme(x: Array, *, axis: int, largest: bool) -> Array:
 def reduce_leading_axis(
     jaxpr: compat.Jaxpr, consts: Sequence[Array], arrays: Sequence[Array], initial: Sequence[Array]
 ) -> Sequence[Array]:
-    """Reduce with a user's computation on scalars."""
+    """Reduce the leading axis with a user's computation on scalars, given as a jaxpr."""
 
     def combine(earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
         shape = later[0].shape
@@ -146,10 +152,10 @@ def reduce_leading_axis(
     length, *shape = arrays[0].shape
     state = [lax.broadcast(value, shape) for value in initial]
     if dims.is_static(length) and length > _LONGEST_SEQUENCE:
-        return combine(state, _tree(combine, arrays))
+        return combine(state, _tree_reduce(combine, arrays))
     if dims.is_static(length) and length <= _LONGEST_UNROLLED:
         for i in range(length):
-            state = combine(state, [reshape(span(x, 0, i, 1), *shape) for x in arrays])
+            state = combine(state, [reshape(slice_axis(x, 0, i, 1), *shape) for x in arrays])
         return state
     return lax.scan(lambda state, row: (combine(state, row), None), state, list(arrays))[0]
 
@@ -165,7 +171,7 @@ def reduce(
 
 def _cumulative(function: Binary, x: Array, *, axis: int, reverse: bool) -> Array:
     x = lax.rev(x, (axis,)) if reverse else x
-    (x,) = running(_single(function), [x], axis)
+    (x,) = prefix_scan(_on_lists(function), [x], axis)
     return lax.rev(x, (axis,)) if reverse else x
 
 

@@ -1,7 +1,5 @@
 """Primitives that are defined by how floating-point numbers round."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,7 +17,7 @@ def fmuladd(a: Array, b: Array, c: Array) -> Array:
 
 
 def _split_mantissa(x: Array) -> tuple[Array, Array]:
-    """Veltkamp's two halves, short enough for their products to be exact."""
+    """Split a float in two by Veltkamp's method, so that products of the halves are exact."""
     scaled = x * 2.0 ** (jnp.finfo(x.dtype).nmant // 2 + 1) + x
     high = scaled - (scaled - x)
     return high, x - high
@@ -27,7 +25,7 @@ def _split_mantissa(x: Array) -> tuple[Array, Array]:
 
 @decomposition("fma")
 def fma(a: Array, b: Array, c: Array) -> Array:
-    """Sum exact partial products, with what each sum rounds away: at most one unit off.
+    """`a * b + c` within one ulp, as a compensated sum of exact partial products.
 
     No product rounds, so it does not matter which of them a compiler fuses with a sum.
     """
@@ -71,7 +69,7 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
         return x
     sign, size = _sign_and_magnitude(x)
 
-    def constant(value: int) -> Any:
+    def constant(value: int) -> np.ndarray:
         return np.array(value, size.dtype)
 
     if dropped > 0:

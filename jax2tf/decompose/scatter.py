@@ -1,4 +1,4 @@
-"""Writing at computed positions, as operations on the rows of a matrix."""
+"""Scatters and dynamic updates, as operations on the rows of a matrix."""
 
 import functools
 import math
@@ -10,30 +10,31 @@ from jax import Array, lax
 
 from jax2tf import dims, dtypes
 from jax2tf.decompose.common import (
+    Binary,
     arange,
-    clip,
+    clip_index,
+    dim_value,
     flatten,
     has,
+    iota_along,
     like,
     pad_axis,
-    positions,
+    prefix_scan,
     reshape,
-    running,
-    size,
-    span,
+    slice_axis,
     take,
     where,
 )
-from jax2tf.decompose.indexing import Windows, clamped_starts, flat_rows, locate, start_vector
+from jax2tf.decompose.indexing import Slices, clamped_starts, flat_rows, locate_slices, start_vector
 from jax2tf.frontend import compat
 from jax2tf.frontend.kernel import kernel
+from jax2tf.frontend.trees import Tree
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
 
-Combine = Callable[[Array, Array], Array]
-_COMBINE: dict[str, Combine] = {
+_COMBINE: dict[str, Binary] = {
     "scatter": lambda old, new: new,
     "scatter-add": lambda old, new: old + new,
     "scatter-sub": lambda old, new: old - new,
@@ -43,7 +44,7 @@ _COMBINE: dict[str, Combine] = {
 }
 
 
-def _on_rows(name: str, x: Array, rows: Array, updates: Array, **params: object) -> Array:
+def _on_rows(name: str, x: Array, rows: Array, updates: Array, **params: Tree) -> Array:
     return kernel(name, x, rows, updates, shape=x.shape, **params)
 
 
@@ -60,6 +61,7 @@ def scatter(
     unique_indices: bool,
     mode: lax.GatherScatterMode,
 ) -> Array:
+    """Flatten the indexed axes into rows, update those, and restore the operand's layout."""
     if dims.is_empty(updates.shape):
         return x
     numbers = dimension_numbers
@@ -67,44 +69,44 @@ def scatter(
     places = dict(zip((a for a in range(x.ndim) if a not in inserted), numbers.update_window_dims))
     sizes = [updates.shape[places[axis]] if axis in places else 1 for axis in range(x.ndim)]
     paired = list(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims))
-    windows = locate(x.shape, sizes, indices, numbers.scatter_dims_to_operand_dims, paired)
+    slices = locate_slices(x.shape, sizes, indices, numbers.scatter_dims_to_operand_dims, paired)
     if mode == lax.GatherScatterMode.CLIP:
-        windows = windows._replace(inside=jnp.ones_like(windows.inside))
+        slices = slices._replace(inside=jnp.ones_like(slices.inside))
 
     combine, custom = _COMBINE[name], name == "scatter" and update_jaxpr is not None
     if custom:
         combine = jnp.vectorize(
             lambda *pair: compat.evaluate(update_jaxpr, *update_consts, *pair)[0]
         )
-    if windows.count == 1:
-        starts = [jnp.reshape(windows.starts.get(axis, size(0)), ()) for axis in range(x.ndim)]
+    if slices.count == 1:
+        starts = [jnp.reshape(slices.starts.get(axis, dim_value(0)), ()) for axis in range(x.ndim)]
         old = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
-        new = where(reshape(windows.inside), combine(old, reshape(updates, *sizes)), old)
+        new = where(reshape(slices.inside), combine(old, reshape(updates, *sizes)), old)
         return lax.dynamic_update_slice(x, new, starts, allow_negative_indices=False)
 
     axes = [axis for axis in range(x.ndim) if sizes[axis] != x.shape[axis]]
     order = axes + [axis for axis in range(x.ndim) if axis not in axes]
     width = math.prod(x.shape[axis] for axis in order[len(axes) :])
     table = reshape(lax.transpose(x, order), math.prod(x.shape[axis] for axis in axes), width)
-    rows = flat_rows(windows, axes, x.shape, sizes)
+    rows = flat_rows(slices, axes, x.shape, sizes)
     batch = [i for i in range(updates.ndim) if i not in numbers.update_window_dims]
     updates = lax.transpose(updates, batch + [places[axis] for axis in order if axis in places])
     updates = reshape(updates, *rows.shape, width)
-    per_window = (windows.count, math.prod(sizes[axis] for axis in axes))
-    inside = flatten(lax.broadcast_in_dim(windows.inside, per_window, (0,)))
+    per_slice = (slices.count, math.prod(sizes[axis] for axis in axes))
+    inside = flatten(lax.broadcast_in_dim(slices.inside, per_slice, (0,)))
 
     if name in ("scatter-add", "scatter-sub"):
         updates = where(inside[:, None], -updates if name == "scatter-sub" else updates, 0)
         table = _on_rows("add_rows", table, rows, updates)
     else:
-        # Windows that are out of range go to a spare row.
+        # Slices that are out of range go to a spare row.
         length = table.shape[0]
-        table, rows = pad_axis(table, 0, 0, 0, 1), where(inside, rows, size(length))
+        table, rows = pad_axis(table, 0, 0, 0, 1), where(inside, rows, dim_value(length))
         if custom:
-            table = _one_by_one(combine, table, rows, updates)
+            table = _scatter_in_a_loop(combine, table, rows, updates)
         else:
-            table = _combined(name, table, rows, updates)
-        table = span(table, 0, 0, length)
+            table = _combine_rows(name, table, rows, updates)
+        table = slice_axis(table, 0, 0, length)
     return lax.transpose(reshape(table, *(x.shape[a] for a in order)), np.argsort(order).tolist())
 
 
@@ -112,7 +114,7 @@ for _name in _COMBINE:
     decomposition(_name)(functools.partial(scatter, _name))
 
 
-def _combined(name: str, table: Array, rows: Array, updates: Array) -> Array:
+def _combine_rows(name: str, table: Array, rows: Array, updates: Array) -> Array:
     if name == "scatter":
         return _on_rows("set_rows", table, rows, updates)
     if name == "scatter-mul":
@@ -125,7 +127,9 @@ def _combined(name: str, table: Array, rows: Array, updates: Array) -> Array:
     return where(nans > 0, like(table, np.nan), result)
 
 
-def _one_by_one(combine: Combine, table: Array, rows: Array, updates: Array) -> Array:
+def _scatter_in_a_loop(combine: Binary, table: Array, rows: Array, updates: Array) -> Array:
+    """Apply a user's `combine` to one row after another, since it need not be associative."""
+
     def step(table: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
         row, update = item
         new = combine(take(table, row), update)
@@ -134,8 +138,8 @@ def _one_by_one(combine: Combine, table: Array, rows: Array, updates: Array) -> 
     return lax.scan(step, table, (rows, updates))[0]
 
 
-def _by_sorting(combine: Combine | None, table: Array, rows: Array, updates: Array) -> Array:
-    """For runtimes with only a summing scatter: merge equal rows, then look each row up."""
+def _scatter_by_sorting(combine: Binary | None, table: Array, rows: Array, updates: Array) -> Array:
+    """Scatter with only a segment sum: sort the updates, merge those of a row, and gather."""
     count = rows.shape[0]
     rows, order = lax.sort_key_val(rows, arange(count))
     updates = take(updates, order)
@@ -145,8 +149,8 @@ def _by_sorting(combine: Combine | None, table: Array, rows: Array, updates: Arr
             same = (earlier[0] == later[0])[:, None]
             return [later[0], where(same, combine(earlier[1], later[1]), later[1])]
 
-        updates = running(merge, [rows, updates], 0)[1]
-    is_last = rows != span(pad_axis(rows, -1, 0, 0, 1), 0, 1, count)
+        updates = prefix_scan(merge, [rows, updates], 0)[1]
+    is_last = rows != slice_axis(pad_axis(rows, -1, 0, 0, 1), 0, 1, count)
     marks = where(is_last, arange(count) + 1, 0)[:, None]
     last = kernel("segment_sum", marks, rows, shape=(table.shape[0], 1))
     if dims.may_be_empty((count,)):
@@ -157,17 +161,17 @@ def _by_sorting(combine: Combine | None, table: Array, rows: Array, updates: Arr
 
 @decomposition("set_rows")
 def set_rows(table: Array, rows: Array, updates: Array) -> Array:
-    return _by_sorting(None, table, rows, updates)
+    return _scatter_by_sorting(None, table, rows, updates)
 
 
 @decomposition("extreme_rows")
 def extreme_rows(table: Array, rows: Array, updates: Array, *, largest: bool) -> Array:
-    return _by_sorting(lax.max if largest else lax.min, table, rows, updates)
+    return _scatter_by_sorting(lax.max if largest else lax.min, table, rows, updates)
 
 
 @decomposition("segment_product")
 def segment_product(updates: Array, rows: Array, *, out_shape: dims.Shape) -> Array:
-    return _by_sorting(lax.mul, jnp.ones(out_shape, updates.dtype), rows, updates)
+    return _scatter_by_sorting(lax.mul, jnp.ones(out_shape, updates.dtype), rows, updates)
 
 
 @decomposition("add_rows")
@@ -175,12 +179,15 @@ def add_rows(table: Array, rows: Array, updates: Array) -> Array:
     return table + kernel("segment_sum", updates, rows, shape=table.shape)
 
 
-def _update_in_place(x: Array, update: Array, starts: dict[int, Array]) -> Array:
+Update = Callable[[Array, Array, dict[int, Array]], Array]
+
+
+def _update_by_rows(x: Array, update: Array, starts: dict[int, Array]) -> Array:
     axes = range(max(starts) + 1)
-    windows = Windows(
+    slices = Slices(
         1, {axis: reshape(start, 1) for axis, start in starts.items()}, jnp.ones(1, bool)
     )
-    rows = flat_rows(windows, axes, x.shape, update.shape)
+    rows = flat_rows(slices, axes, x.shape, update.shape)
     rest = math.prod(x.shape[len(axes) :])
     table = reshape(x, math.prod(x.shape[: len(axes)]), rest)
     return reshape(_on_rows("set_rows", table, rows, reshape(update, *rows.shape, rest)), *x.shape)
@@ -192,30 +199,29 @@ def _update_by_kernel(x: Array, update: Array, starts: dict[int, Array]) -> Arra
 
 @decomposition("update_slice")
 def update_by_selecting(x: Array, starts: Array, update: Array) -> Array:
+    """Spread the update over the operand's shape, and select between the two."""
     inside: Array | np.bool_ = np.True_
     for axis in (axis for axis in range(x.ndim) if update.shape[axis] != x.shape[axis]):
-        offsets = positions(x, axis) - starts[axis]
-        nearest = clip(offsets, update.shape[axis] - 1)
+        offsets = iota_along(x, axis) - starts[axis]
+        nearest = clip_index(offsets, update.shape[axis] - 1)
         inside &= offsets == nearest
         update = update if update.shape[axis] == 1 else take(update, flatten(nearest), axis)
     return where(inside, update, x)
 
 
-def _dynamic_update_slice(
-    write: Callable[..., Array], x: Array, update: Array, *start_indices: Array
-) -> Array:
+def _dynamic_update_slice(write: Update, x: Array, update: Array, *start_indices: Array) -> Array:
     if dims.is_empty(update.shape):
         return x
     starts = clamped_starts(x, update.shape, start_indices)
     return write(x, update, starts) if starts else update
 
 
-def _write_row(write: Callable[..., Array], x: Array, index: Array, row: Array) -> Array:
+def _write_row(write: Update, x: Array, index: Array, row: Array) -> Array:
     return write(x, reshape(row, 1, *row.shape), {0: index})
 
 
 for _write, _when in (
-    (_update_in_place, None),
+    (_update_by_rows, None),
     (_update_by_kernel, has("update_slice")),
 ):
     decomposition("dynamic_update_slice", when=_when)(

@@ -1,4 +1,4 @@
-"""Sorting and top-k, from the one ordering kernel that runtimes share: a stable top-k."""
+"""Sorting, top-k and the total order of floats, from one kernel: a stable top-k."""
 
 import functools
 import math
@@ -11,15 +11,16 @@ from jax import Array, lax
 from jax2tf import dtypes
 from jax2tf.decompose.approximation import is_negative
 from jax2tf.decompose.common import (
+    Binary,
     arange,
     flatten,
     has,
     is_complex,
     like,
     reshape,
-    span,
+    scale_index,
+    slice_axis,
     take,
-    times,
     where,
 )
 from jax2tf.dims import Dim, Shape
@@ -36,12 +37,17 @@ decomposition = DECOMPOSITIONS.add
 FloatKeys = Callable[[Array], list[Array]]
 
 
-def _keys_from_bits(x: Array) -> list[Array]:
+def _total_order_bits(x: Array) -> Array:
+    """Signed integers that order as the floats do in IEEE 754's total order."""
     bits = lax.bitcast_convert_type(x, dtypes.signed(x.dtype))
-    return [where(bits < 0, bits ^ dtypes.extreme(bits.dtype, highest=True), bits)]
+    return where(bits < 0, bits ^ dtypes.extreme(bits.dtype, highest=True), bits)
 
 
-def _keys_from_values(x: Array) -> list[Array]:
+def _bits_key(x: Array) -> list[Array]:
+    return [_total_order_bits(x)]
+
+
+def _class_and_value_keys(x: Array) -> list[Array]:
     """Two finite keys: the class of a float, then its value. Every NaN counts as positive.
 
     TF.js has no bitcast, and its top-k compares by subtracting, which fails on infinities.
@@ -51,7 +57,7 @@ def _keys_from_values(x: Array) -> list[Array]:
     return [where(is_negative(x), -kind, kind), where(finite, x, like(x, 0))]
 
 
-def _key_from_values(x: Array) -> list[Array]:
+def _shifted_value_key(x: Array) -> list[Array]:
     """One finite key, so that one top-k is enough. Every NaN counts as positive.
 
     Each value moves two floats toward zero, which frees the two largest for infinity and NaN.
@@ -67,10 +73,13 @@ def _key_from_values(x: Array) -> list[Array]:
     return [where(is_negative(x), where(size > 0, -size, -unit), size)]
 
 
-def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
+def _sort_keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
+    """Keys without NaN, most significant first, by which `x` sorts as it does in JAX."""
     if is_complex(x.dtype):
         parts = (x.real, x.imag)
-        return [key for part in parts for key in _keys(float_keys, part, total_order=total_order)]
+        return [
+            key for part in parts for key in _sort_keys(float_keys, part, total_order=total_order)
+        ]
     if not dtypes.is_float(x.dtype):
         return [x.astype(np.int32) if x.dtype.itemsize < 4 else x]
     x = x.astype(np.float32) if x.dtype.itemsize < 4 else x
@@ -81,29 +90,29 @@ def _keys(float_keys: FloatKeys, x: Array, *, total_order: bool) -> list[Array]:
     return float_keys(x)
 
 
-def _reversed(key: Array) -> Array:
+def _reverse_order(key: Array) -> Array:
     return -key if dtypes.is_float(key.dtype) else lax.sub(~like(key, 0), key)
 
 
-def _top(x: Array, k: Dim) -> list[Array]:
+def _top_kernel(x: Array, k: Dim) -> list[Array]:
     shape = (x.shape[0], k)
     return kernel_with_results("top", x, results=[(shape, x.dtype), (shape, np.int32)])
 
 
-def _along_rows(x: Array, columns: Array) -> Array:
-    first = reshape(times(arange(x.shape[0]), x.shape[1]), x.shape[0], 1)
+def _take_along_rows(x: Array, columns: Array) -> Array:
+    first = reshape(scale_index(arange(x.shape[0]), x.shape[1]), x.shape[0], 1)
     return take(flatten(x), columns + first)
 
 
 def _descending_order(keys: Sequence[Array], k: Dim) -> Array:
-    """Stable passes, from the least significant key to the most."""
+    """The first `k` indices in descending order, by a stable pass for each key (LSD radix sort)."""
     if len(keys) == 1:
-        return _top(keys[0], k)[1]
+        return _top_kernel(keys[0], k)[1]
     length = keys[0].shape[1]
-    order = _top(keys[-1], length)[1]
+    order = _top_kernel(keys[-1], length)[1]
     for key in reversed(keys[:-1]):
-        order = _along_rows(order, _top(_along_rows(key, order), length)[1])
-    return span(order, 1, 0, k)
+        order = _take_along_rows(order, _top_kernel(_take_along_rows(key, order), length)[1])
+    return slice_axis(order, 1, 0, k)
 
 
 def _to_rows(x: Array, axis: int) -> Array:
@@ -120,22 +129,22 @@ def sort(
     float_keys: FloatKeys, *operands: Array, dimension: int, is_stable: bool, num_keys: int
 ) -> list[Array]:
     rows = [_to_rows(x, dimension) for x in operands]
-    keys = [key for x in rows[:num_keys] for key in _keys(float_keys, x, total_order=False)]
-    order = _descending_order(list(map(_reversed, keys)), rows[0].shape[1])
-    return [_from_rows(_along_rows(x, order), operands[0].shape, dimension) for x in rows]
+    keys = [key for x in rows[:num_keys] for key in _sort_keys(float_keys, x, total_order=False)]
+    order = _descending_order(list(map(_reverse_order, keys)), rows[0].shape[1])
+    return [_from_rows(_take_along_rows(x, order), operands[0].shape, dimension) for x in rows]
 
 
-def _select(float_keys: FloatKeys, x: Array, k: Dim, axis: int, largest: bool) -> list[Array]:
+def _top_k(float_keys: FloatKeys, x: Array, k: Dim, axis: int, largest: bool) -> list[Array]:
     rows = _to_rows(x, axis)
-    keys = _keys(float_keys, rows, total_order=True)
-    order = _descending_order(keys if largest else list(map(_reversed, keys)), k)
-    return [_from_rows(result, x.shape, axis) for result in (_along_rows(rows, order), order)]
+    keys = _sort_keys(float_keys, rows, total_order=True)
+    order = _descending_order(keys if largest else list(map(_reverse_order, keys)), k)
+    return [_from_rows(result, x.shape, axis) for result in (_take_along_rows(rows, order), order)]
 
 
 def top_k(
     float_keys: FloatKeys, x: Array, *, k: Dim, axis: int = -1, is_stable: bool = True
 ) -> list[Array]:
-    return _select(float_keys, x, k, axis, largest=True)
+    return _top_k(float_keys, x, k, axis, largest=True)
 
 
 def approx_top_k(
@@ -150,15 +159,15 @@ def approx_top_k(
     aggregate_to_topk: bool,
     out_shape: Shape,
 ) -> list[Array]:
-    """Exact, as JAX's is everywhere but on a TPU."""
-    return _select(float_keys, x, out_shape[reduction_dimension], reduction_dimension, is_max_k)
+    """The exact top-k, as JAX computes it everywhere but on a TPU."""
+    return _top_k(float_keys, x, out_shape[reduction_dimension], reduction_dimension, is_max_k)
 
 
 for _function in (sort, top_k, approx_top_k):
     for _float_keys, _when in (
-        (_keys_from_values, None),
-        (_key_from_values, lambda _, target: target.assume_finite),
-        (_keys_from_bits, has("bitcast_convert_type")),
+        (_class_and_value_keys, None),
+        (_shifted_value_key, lambda _, target: target.assume_finite),
+        (_bits_key, has("bitcast_convert_type")),
     ):
         decomposition(_function.__name__, when=_when)(functools.partial(_function, _float_keys))
 
@@ -169,8 +178,29 @@ def _needs_the_sign_of_nan(node: Node, target: Target) -> bool:
 
 
 @decomposition("top_k", when=_needs_the_sign_of_nan)
-def refused_top_k(x: Array, *, k: Dim, axis: int = -1, is_stable: bool = True) -> list[Array]:
+def refuse_top_k(x: Array, *, k: Dim, axis: int = -1, is_stable: bool = True) -> list[Array]:
     raise NotImplementedError(
         "it orders NaN by a sign that this runtime cannot read; "
         "leave assume_finite on, or take a slice of jnp.argsort"
+    )
+
+
+def _compare_bits(compare: Binary, x: Array, y: Array) -> Array:
+    return compare(*(_total_order_bits(v) if dtypes.is_float(v.dtype) else v for v in (x, y)))
+
+
+def _compare_values(compare: Binary, x: Array, y: Array) -> Array:
+    """Compare with NaN last. It ignores the signs of zero and NaN, which JAX removes beforehand."""
+    if not dtypes.is_float(x.dtype):
+        return compare(x, y)
+    nan_x, nan_y = jnp.isnan(x), jnp.isnan(y)
+    by_nan = compare(nan_x.astype(np.int32), nan_y.astype(np.int32))
+    return where(nan_x | nan_y, by_nan, compare(x, y))
+
+
+# Comparisons in the total order, on which `searchsorted` and its relatives rest.
+for _name, _compare in (("eq_to", lax.eq), ("le_to", lax.le), ("lt_to", lax.lt)):
+    decomposition(_name)(functools.partial(_compare_values, _compare))
+    decomposition(_name, when=has("bitcast_convert_type"))(
+        functools.partial(_compare_bits, _compare)
     )

@@ -1,4 +1,4 @@
-"""Error and Bessel functions: polynomials fitted to SciPy's values, to the operand's precision."""
+"""Error and Bessel functions, as Chebyshev fits to SciPy's values at the operand's precision."""
 
 import math
 
@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special
 from jax import Array, lax
 
-from jax2tf.decompose.approximation import choose, fitted
+from jax2tf.decompose.approximation import chebyshev_fit, choose
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
@@ -24,10 +24,11 @@ def _scaled_erfc(nearness: np.ndarray) -> np.ndarray:
 
 
 def _erfc_of_positive(x: Array) -> Array:
+    """`exp(-x * x)` times a Chebyshev fit of the scaled function `erfcx`."""
     vanishes = math.sqrt(-math.log(jnp.finfo(x.dtype).smallest_subnormal)) + 0.1
     x = choose(x > vanishes, vanishes, x)
     nearness = 3 / (3 + x)
-    scaled = nearness * fitted(_scaled_erfc, nearness, 3 / (3 + vanishes), 1.0)
+    scaled = nearness * chebyshev_fit(_scaled_erfc, nearness, 3 / (3 + vanishes), 1.0)
     # exp would magnify the rounding of x * x; the square of `head` is exact.
     head = lax.floor(x * 256) * (1 / 256)
     return lax.exp(-head * head) * (scaled * lax.exp((head - x) * (head + x)))
@@ -41,7 +42,7 @@ def erfc(x: Array) -> Array:
 
 @decomposition("erf")
 def erf(x: Array) -> Array:
-    near_zero = x * fitted(_erf_over_argument, x * x, 0.0, 1.0)
+    near_zero = x * chebyshev_fit(_erf_over_argument, x * x, 0.0, 1.0)
     far = 1 - _erfc_of_positive(lax.abs(x))
     return choose(lax.abs(x) < 1, near_zero, choose(x < 0, -far, far))
 
@@ -58,15 +59,17 @@ def _erf_inv_over_argument_in_tail(root_of_depth: np.ndarray) -> np.ndarray:
 
 @decomposition("erf_inv")
 def erf_inv(x: Array) -> Array:
-    """A function of `-log(1 - x * x)`, as in Giles, "Approximating the erfinv function" (2010)."""
+    """A Chebyshev fit in `-log(1 - x * x)`, after Giles, "Approximating the erfinv function"."""
     # Near 1 the two forms round differently, and normal samples must be those of the JAX in use.
     accurate = getattr(jax.config, "jax_accurate_erf_inv", False)
     depth = -lax.log((1 - x) * (1 + x)) if accurate else -lax.log1p(-x * x)
     root = lax.sqrt(depth)
-    ratio = fitted(_erf_inv_over_argument_in_tail, root, 2.25, 4.0)
+    ratio = chebyshev_fit(_erf_inv_over_argument_in_tail, root, 2.25, 4.0)
     if x.dtype == np.float64:
-        ratio = choose(root > 4, fitted(_erf_inv_over_argument_in_tail, root, 4.0, 6.01), ratio)
-    ratio = choose(root > 2.25, ratio, fitted(_erf_inv_over_argument, depth, 0.0, 2.25**2))
+        ratio = choose(
+            root > 4, chebyshev_fit(_erf_inv_over_argument_in_tail, root, 4.0, 6.01), ratio
+        )
+    ratio = choose(root > 2.25, ratio, chebyshev_fit(_erf_inv_over_argument, depth, 0.0, 2.25**2))
     return x * choose(lax.abs(x) == 1, math.inf, ratio)
 
 
@@ -85,13 +88,13 @@ def _distant_i1e(reciprocal: np.ndarray) -> np.ndarray:
 @decomposition("bessel_i0e")
 def bessel_i0e(x: Array) -> Array:
     size = lax.abs(x)
-    far = fitted(_distant_i0e, 1 / size, 0.0, 1 / 8) / lax.sqrt(size)
-    return choose(size <= 8, fitted(scipy.special.i0e, size, 0.0, 8.0), far)
+    far = chebyshev_fit(_distant_i0e, 1 / size, 0.0, 1 / 8) / lax.sqrt(size)
+    return choose(size <= 8, chebyshev_fit(scipy.special.i0e, size, 0.0, 8.0), far)
 
 
 @decomposition("bessel_i1e")
 def bessel_i1e(x: Array) -> Array:
     size = lax.abs(x)
-    near = x / (1 + size) * fitted(_weighted_i1e, size, 0.0, 8.0)
-    far = fitted(_distant_i1e, 1 / size, 0.0, 1 / 8) / lax.sqrt(size)
+    near = x / (1 + size) * chebyshev_fit(_weighted_i1e, size, 0.0, 8.0)
+    far = chebyshev_fit(_distant_i1e, 1 / size, 0.0, 1 / 8) / lax.sqrt(size)
     return choose(size <= 8, near, choose(x < 0, -far, far))

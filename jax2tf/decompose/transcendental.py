@@ -7,11 +7,11 @@ from jax import Array, lax
 
 from jax2tf.decompose.approximation import (
     choose,
+    flip_sign,
     horner,
     is_negative,
     power_series,
     quarter_turns,
-    times_sign,
 )
 from jax2tf.decompose.common import has
 from jax2tf.ir.table import Table
@@ -84,6 +84,7 @@ def _tangent_of_half(x: Array) -> Array:
 
 @decomposition("sin", when=has("tan"))
 def sin(x: Array) -> Array:
+    """The tangent half-angle formula, for a runtime whose tangent is better than its sine."""
     t = _tangent_of_half(x)
     return 2 * t / (1 + t * t)
 
@@ -96,7 +97,7 @@ def cos(x: Array) -> Array:
 
 @decomposition("tan")
 def tan(x: Array) -> Array:
-    """Quarter turns are taken off first: LiteRT's cosine has few correct digits near its zeros."""
+    """`sin / cos` after Cody and Waite's reduction, as LiteRT's cosine is poor near its zeros."""
     turns = choose(lax.abs(x) < _LARGEST_REDUCED, lax.floor(x * (2 / math.pi) + 0.5), 0)
     for part in _QUARTER_TURN:
         x = x - turns * part
@@ -106,6 +107,7 @@ def tan(x: Array) -> Array:
 
 @decomposition("atan")
 def atan(x: Array) -> Array:
+    """The Taylor series, after reducing the argument to `tan(pi / 8)` or less."""
     size = lax.abs(x)
     small, large = size < _TAN_EIGHTH_PI, size > 1 / _TAN_EIGHTH_PI
     reduced = choose(small, x, choose(large, -1 / size, (size - 1) / (size + 1)))
@@ -122,7 +124,7 @@ def atan2(y: Array, x: Array) -> Array:
     # Equal sides include 0 / 0 and inf / inf.
     slope = choose(rise == run, (rise != 0).astype(x.dtype), rise / run)
     angle = lax.atan(slope)
-    return times_sign(choose(is_negative(x), math.pi - angle, angle), y)
+    return flip_sign(choose(is_negative(x), math.pi - angle, angle), y)
 
 
 @decomposition("asin")
@@ -159,7 +161,7 @@ def cosh(x: Array) -> Array:
 def asinh(x: Array) -> Array:
     size, square = lax.abs(x), x * x
     moderate = lax.log1p(size + square / (1 + lax.sqrt(1 + square)))
-    return times_sign(choose(size > _LARGE, lax.log(size) + _LN2, moderate), x)
+    return flip_sign(choose(size > _LARGE, lax.log(size) + _LN2, moderate), x)
 
 
 @decomposition("acosh")
@@ -171,7 +173,7 @@ def acosh(x: Array) -> Array:
 @decomposition("atanh")
 def atanh(x: Array) -> Array:
     size = lax.abs(x)
-    return times_sign(0.5 * lax.log1p(2 * size / (1 - size)), x)
+    return flip_sign(0.5 * lax.log1p(2 * size / (1 - size)), x)
 
 
 def _sine_in_quarter(quarter: Array, angle: Array) -> Array:
@@ -181,7 +183,7 @@ def _sine_in_quarter(quarter: Array, angle: Array) -> Array:
 
 @decomposition("sinpi")
 def sinpi(x: Array) -> Array:
-    return times_sign(_sine_in_quarter(*quarter_turns(x)), x)
+    return flip_sign(_sine_in_quarter(*quarter_turns(x)), x)
 
 
 @decomposition("cospi")

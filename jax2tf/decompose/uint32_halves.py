@@ -4,7 +4,7 @@ No intermediate value exceeds 2^24, so this is exact on WebGL, which holds integ
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +12,9 @@ from jax import Array
 
 from jax2tf.decompose import bits
 from jax2tf.decompose.approximation import choose
-from jax2tf.decompose.bits import BYTE, HALF, small_divmod, small_matmul
-from jax2tf.frontend.trees import Tree
+from jax2tf.decompose.bits import BYTE, HALF, small_divmod, small_mul
+from jax2tf.decompose.common import take
+from jax2tf.frontend.trees import Function
 from jax2tf.ir.table import Table
 
 DECOMPOSITIONS = Table()
@@ -33,7 +34,8 @@ decomposition("lower_half")(lambda x: bits.unsigned_halves(x.astype(np.int32))[1
 decomposition("join_halves")(lambda high, low: bits.from_halves(high, low).astype(np.uint32))
 
 
-def _carried(high: Array, low: Array) -> Word:
+def _propagate_carry(high: Array, low: Array) -> Word:
+    """The word `high * 2^16 + low` modulo 2^32, from halves that may have overflowed."""
     carry, low = small_divmod(low, HALF)
     return Word(small_divmod(high + carry, HALF)[1], low)
 
@@ -43,23 +45,23 @@ def _choose(condition: Array, x: Word, y: Word) -> Word:
 
 
 def _add(x: Word, y: Word) -> Word:
-    return _carried(x.high + y.high, x.low + y.low)
+    return _propagate_carry(x.high + y.high, x.low + y.low)
 
 
 def _subtract(x: Word, y: Word) -> Word:
-    return _carried(x.high - y.high + (HALF - 1), x.low - y.low + HALF)
+    return _propagate_carry(x.high - y.high + (HALF - 1), x.low - y.low + HALF)
 
 
 def _product_of_halves(a: Array, b: Array) -> Word:
-    upper, lower = (small_matmul(a, byte) for byte in small_divmod(b, BYTE))
+    upper, lower = (small_mul(a, byte) for byte in small_divmod(b, BYTE))
     high, middle = small_divmod(upper, BYTE)
-    return _carried(high, small_matmul(middle, BYTE) + lower)
+    return _propagate_carry(high, small_mul(middle, BYTE) + lower)
 
 
 def _multiply(x: Word, y: Word) -> Word:
     high, low = _product_of_halves(x.low, y.low)
     crossed = _product_of_halves(x.high, y.low).low + _product_of_halves(x.low, y.high).low
-    return _carried(high + crossed, low)
+    return _propagate_carry(high + crossed, low)
 
 
 def _less(x: Word, y: Word) -> Array:
@@ -75,7 +77,7 @@ def _as_float(x: Word) -> Array:
 
 
 def _remainder(x: Word, y: Word) -> Word:
-    """Each estimate gains 18 bits of the quotient. As in JAX, `x % 0` is `x`."""
+    """`x % y` by two float estimates of 18 quotient bits each. As in JAX, `x % 0` is `x`."""
     divisor = jnp.maximum(_as_float(y), 1)
     for _ in range(2):
         estimate = jnp.floor(_as_float(x) / divisor * _UNDERESTIMATE)
@@ -89,20 +91,20 @@ def _sum_less_common_bits(times: int) -> Callable[[Word, Word], Word]:
     """`a + b - times * (a & b)`, which is `or` for 1 and `xor` for 2."""
 
     def of_halves(a: Array, b: Array) -> Array:
-        return small_matmul(bits.and_of_halves(a, b), -times) + a + b
+        return small_mul(bits.and_of_halves(a, b), -times) + a + b
 
     return lambda x, y: Word(*map(of_halves, x, y))
 
 
 def _shift_amounts(count: Word) -> tuple[Array, Array, Array]:
-    """The whole halves to shift by, two at most; two to the rest; and 2^16 over that."""
+    """A shift as whole halves (two at most) and `n` bits: the halves, `2^n` and `2^(16 - n)`."""
     halves, rest = small_divmod(choose((count.high > 0) | (count.low > 32), 32, count.low), 16)
     powers = 2 ** np.arange(17, dtype=np.int32)
-    return halves, bits.look_up(powers, rest), bits.look_up(powers, 16 - rest)
+    return halves, take(powers, rest), take(powers, 16 - rest)
 
 
-def _moved(halves: Array, staying: Array, leading: Array) -> tuple[Array, Array]:
-    """After a shift by whole halves: the half on the far side, and the one that `leading` was."""
+def _shift_by_halves(halves: Array, staying: Array, leading: Array) -> tuple[Array, Array]:
+    """Shift by whole halves, so that `leading` moves into the place of `staying`."""
     far = choose(halves == 0, staying, choose(halves == 1, leading, 0))
     return far, choose(halves == 0, leading, 0)
 
@@ -110,29 +112,29 @@ def _moved(halves: Array, staying: Array, leading: Array) -> tuple[Array, Array]
 def _shift_left(x: Word, count: Word) -> Word:
     halves, factor, kept = _shift_amounts(count)
     spilled, low = small_divmod(x.low, kept)
-    high = small_matmul(small_divmod(x.high, kept)[1], factor) + spilled
-    return Word(*_moved(halves, high, small_matmul(low, factor)))
+    high = small_mul(small_divmod(x.high, kept)[1], factor) + spilled
+    return Word(*_shift_by_halves(halves, high, small_mul(low, factor)))
 
 
 def _shift_right(x: Word, count: Word) -> Word:
     halves, divisor, kept = _shift_amounts(count)
     high, spilled = small_divmod(x.high, divisor)
-    low = small_divmod(x.low, divisor)[0] + small_matmul(spilled, kept)
-    return Word(*_moved(halves, low, high)[::-1])
+    low = small_divmod(x.low, divisor)[0] + small_mul(spilled, kept)
+    return Word(*_shift_by_halves(halves, low, high)[::-1])
 
 
-def _convert(x: Word, *, new_dtype: np.dtype) -> Any:
+def _convert(x: Word, *, new_dtype: np.dtype) -> Array | None:
     if new_dtype == np.float32:
         return _as_float(x)
     return x.low.astype(new_dtype) if new_dtype.kind in "iu" and new_dtype.itemsize < 4 else None
 
 
-def _bitcast(x: Word, *, new_dtype: np.dtype) -> Any:
+def _bitcast(x: Word, *, new_dtype: np.dtype) -> Array | None:
     return bits.float_from_halves(*x) if new_dtype == np.float32 else None
 
 
 # By primitive. Each takes words and the primitive's parameters, and may return None to decline.
-ARITHMETIC: dict[str, Callable[..., Tree]] = {
+ARITHMETIC: dict[str, Function] = {
     "add": _add,
     "sub": _subtract,
     "mul": _multiply,

@@ -9,35 +9,34 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import max_dim
 from jax.extend.core import Primitive
 from jax.typing import ArrayLike
 
 from jax2tf import dims, dtypes
 from jax2tf.decompose.common import (
+    Binary,
     arange,
+    block_offsets,
+    dim_value,
     flatten,
-    grid,
+    iota_along,
     like,
     outer_sum,
     pad_edges,
-    positions,
-    replaced,
+    replace_axis,
     reshape,
     row_major_steps,
-    size,
-    span,
+    scale_index,
+    slice_axis,
+    slice_block,
     take,
-    times,
     where,
-    window,
 )
 from jax2tf.decompose.reductions import reduce_leading_axis
-from jax2tf.decompose.shapes import pad
+from jax2tf.decompose.shapes import pad_and_dilate
 from jax2tf.dims import Dim, Shape
 from jax2tf.frontend import compat
 from jax2tf.frontend.kernel import kernel
-from jax2tf.frontend.trees import Tree
 from jax2tf.ir.graph import Node
 from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
@@ -51,7 +50,7 @@ _MOST_SLICES = 16
 
 
 class Window(NamedTuple):
-    """The parameters that all of these primitives share, and the shape of the result."""
+    """A sliding window's parameters, and the result's shape. `spacing` dilates the operand."""
 
     sizes: Sequence[Dim]
     strides: Sequence[int]
@@ -61,29 +60,22 @@ class Window(NamedTuple):
     out_shape: Shape
 
     def padded(self, x: Array, value: ArrayLike) -> Array:
-        config = [(*edges, gap - 1) for edges, gap in zip(self.padding, self.spacing)]
-        shape = [a + max_dim((n - 1) * (g + 1) + 1, 0) + b for n, (a, b, g) in zip(x.shape, config)]
-        value = jnp.asarray(value, x.dtype)
-        if dims.is_empty(x.shape):
-            return lax.broadcast(value, shape)
-        return pad(x, value, padding_config=config, out_shape=tuple(shape))
+        return pad_and_dilate(x, value, self.padding, self.spacing)
 
-    def contents(self, x: Array, value: ArrayLike) -> Array:
-        """Shaped [element of the window, *result], in row-major order within the window."""
+    def patches(self, x: Array, value: ArrayLike) -> Array:
+        """The elements of every window, with shape [place in the window, *out_shape]."""
         x, count = self.padded(x, value), math.prod(self.sizes)
         if dims.is_static(count) and count <= _MOST_SLICES:
-            corners = itertools.product(*(range(0, n * d, d) for n, d in self._reach()))
-            return jnp.stack([window(x, at, self.out_shape, self.strides) for at in corners])
+            taps = (range(0, n * d, d) for n, d in zip(self.sizes, self.dilation))
+            corners = itertools.product(*taps)
+            return jnp.stack([slice_block(x, at, self.out_shape, self.strides) for at in corners])
         steps = row_major_steps(x.shape)
-        offsets = grid(self.sizes, [step * d for step, d in zip(steps, self.dilation)])
-        starts = grid(self.out_shape, [step * s for step, s in zip(steps, self.strides)])
+        offsets = block_offsets(self.sizes, [step * d for step, d in zip(steps, self.dilation)])
+        starts = block_offsets(self.out_shape, [step * s for step, s in zip(steps, self.strides)])
         return reshape(take(flatten(x), outer_sum(offsets, starts)), count, *self.out_shape)
 
-    def _reach(self) -> list[tuple[int, int]]:
-        return list(zip(self.sizes, self.dilation))
-
     def axes(self) -> list[int]:
-        """The axes along which anything happens."""
+        """The axes along which the window reduces, strides, pads or dilates."""
         plain = zip(self.sizes, self.strides, map(tuple, self.padding), self.spacing)
         return [axis for axis, settings in enumerate(plain) if settings != (1, 1, (0, 0), 1)]
 
@@ -95,12 +87,13 @@ def is_same_padding(
     return list(map(tuple, padding)) == list(map(tuple, same))
 
 
-def _windowed(
-    name: str, when: Condition | None = None
-) -> Callable[[Callable[..., Tree]], Callable[..., Tree]]:
+Pooling = Callable[[Array, Window], Array]
+
+
+def _windowed(name: str, when: Condition | None = None) -> Callable[[Pooling], Pooling]:
     """Register `function(x, window)` for a primitive with the usual window parameters."""
 
-    def register(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    def register(function: Pooling) -> Pooling:
         @decomposition(name, when=when)
         def adapter(
             x: Array,
@@ -120,46 +113,47 @@ def _windowed(
     return register
 
 
-def _separably(
-    combine: Callable[[Array, Array], Array],
-    reduce: Callable[..., Array],
+def _reduce_axis_by_axis(
+    combine: Binary,
+    reduce: Callable[[Array, Sequence[int]], Array],
     x: Array,
     w: Window,
     identity: ArrayLike,
 ) -> Array:
+    """Reduce a separable window along one axis after another."""
     x = w.padded(x, identity)
     for axis in w.axes():
-        count, stride, gap, length = (
-            w.sizes[axis],
-            w.strides[axis],
-            w.dilation[axis],
-            w.out_shape[axis],
-        )
+        count, length = w.sizes[axis], w.out_shape[axis]
+        stride, gap = w.strides[axis], w.dilation[axis]
         if count == x.shape[axis] and count != 1:
             x = lax.expand_dims(reduce(x, (axis,)), (axis,))
         elif dims.is_static(count) and count <= _MOST_SLICES:
             x = functools.reduce(
-                combine, [span(x, axis, i * gap, length, stride) for i in range(count)]
+                combine, [slice_axis(x, axis, i * gap, length, stride) for i in range(count)]
             )
         else:
-            gathered = take(x, grid((length, count), (stride, gap)), axis)
-            x = reduce(reshape(gathered, *replaced(x.shape, axis, length, count)), (axis + 1,))
+            gathered = take(x, block_offsets((length, count), (stride, gap)), axis)
+            x = reduce(reshape(gathered, *replace_axis(x.shape, axis, length, count)), (axis + 1,))
     return x
 
 
 @_windowed("reduce_window_sum")
 def window_sum(x: Array, w: Window) -> Array:
-    return _separably(lax.add, lax.reduce_sum, x, w, 0)
+    return _reduce_axis_by_axis(lax.add, lax.reduce_sum, x, w, 0)
 
 
 @_windowed("reduce_window_max")
 def window_max(x: Array, w: Window) -> Array:
-    return _separably(lax.max, lax.reduce_max, x, w, dtypes.extreme(x.dtype, highest=False))
+    return _reduce_axis_by_axis(
+        lax.max, lax.reduce_max, x, w, dtypes.extreme(x.dtype, highest=False)
+    )
 
 
 @_windowed("reduce_window_min")
 def window_min(x: Array, w: Window) -> Array:
-    return _separably(lax.min, lax.reduce_min, x, w, dtypes.extreme(x.dtype, highest=True))
+    return _reduce_axis_by_axis(
+        lax.min, lax.reduce_min, x, w, dtypes.extreme(x.dtype, highest=True)
+    )
 
 
 def fits_pooling_kernel(node: Node) -> bool:
@@ -178,7 +172,7 @@ def _pool(name: str, x: Array, w: Window, value: float, skip_padding: bool) -> A
     """Pool two neighbouring axes at a time, seen as the height and width of an image."""
     axes = w.axes()
     if x.ndim == 4 and axes == [2, 3]:  # Channels first: the kernels are slow with one channel.
-        last = Window(*([setting[i] for i in (0, 2, 3, 1)] for setting in w))  # type: ignore[arg-type]
+        last = Window._make(tuple(setting[i] for i in (0, 2, 3, 1)) for setting in w)
         pooled = _pool(name, lax.transpose(x, (0, 2, 3, 1)), last, value, skip_padding)
         return lax.transpose(pooled, (0, 3, 1, 2))
     same = skip_padding and is_same_padding(x.shape, w.sizes, w.strides, w.padding)
@@ -192,8 +186,8 @@ def _pool(name: str, x: Array, w: Window, value: float, skip_padding: bool) -> A
             (*setting[pair], 1)[:2] for setting in (x.shape, w.out_shape, w.sizes, w.strides)
         )
         image = reshape(x, math.prod(before), *plane, math.prod(after))
-        params = {"sizes": sizes, "strides": strides, "padding": "SAME" if same else "VALID"}
-        pooled = kernel(name, image, shape=(image.shape[0], *out, image.shape[3]), **params)
+        shape, padding = (image.shape[0], *out, image.shape[3]), "SAME" if same else "VALID"
+        pooled = kernel(name, image, shape=shape, sizes=sizes, strides=strides, padding=padding)
         x = reshape(pooled, *before, *w.out_shape[pair], *after)
     return x
 
@@ -204,7 +198,7 @@ def _pools_finite_values(node: Node, target: Target) -> bool:
 
 @_windowed("reduce_window_max", lambda n, target: fits_pooling_kernel(n) and not target.compiled)
 def exact_max_pool(x: Array, w: Window) -> Array:
-    """The kernel loses NaN and minus infinity, so a second pooling finds where they belong."""
+    """Max pooling, and a second one that restores the NaN and minus infinity that it loses."""
     kind = where(lax.ne(x, x), np.float32(2), (x > -np.inf).astype(np.float32))
     kind = _pool("max_pool", kind, w, 0, skip_padding=True)
     special = where(kind > 1, like(x, np.nan), like(x, -np.inf))
@@ -230,17 +224,16 @@ def _averages_drop_nan(node: Node, target: Target) -> bool:
     return not target.has(Feature.AVERAGES_KEEP_NAN) and range_of(node.output).nan
 
 
-def _average_or_nan(average: Callable[[Array, Window], Array], x: Array, w: Window) -> Array:
-    """XNNPACK turns NaN into minus infinity, of `-x` too, and the difference is NaN again."""
+def _average_or_nan(average: Pooling, x: Array, w: Window) -> Array:
+    """Average `x` and `-x`. XNNPACK turns NaN into minus infinity, so their difference is NaN."""
     return 0.5 * average(x, w) - 0.5 * average(-x, w)
 
 
-_windowed("average_window", _averages_drop_nan)(
-    functools.partial(_average_or_nan, average_with_padding)
-)
-_windowed("average_inside_window", _averages_drop_nan)(
-    functools.partial(_average_or_nan, average_without_padding)
-)
+for _name, _average in (
+    ("average_window", average_with_padding),
+    ("average_inside_window", average_without_padding),
+):
+    _windowed(_name, _averages_drop_nan)(functools.partial(_average_or_nan, _average))
 
 
 @decomposition("reduce_window")
@@ -259,24 +252,26 @@ def reduce_window(
         window_dimensions, window_strides, padding, base_dilation, window_dilation, out_shape
     )
     arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    contents = [w.contents(x, value) for x, value in zip(arrays, initial)]
-    return reduce_leading_axis(jaxpr, consts, contents, initial)
+    patches = [w.patches(x, value) for x, value in zip(arrays, initial)]
+    return reduce_leading_axis(jaxpr, consts, patches, initial)
 
 
-def _chosen(contents: Array, largest: bool) -> Array:
-    """The element that a left-to-right scan with >= or <= ends on; a NaN restarts the scan."""
-    place, last = positions(contents, 0), size(contents.shape[0] - 1)
+def _selected_index(x: Array, w: Window, select_prim: Primitive) -> Array:
+    """In each window, the place on which a scan with >= or <= ends. A NaN restarts the scan."""
+    largest = select_prim.name == "ge"
+    patches = w.patches(x, dtypes.extreme(x.dtype, highest=not largest))
+    place, last = iota_along(patches, 0), dim_value(patches.shape[0] - 1)
     eligible: Array | np.bool_ = np.True_
-    if dtypes.is_float(contents.dtype):
-        eligible = place > jnp.max(where(jnp.isnan(contents), place, -1), axis=0, keepdims=True)
-        contents = where(eligible, contents, like(contents, -np.inf if largest else np.inf))
-    best = (jnp.max if largest else jnp.min)(contents, axis=0, keepdims=True)
-    return jnp.min(where(eligible & (contents == best), place, last), axis=0)
+    if dtypes.is_float(patches.dtype):
+        eligible = place > jnp.max(where(jnp.isnan(patches), place, -1), axis=0, keepdims=True)
+        patches = where(eligible, patches, like(patches, -np.inf if largest else np.inf))
+    best = (jnp.max if largest else jnp.min)(patches, axis=0, keepdims=True)
+    return jnp.min(where(eligible & (patches == best), place, last), axis=0)
 
 
-def _pick(contents: Array, chosen: Array) -> Array:
+def _take_from_windows(patches: Array, chosen: Array) -> Array:
     count = math.prod(chosen.shape)
-    return take(flatten(contents), times(flatten(chosen), count) + arange(count))
+    return take(flatten(patches), scale_index(flatten(chosen), count) + arange(count))
 
 
 @decomposition("select_and_gather_add")
@@ -292,12 +287,12 @@ def select_and_gather_add(
     window_dilation: Sequence[int],
     out_shape: Shape,
 ) -> Array:
+    """The forward derivative of max or min pooling."""
     w = Window(
         window_dimensions, window_strides, padding, base_dilation, window_dilation, out_shape
     )
-    largest = select_prim.name == "ge"
-    chosen = _chosen(w.contents(x, dtypes.extreme(x.dtype, highest=not largest)), largest)
-    return reshape(_pick(w.contents(tangents, 0), chosen), *out_shape)
+    chosen = _selected_index(x, w, select_prim)
+    return reshape(_take_from_windows(w.patches(tangents, 0), chosen), *out_shape)
 
 
 @decomposition("select_and_scatter_add")
@@ -310,12 +305,12 @@ def select_and_scatter_add(
     window_strides: Sequence[int],
     padding: Padding,
 ) -> Array:
+    """The gradient of max or min pooling."""
     ones, total = (1,) * x.ndim, math.prod(x.shape)
     w = Window(window_dimensions, window_strides, padding, ones, ones, source.shape)
-    largest = select_prim.name == "ge"
-    chosen = _chosen(w.contents(x, dtypes.extreme(x.dtype, highest=not largest)), largest)
+    chosen = _selected_index(x, w, select_prim)
     # What falls on the padding goes to a spare row.
-    rows = _pick(w.contents(reshape(arange(total), *x.shape), size(total)), chosen)
+    rows = _take_from_windows(w.patches(reshape(arange(total), *x.shape), dim_value(total)), chosen)
     sums = jnp.zeros((total + 1, 1), x.dtype)
     sums = kernel("add_rows", sums, rows, reshape(source, *rows.shape, 1), shape=sums.shape)
-    return reshape(span(sums, 0, 0, total), *x.shape)
+    return reshape(slice_axis(sums, 0, 0, total), *x.shape)

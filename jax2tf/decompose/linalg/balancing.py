@@ -20,7 +20,7 @@ class Permuted(NamedTuple):
 
     def restore_rows(self, vectors: Array) -> Array:
         places = lax.broadcasted_iota(jnp.int32, self.order.shape, self.order.ndim - 2)
-        return mx.reorder(vectors, lax.sort_key_val(self.order, places, -2)[1], -2)
+        return mx.take_along(vectors, lax.sort_key_val(self.order, places, -2)[1], -2)
 
 
 def isolate_eigenvalues(a: Array) -> Permuted:
@@ -28,7 +28,7 @@ def isolate_eigenvalues(a: Array) -> Permuted:
 
     Their eigenvalues are then read off exactly, even where they are defective.
     """
-    rows, columns = mx.grid(a)
+    rows, columns = mx.indices(a)
     n = a.shape[-1]
 
     def move_one(carry: tuple[Array, Permuted]) -> tuple[Array, Permuted]:
@@ -54,18 +54,20 @@ def isolate_eigenvalues(a: Array) -> Permuted:
 
 
 def equalise_norms(permuted: Permuted) -> tuple[Array, Array]:
-    """`inv(D) A D` and the column of powers of two `D` that make rows as long as columns."""
+    """`inv(D) A D` and the diagonal of `D`: powers of two that equalise row and column norms."""
     a, _, low, high = permuted
-    rows, columns = mx.grid(a)
+    rows, columns = mx.indices(a)
     inside = (low <= rows) & (rows <= high)
     widest = jnp.finfo(a.dtype).maxexp // 2
 
     def scale_one(i: Array, state: list[Array]) -> list[Array]:
         a, scales, changed = state
-        column = mx.norm(jnp.where(inside, mx.window(a, i, -1), 0), -2)
-        row = mx.norm(jnp.where(inside.mT, mx.window(a, i, -2), 0), -1)
-        exponent = jnp.ceil((jnp.log2(mx.nonzero(row)) - jnp.log2(mx.nonzero(column)) - 1) / 2)
-        so_far = jnp.round(jnp.log2(mx.window(scales, i, -2)))
+        column = mx.norm(jnp.where(inside, mx.slice_at(a, i, -1), 0), -2)
+        row = mx.norm(jnp.where(inside.mT, mx.slice_at(a, i, -2), 0), -1)
+        exponent = jnp.ceil(
+            (jnp.log2(mx.safe_divisor(row)) - jnp.log2(mx.safe_divisor(column)) - 1) / 2
+        )
+        so_far = jnp.round(jnp.log2(mx.slice_at(scales, i, -2)))
         factor = 2.0 ** jnp.clip(exponent, -widest - so_far, widest - so_far)
         helps = (low <= i) & (i <= high) & (row > 0) & (column > 0)
         helps &= column * factor + row / factor < 0.95 * (column + row)

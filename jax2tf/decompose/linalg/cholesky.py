@@ -12,15 +12,15 @@ decomposition = DECOMPOSITIONS.add
 
 @decomposition("cholesky")
 def cholesky(x: Array) -> Array:
-    """Reads and writes the lower triangle only."""
+    """The right-looking Cholesky factorisation. It reads and writes the lower triangle only."""
     if mx.is_empty(x):
         return x
-    rows, columns = mx.grid(x)
+    rows, columns = mx.indices(x)
 
     def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, failed = state
-        column = mx.window(a, j, -1)
-        pivot = mx.window(column, j, -2).real
+        column = mx.slice_at(a, j, -1)
+        pivot = mx.slice_at(column, j, -2).real
         root = jnp.sqrt(pivot)
         column = jnp.where(rows == j, root, mx.divide(column, root))
         a = jnp.where(columns > j, a - column * mx.adjoint(column), a)
@@ -32,18 +32,18 @@ def cholesky(x: Array) -> Array:
 
 @decomposition("cholesky_update")
 def cholesky_update(r: Array, w: Array) -> Array:
-    """Rotate `w` into the upper factor `r`, one row at a time."""
+    """The upper factor of `r' r + w w'`, by a Givens rotation for each row."""
     if mx.is_empty(r):
         return r
 
     def absorb(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         r, w = state
-        row = mx.window(r, k, -2)
-        kept, removed = mx.window(row, k, -1), mx.window(w, k, -1)
+        row = mx.slice_at(r, k, -2)
+        kept, removed = mx.slice_at(row, k, -1), mx.slice_at(w, k, -1)
         length = jnp.hypot(kept, removed)
         cos = jnp.where(removed == 0, 1, kept / length)
         sin = jnp.where(removed == 0, 0, removed / length)
-        return mx.with_window(r, cos * row + sin * w, k, -2), cos * w - sin * row
+        return mx.update_at(r, cos * row + sin * w, k, -2), cos * w - sin * row
 
     return mx.loop(0, r.shape[-1], absorb, (r, w[..., None, :]))[0]
 

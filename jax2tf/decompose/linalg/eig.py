@@ -20,15 +20,18 @@ def eig(
     implementation: object = None,
     enable_eigvec_derivs: bool = False,
 ) -> list[Array]:
-    """Vectors have length one and a real largest entry; conjugate pairs are adjacent and exact."""
+    """Balance, reduce to Schur form, and back-substitute for the vectors, as in LAPACK.
+
+    Vectors have length one and a real largest entry. Conjugate pairs are adjacent and exact.
+    """
     count = compute_left_eigenvectors + compute_right_eigenvectors
     if mx.is_empty(x):
         dtype = jnp.promote_types(x.dtype, jnp.complex64)
         return [jnp.zeros(x.shape[:-1], dtype)] + [jnp.zeros(x.shape, dtype)] * count
-    a, finite = mx.finite_part(x)
+    a, finite = mx.zero_if_not_finite(x)
     permuted = balancing.isolate_eigenvalues(a)
     a, scales = balancing.equalise_norms(permuted)
-    size = mx.magnitude(a)
+    size = mx.power_of_two_scale(a)
     t, z, converged = schur.triangularise(mx.divide(a, size), with_vectors=count > 0)
 
     values = mx.diagonal(t)
@@ -54,7 +57,7 @@ def eig(
 
 def _to_complex_form(t: Array, z: Array) -> tuple[Array, Array, Array]:
     """Split the 2x2 blocks of a real Schur form. The positive imaginary part comes first."""
-    rows, columns = mx.grid(t)
+    rows, columns = mx.indices(t)
     a, b, c, _ = schur.blocks(t)
     first = c != 0
     root_b, root_c = jnp.sqrt(abs(b)), jnp.sqrt(abs(c))
@@ -62,7 +65,7 @@ def _to_complex_form(t: Array, z: Array) -> tuple[Array, Array, Array]:
     values = lax.complex(a, imaginary - mx.shifted(imaginary, 1))
 
     # The block's first eigenvector is (cos, i sin), with the sign that LAPACK starts from.
-    length = mx.nonzero(jnp.hypot(root_b, root_c))
+    length = mx.safe_divisor(jnp.hypot(root_b, root_c))
     length = jnp.where((b < 0) & (root_b < root_c), -length, length)
     sin = lax.complex(jnp.zeros_like(b), jnp.where(b < 0, -root_c, root_c) / length)
     g = schur.block_rotation(first, (root_b / length).astype(sin.dtype), sin, sin)
@@ -74,7 +77,7 @@ def _to_complex_form(t: Array, z: Array) -> tuple[Array, Array, Array]:
 def _triangular_eigenvectors(t: Array) -> Array:
     """Back substitution for all the eigenvectors at once, one row per step."""
     n = t.shape[-1]
-    rows, columns = mx.grid(t)
+    rows, columns = mx.indices(t)
     limits = jnp.finfo(t.dtype)
     values = mx.diagonal(t)[..., None, :]
     # Equal eigenvalues are held this far apart, which gives a defective one parallel vectors.
@@ -82,9 +85,9 @@ def _triangular_eigenvectors(t: Array) -> Array:
 
     def substitute(step: Array, vectors: Array) -> Array:
         i = n - 1 - step
-        gap = values - mx.window(values, i, -1)
+        gap = values - mx.slice_at(values, i, -1)
         gap = jnp.where(abs(gap) < least_gap, least_gap, gap)
-        row = mx.divide(mx.matmul(mx.window(t, i, -2), vectors), gap)
+        row = mx.divide(mx.matmul(mx.slice_at(t, i, -2), vectors), gap)
         row = jnp.where(columns > i, row, 0)
         vectors = jnp.where((rows == i) & (columns > i), row, vectors)
         return vectors * (1 / jnp.maximum(abs(row), 1))
@@ -93,15 +96,18 @@ def _triangular_eigenvectors(t: Array) -> Array:
 
 
 def _normalise(vectors: Array, imaginary_parts: Array | None) -> Array:
-    """`imaginary_parts` are those of a real matrix's eigenvalues, and None for a complex one."""
-    rows, _ = mx.grid(vectors)
+    """Scale each column to length one, and turn it so that its largest entry is real.
+
+    `imaginary_parts` are those of a real matrix's eigenvalues, and None for a complex matrix.
+    """
+    rows, _ = mx.indices(vectors)
     vectors = mx.divide(vectors, mx.norm(vectors, -2))
-    is_largest = rows == mx.first_largest(abs(vectors), -2)
-    turn = jnp.conj(mx.phase(mx.pick(vectors, is_largest, -2)))
+    is_largest = rows == mx.argmax(abs(vectors), -2)
+    rotation = jnp.conj(mx.phase(mx.masked_sum(vectors, is_largest, -2)))
     if imaginary_parts is not None:
         # LAPACK turns the vectors of a real matrix to the nearer half of the real axis.
-        turn = jnp.where(turn.real < 0, -turn, turn)
-    vectors *= turn
+        rotation = jnp.where(rotation.real < 0, -rotation, rotation)
+    vectors *= rotation
     vectors = jnp.where(is_largest, vectors.real, vectors)
     if imaginary_parts is None:
         return vectors

@@ -1,9 +1,10 @@
-"""Factorisations by reflectors `I - tau v v*`, stored as LAPACK stores them."""
+"""Factorisations by Householder reflectors `I - tau v v*`, stored as LAPACK stores them."""
 
 import jax.numpy as jnp
 from jax import Array
 from jax.core import min_dim
 
+from jax2tf.decompose.approximation import flip_sign
 from jax2tf.decompose.linalg import matrices as mx
 from jax2tf.ir.table import Table
 
@@ -16,14 +17,14 @@ def reflector(column: Array, head: Array | int) -> tuple[Array, Array, Array]:
 
     `beta` is what that leaves in row `head`. It is real, with the sign opposite to the entry's.
     """
-    rows, _ = mx.grid(column)
+    rows, _ = mx.indices(column)
     column = jnp.where(rows >= head, column, 0)
-    alpha = mx.window(column, jnp.asarray(head, jnp.int32), -2)
-    beta = -mx.with_sign_of(mx.norm(column, -2), alpha.real)
+    alpha = mx.slice_at(column, jnp.asarray(head, jnp.int32), -2)
+    beta = -flip_sign(mx.norm(column, -2), alpha.real)
     clear = jnp.all((rows == head) | (column == 0), -2, keepdims=True)
     if mx.is_complex(column):
         clear &= alpha.imag == 0
-    divisor = mx.nonzero(beta)
+    divisor = mx.safe_divisor(beta)
     tau = 1 - mx.divide(alpha, divisor)
     tail = jnp.where(clear | (rows < head), 0, -mx.divide(column, divisor) / tau)
     return jnp.where(rows == head, 1, tail), jnp.where(clear, 0, tau), jnp.where(clear, alpha, beta)
@@ -39,8 +40,8 @@ def reflect_columns(a: Array, v: Array, tau: Array) -> Array:
 
 def _clear_column(a: Array, j: Array, head: Array) -> tuple[Array, Array, Array]:
     """Reflect the columns after `j`, and store the reflector in the entries that it clears."""
-    rows, columns = mx.grid(a)
-    v, tau, beta = reflector(mx.window(a, j, -1), head)
+    rows, columns = mx.indices(a)
+    v, tau, beta = reflector(mx.slice_at(a, j, -1), head)
     changed = jnp.where(
         columns == j, jnp.where(rows == head, beta, v), reflect_rows(a, v, jnp.conj(tau))
     )
@@ -48,13 +49,13 @@ def _clear_column(a: Array, j: Array, head: Array) -> tuple[Array, Array, Array]
 
 
 def _stored_reflector(a: Array, taus: Array, j: Array, offset: int = 0) -> tuple[Array, Array]:
-    rows, _ = mx.grid(a)
+    rows, _ = mx.indices(a)
     head = j + offset
-    v = jnp.where(rows > head, mx.window(a, j, -1), (rows == head).astype(a.dtype))
-    return v, mx.window(taus, j, -1)[..., None]
+    v = jnp.where(rows > head, mx.slice_at(a, j, -1), (rows == head).astype(a.dtype))
+    return v, mx.slice_at(taus, j, -1)[..., None]
 
 
-def _no_taus(a: Array) -> Array:
+def _zero_taus(a: Array) -> Array:
     return jnp.zeros((*a.shape[:-2], min_dim(*a.shape[-2:])), a.dtype)
 
 
@@ -73,34 +74,34 @@ def expand_reflectors(a: Array, taus: Array, width: mx.Dim, offset: int = 0) -> 
 
 @decomposition("geqrf")
 def geqrf(a: Array) -> list[Array]:
-    taus = _no_taus(a)
+    taus = _zero_taus(a)
     if mx.is_empty(a):
         return [a, taus]
 
     def step(j: Array, state: list[Array]) -> list[Array]:
         a, _, tau = _clear_column(state[0], j, j)
-        return [a, jnp.where(mx.positions(taus.shape[-1]) == j, tau[..., 0], state[1])]
+        return [a, jnp.where(mx.arange(taus.shape[-1]) == j, tau[..., 0], state[1])]
 
     return mx.loop(0, taus.shape[-1], step, [a, taus])
 
 
 @decomposition("geqp3")
 def geqp3(a: Array, jpvt: Array, *, use_magma: bool | None = None) -> list[Array]:
-    """Columns with a nonzero `jpvt` go first, then the longest. The order counts from one."""
-    taus = _no_taus(a)
-    order = jnp.broadcast_to(mx.positions(a.shape[-1]) + 1, jpvt.shape).astype(jpvt.dtype)
+    """QR with column pivoting. Columns with a nonzero `jpvt` go first; the order counts from 1."""
+    taus = _zero_taus(a)
+    order = jnp.broadcast_to(mx.arange(a.shape[-1]) + 1, jpvt.shape).astype(jpvt.dtype)
     if mx.is_empty(a):
         return [a, order, taus]
-    rows, columns = mx.grid(a)
+    rows, columns = mx.indices(a)
 
     def step(j: Array, state: list[Array]) -> list[Array]:
         a, order, taus = state
         lengths = mx.norm(jnp.where(rows >= j, a, 0), -2)
         priority = jnp.where((order < 0) | jnp.isnan(lengths), jnp.inf, lengths)
-        best = mx.first_largest(jnp.where(columns >= j, priority, -1), -1)
+        best = mx.argmax(jnp.where(columns >= j, priority, -1), -1)
         a, order = (mx.swap(x, columns == j, columns == best, -1) for x in (a, order))
         a, _, tau = _clear_column(a, j, j)
-        return [a, order, jnp.where(mx.positions(taus.shape[-1]) == j, tau[..., 0], taus)]
+        return [a, order, jnp.where(mx.arange(taus.shape[-1]) == j, tau[..., 0], taus)]
 
     # The sign carries the request to go first along with the column.
     marked = jnp.where(jpvt != 0, -order, order)[..., None, :]
@@ -115,6 +116,7 @@ def householder_product(a: Array, taus: Array) -> Array:
 
 @decomposition("ormqr")
 def ormqr(a: Array, taus: Array, c: Array, *, left: bool, transpose: bool) -> Array:
+    """Multiply `c` by the Q of a QR factorisation, or by its adjoint."""
     if mx.is_empty(taus) or mx.is_empty(c):
         return c
     count = taus.shape[-1]
@@ -129,14 +131,14 @@ def ormqr(a: Array, taus: Array, c: Array, *, left: bool, transpose: bool) -> Ar
 
 
 def pivoted_reflectors(a: Array) -> tuple[Array, Array, Array]:
-    """`geqp3` with every column free to move, and the order counted from zero."""
+    """`geqp3` with no column fixed, and the order counted from 0."""
     packed, order, taus = geqp3(a, jnp.zeros((*a.shape[:-2], a.shape[-1]), jnp.int32))
     return packed, order - 1, taus
 
 
 def upper_factor(packed: Array, height: mx.Dim) -> Array:
     r = mx.leading(packed, height, -2)
-    rows, columns = mx.grid(r)
+    rows, columns = mx.indices(r)
     return jnp.where(rows <= columns, r, 0)
 
 
@@ -155,15 +157,15 @@ def qr(
 
 
 def hessenberg_reflectors(a: Array) -> list[Array]:
-    """`hessenberg`, with a last tau of zero so that no size can be empty."""
-    _, columns = mx.grid(a)
+    """The Hessenberg reduction, with a last tau of zero so that no size can be empty."""
+    _, columns = mx.indices(a)
 
     def step(j: Array, state: list[Array]) -> list[Array]:
         a, v, tau = _clear_column(state[0], j, j + 1)
         a = jnp.where(columns > j, reflect_columns(a, v, tau), a)
         return [a, jnp.where(columns[0] == j, tau[..., 0], state[1])]
 
-    return mx.loop(0, a.shape[-1] - 1, step, [a, _no_taus(a)])
+    return mx.loop(0, a.shape[-1] - 1, step, [a, _zero_taus(a)])
 
 
 @decomposition("hessenberg")
@@ -177,7 +179,7 @@ def tridiagonal(a: Array, *, lower: bool) -> list[Array]:
     if not lower:
         packed, *vectors = tridiagonal(jnp.flip(a, (-2, -1)), lower=True)
         return [jnp.flip(packed, (-2, -1)), *(jnp.flip(x, -1) for x in vectors)]
-    rows, columns = mx.grid(a)
+    rows, columns = mx.indices(a)
     packed, taus = hessenberg(mx.hermitian_from_lower(a))
     packed = jnp.where(rows > columns, packed, jnp.where(rows == columns, packed.real, a))
     below = mx.leading(mx.diagonal(packed.mT, 1), a.shape[-1] - 1, -1)

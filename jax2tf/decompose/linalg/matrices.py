@@ -1,4 +1,4 @@
-"""Small tools for stacks of matrices. Any size may be symbolic."""
+"""Small tools for stacks of matrices. Any dimension may be dynamic."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,17 +17,17 @@ def loop(start: Dim, stop: Dim, body: Callable[[Array, State], State], state: St
     return lax.fori_loop(jnp.asarray(start, jnp.int32), jnp.asarray(stop, jnp.int32), body, state)
 
 
-def positions(size: Dim) -> Array:
+def arange(size: Dim) -> Array:
     return lax.iota(jnp.int32, size)
 
 
-def grid(a: Array) -> tuple[Array, Array]:
+def indices(a: Array) -> tuple[Array, Array]:
     """Row and column numbers that broadcast against `a`."""
-    return positions(a.shape[-2])[:, None], positions(a.shape[-1])[None, :]
+    return arange(a.shape[-2])[:, None], arange(a.shape[-1])[None, :]
 
 
 def identity(batch: tuple[Dim, ...], m: Dim, n: Dim, dtype: np.dtype) -> Array:
-    ones = positions(m)[:, None] == positions(n)[None, :]
+    ones = arange(m)[:, None] == arange(n)[None, :]
     return jnp.broadcast_to(ones.astype(dtype), (*batch, m, n))
 
 
@@ -48,35 +48,37 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def hermitian_from_lower(a: Array) -> Array:
-    rows, columns = grid(a)
+    rows, columns = indices(a)
     return jnp.where(rows > columns, a, jnp.where(rows == columns, a.real, adjoint(a)))
 
 
-def window(a: Array, start: Array, axis: int, size: int = 1) -> Array:
+def slice_at(a: Array, start: Array, axis: int, size: int = 1) -> Array:
     """The `size` rows or columns from `start` on, which is the same for the whole stack."""
     return lax.dynamic_slice_in_dim(a, start, size, a.ndim + axis, allow_negative_indices=False)
 
 
-def with_window(a: Array, update: Array, start: Array, axis: int) -> Array:
+def update_at(a: Array, update: Array, start: Array, axis: int) -> Array:
     return lax.dynamic_update_slice_in_dim(
         a, update, start, a.ndim + axis, allow_negative_indices=False
     )
 
 
-def pick(a: Array, chosen: Array, axis: int) -> Array:
+def masked_sum(a: Array, chosen: Array, axis: int) -> Array:
     """The one entry along `axis` where `chosen` holds, or zero. The axis stays, with size 1."""
     return jnp.sum(jnp.where(chosen, a, 0), axis, keepdims=True, dtype=a.dtype)
 
 
 def swap(a: Array, first: Array, second: Array, axis: int) -> Array:
     """Exchange the rows or columns that two masks mark, which may differ through the stack."""
-    return jnp.where(first, pick(a, second, axis), jnp.where(second, pick(a, first, axis), a))
+    return jnp.where(
+        first, masked_sum(a, second, axis), jnp.where(second, masked_sum(a, first, axis), a)
+    )
 
 
 def diagonal(a: Array, offset: int = 0) -> Array:
     """Entry `i` is `a[i, i + offset]`, or zero where that lies outside the matrix."""
-    rows, columns = grid(a)
-    return pick(a, columns == rows + offset, -1)[..., 0]
+    rows, columns = indices(a)
+    return masked_sum(a, columns == rows + offset, -1)[..., 0]
 
 
 def shifted(x: Array, by: int, axis: int = -1) -> Array:
@@ -90,27 +92,22 @@ def leading(a: Array, size: Dim, axis: int) -> Array:
     return lax.slice_in_dim(a, 0, size, axis=a.ndim + axis)
 
 
-def reorder(a: Array, order: Array, axis: int) -> Array:
+def take_along(a: Array, order: Array, axis: int) -> Array:
     return jnp.take_along_axis(a, order, axis, mode="promise_in_bounds")
 
 
-def first_largest(x: Array, axis: int) -> Array:
+def argmax(x: Array, axis: int) -> Array:
     return jnp.expand_dims(lax.argmax(x, x.ndim + axis, jnp.int32), axis)
 
 
-def taxicab(x: Array) -> Array:
+def abs1(x: Array) -> Array:
     """`|re| + |im|`, the size by which LAPACK chooses pivots."""
     return abs(x.real) + abs(x.imag) if is_complex(x) else abs(x)
 
 
-def nonzero(x: Array) -> Array:
-    """A safe divisor: `x`, with ones for its zeros."""
+def safe_divisor(x: Array) -> Array:
+    """`x`, with ones for its zeros."""
     return jnp.where(x == 0, 1, x)
-
-
-def with_sign_of(size: Array, x: Array) -> Array:
-    # The reciprocal tells -0.0 from 0.0 without a bitcast, which not every runtime has.
-    return jnp.where((x < 0) | (1 / x < 0), -size, size)
 
 
 def divide(x: Array, y: Array) -> Array:
@@ -119,35 +116,35 @@ def divide(x: Array, y: Array) -> Array:
         return x / y
     if not is_complex(y):
         return lax.complex(x.real / y, x.imag / y)
-    size = nonzero(jnp.maximum(abs(y.real), abs(y.imag)))
+    size = safe_divisor(jnp.maximum(abs(y.real), abs(y.imag)))
     return divide(x, size) / divide(y, size)
 
 
 def phase(x: Array) -> Array:
     """`x / |x|`, and one at zero."""
-    return divide(nonzero(x), nonzero(abs(x)))
+    return divide(safe_divisor(x), safe_divisor(abs(x)))
 
 
-def magnitude(a: Array, axis: int | tuple[int, ...] = (-2, -1)) -> Array:
+def power_of_two_scale(a: Array, axis: int | tuple[int, ...] = (-2, -1)) -> Array:
     """A power of two near the largest entry. Dividing by it is exact and makes squares safe."""
     largest = jnp.max(abs(a), axis, keepdims=True)
     limits = jnp.finfo(largest.dtype)
-    exponent = jnp.floor(jnp.log2(nonzero(largest)))
+    exponent = jnp.floor(jnp.log2(safe_divisor(largest)))
     return 2.0 ** jnp.clip(exponent, limits.minexp + 1, limits.maxexp - 3)
 
 
-def squared(x: Array) -> Array:
+def abs2(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x) else x * x
 
 
 def norm(a: Array, axis: int) -> Array:
     """Euclidean lengths that neither overflow nor vanish. The axis stays, with size 1."""
-    scale = nonzero(jnp.max(abs(a), axis, keepdims=True))
-    return scale * jnp.sqrt(jnp.sum(squared(divide(a, scale)), axis, keepdims=True))
+    scale = safe_divisor(jnp.max(abs(a), axis, keepdims=True))
+    return scale * jnp.sqrt(jnp.sum(abs2(divide(a, scale)), axis, keepdims=True))
 
 
-def finite_part(a: Array) -> tuple[Array, Array]:
-    """`a` with zeros for each matrix that holds NaN or infinity, and which ones do not."""
+def zero_if_not_finite(a: Array) -> tuple[Array, Array]:
+    """`a` with zeros for each matrix that holds NaN or infinity, and which matrices are finite."""
     finite = jnp.all(jnp.isfinite(a), (-2, -1))
     return jnp.where(finite[..., None, None], a, 0), finite
 

@@ -26,6 +26,7 @@ def triangular_solve(
     conjugate_a: bool,
     unit_diagonal: bool,
 ) -> Array:
+    """Forward or back substitution, one row per step."""
     if mx.is_empty(b):
         return b
     dtype = b.dtype
@@ -36,14 +37,14 @@ def triangular_solve(
     # X A = B is the transpose of A' X' = B'.
     if transpose_a == left_side:
         a, lower = a.mT, not lower
-    rows, _ = mx.grid(a)
+    rows, _ = mx.indices(a)
     n = a.shape[-1]
 
     def substitute(step: Array, x: Array) -> Array:
         j = step if lower else n - 1 - step
-        column, solved = mx.window(a, j, -1), mx.window(x, j, -2)
+        column, solved = mx.slice_at(a, j, -1), mx.slice_at(x, j, -2)
         if not unit_diagonal:
-            solved = mx.divide(solved, mx.window(column, j, -2))
+            solved = mx.divide(solved, mx.slice_at(column, j, -2))
         pending = rows > j if lower else rows < j
         return jnp.where(pending, x - column * solved, jnp.where(rows == j, solved, x))
 
@@ -55,18 +56,18 @@ def triangular_solve(
 def tridiagonal_solve(
     dl: Array, d: Array, du: Array, b: Array, *, perturb_singular: bool = False
 ) -> Array:
-    """Elimination with row exchanges, which widens the upper factor by one diagonal."""
+    """Gaussian elimination with partial pivoting, which gives the upper factor a third diagonal."""
     if mx.is_empty(b):
         return b
-    du = jnp.where(mx.positions(du.shape[-1]) < du.shape[-1] - 1, du, 0)
+    du = jnp.where(mx.arange(du.shape[-1]) < du.shape[-1] - 1, du, 0)
     dl, d, du, b = (jnp.moveaxis(x, -2, 0) for x in (dl[..., None], d[..., None], du[..., None], b))
 
     def eliminate(current: Row, following: Row) -> tuple[Row, Row]:
         current = [current[0], current[1], jnp.zeros_like(current[0]), current[2]]
-        exchange = mx.taxicab(following[0]) > mx.taxicab(current[0])
+        exchange = mx.abs1(following[0]) > mx.abs1(current[0])
         kept = [jnp.where(exchange, y, x) for x, y in zip(current, following)]
         other = [jnp.where(exchange, x, y) for x, y in zip(current, following)]
-        multiplier = mx.divide(other[0], mx.nonzero(kept[0]))
+        multiplier = mx.divide(other[0], mx.safe_divisor(kept[0]))
         return [y - multiplier * x for x, y in zip(kept[1:], other[1:])], kept
 
     # The last row is followed by a row of zeros, which never wins the pivot.
@@ -74,7 +75,7 @@ def tridiagonal_solve(
     _, upper = lax.scan(eliminate, [d[0], du[0], b[0]], following)
     pivots, first, second, rhs = upper
     if perturb_singular:
-        pivots = _away_from_zero(pivots, first, second)
+        pivots = _perturb_small_pivots(pivots, first, second)
 
     def substitute(known: Row, row: Row) -> tuple[Row, Array]:
         x = mx.divide(row[3] - row[1] * known[0] - row[2] * known[1], row[0])
@@ -85,7 +86,7 @@ def tridiagonal_solve(
     return mx.nan_unless(jnp.all(pivots != 0, (0, -1)), jnp.moveaxis(x, 0, -2))
 
 
-def _away_from_zero(pivots: Array, first: Array, second: Array) -> Array:
+def _perturb_small_pivots(pivots: Array, first: Array, second: Array) -> Array:
     """Raise the pivots that are lost in the rounding of the factor's largest entry."""
     limits = jnp.finfo(pivots.dtype)
     largest = jnp.max(jnp.maximum(abs(pivots), jnp.maximum(abs(first), abs(second))), 0)
@@ -97,7 +98,7 @@ def _away_from_zero(pivots: Array, first: Array, second: Array) -> Array:
 def spsolve(
     data: Array, indices: Array, indptr: Array, b: Array, *, tol: float, reorder: int
 ) -> Array:
-    """Solves densely. `tol` and `reorder` tune the GPU's solver, and the CPU's ignores them."""
+    """A dense LU solve. `tol` and `reorder` tune the GPU's solver, and the CPU's ignores them."""
     (n,) = b.shape
     if isinstance(n, int) and n > LARGEST_SPARSE_SYSTEM:
         raise NotImplementedError(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +18,7 @@ from jax2tf.frontend.specs import check_shape_text
 from jax2tf.frontend.trees import Tree, plain_containers
 
 
-class PolyShape(tuple):
+class PolyShape(tuple[int | str | EllipsisType, ...]):
     """A shape with dynamic dimensions, spelled as a tuple: `PolyShape("b", 28, ...)`."""
 
     def __new__(cls, *dim_specs: int | str | EllipsisType) -> "PolyShape":
@@ -36,22 +35,23 @@ class PolyShape(tuple):
 
 
 @dataclass(frozen=True)
-class Spec:
+class ArgumentSpec:
     """What is known of an argument. None stands for an unknown size or rank."""
 
     shape: Shape | None
-    dtype: Any
+    dtype: np.dtype
     weak_type: bool = False
 
 
-def spec_of(value: Any) -> Spec:
+def spec_of(value: Tree) -> ArgumentSpec:
+    """The shape and JAX dtype of a tensor, variable, spec, array or scalar."""
     if isinstance(value, jax.core.Tracer):
         raise InputTypeError(
             "a converted function was called inside a JAX transformation; "
             "call the JAX function there, or wrap the converted one in jax2tf.call_tf"
         )
     if isinstance(value, jax.ShapeDtypeStruct):
-        return Spec(value.shape, value.dtype, value.weak_type)
+        return ArgumentSpec(value.shape, value.dtype, value.weak_type)
     if not isinstance(value, tf.Tensor | tf.TensorSpec) and hasattr(value, "__tf_tensor__"):
         shape, dtype = tf.TensorShape(value.shape), tf.as_dtype(value.dtype)  # A variable.
     else:
@@ -60,7 +60,7 @@ def spec_of(value: Any) -> Spec:
         is_dense = not isinstance(value, tf.RaggedTensor | tf.SparseTensor)
         if is_dense and isinstance(dtype, tf.DType) and isinstance(shape, tf.TensorShape):
             canonical = jax.typeof(np.zeros((), dtype.as_numpy_dtype)).dtype
-            return Spec(None if shape.rank is None else tuple(shape), canonical)
+            return ArgumentSpec(None if shape.rank is None else tuple(shape), canonical)
         aval = jax.typeof(value)
     except (TypeError, ValueError, OverflowError, KeyError):
         kind = type(value).__name__ + (f" of {dtype.name}" if dtype is not None else "")
@@ -68,10 +68,11 @@ def spec_of(value: Any) -> Spec:
             f"a converted function takes numeric tensors, variables, arrays and scalars, "
             f"not {kind}; bind other arguments beforehand, with functools.partial"
         ) from None
-    return Spec(aval.shape, aval.dtype, aval.weak_type)
+    return ArgumentSpec(aval.shape, aval.dtype, aval.weak_type)
 
 
-def as_tensor(value: Any, aval: ShapedArray) -> Tensor:
+def as_tensor(value: Tree, aval: ShapedArray) -> Tensor:
+    """An argument as a tensor of the dtype that JAX traced it with."""
     dtype = physical(aval)[1]
     if tf.is_tensor(value) or hasattr(value, "__tf_tensor__"):
         return tf.cast(tf.convert_to_tensor(value), dtype)
@@ -109,27 +110,29 @@ def with_dynamic_dims(specs: Tree, shapes: Tree, constraints: Sequence[str], lab
         raise InputError(f"cannot read polymorphic_constraints: {error}") from None
     paths, tree = jax.tree_util.tree_flatten_with_path(specs)
     leaves = [
-        _free_spec(spec, text, scope, label + jax.tree_util.keystr(path))
+        _symbolic_spec(spec, text, scope, label + jax.tree_util.keystr(path))
         for (path, spec), text in zip(paths, texts)
     ]
     return jax.tree.unflatten(tree, leaves)
 
 
-def _free_spec(spec: Spec, text: object, scope: SymbolicScope, name: str) -> jax.ShapeDtypeStruct:
-    shape: Any = spec.shape
+def _symbolic_spec(
+    spec: ArgumentSpec, text: object, scope: SymbolicScope, name: str
+) -> jax.ShapeDtypeStruct:
+    shape = spec.shape
     if text is not None:
         if not isinstance(text, str | PolyShape):
             raise InputError(f"the polymorphic shape of {name} is a string or None, not {text!r}")
         check_shape_text(str(text))
         try:
-            shape = jax.export.symbolic_shape(str(text), scope=scope, like=shape)
+            shape = tuple(jax.export.symbolic_shape(str(text), scope=scope, like=shape))
         except (ValueError, IndexError) as error:
             raise InputError(
                 f"the polymorphic shape '{text}' does not fit {name}, of shape {shape}: {error}"
             ) from None
     if shape is None or any(dim is None for dim in shape):
         raise InputError(
-            f"{name} has the shape {spec.shape}, which is not fully known; name its free "
+            f"{name} has the shape {spec.shape}, which is not fully known; name its dynamic "
             "dimensions in polymorphic_shapes, as in 'b, ...'"
         )
     if spec.shape is not None and len(shape) != len(spec.shape):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,15 +20,15 @@ from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor
 from jax2tf.backends.tensorflow.emit import tensor_spec
 from jax2tf.errors import InputError, InputTypeError
 from jax2tf.frontend import compat, compat_callback
-from jax2tf.frontend.trees import Tree, plain_containers
-from jax2tf.interop.gradients import differentiable, has_gradient
+from jax2tf.frontend.trees import Function, Tree, plain_containers
+from jax2tf.interop.gradients import has_gradient, inexact_indices
 from jax2tf.ir.ops import CALL_TF
 
 _INFERRED = object()
 
 
-class StandIns:
-    """JAX values that receive the gradients of TensorFlow variables, within `convert`."""
+class VariableTracers:
+    """By TensorFlow variable, the JAX value that receives its gradient within `convert`."""
 
     def __init__(
         self, variables: Sequence[tf.Variable] = (), values: Sequence[jax.Array] = ()
@@ -38,16 +37,16 @@ class StandIns:
 
 
 # A context of JAX's own, so that a jitted function is traced again when it changes.
-STAND_INS = jax.make_user_context(StandIns())
+VARIABLE_TRACERS = jax.make_user_context(VariableTracers())
 
 
 def call_tf(
-    callable_tf: Callable[..., Tree],
+    callable_tf: Function,
     has_side_effects: bool = True,
     ordered: bool = False,
     output_shape_dtype: Tree = _INFERRED,
     call_tf_graph: bool = False,
-) -> Callable[..., Tree]:
+) -> Function:
     """Turn a function of TensorFlow tensors into one that JAX can call and transform.
 
     Args:
@@ -77,9 +76,9 @@ def call_tf(
         inputs = tuple(map(_aval, arrays))
         key = (tree, inputs, compat.x64_is_on())
         callee = callees.setdefault(key, _Callee(flat, inputs, output_shape_dtype, effect))
-        stand_ins = STAND_INS.value.values
-        variables = [v for v in callee.variables if v.ref() in stand_ins] if stand_ins else []
-        results = _apply(callee, variables, [stand_ins[v.ref()] for v in variables], arrays)
+        tracers = VARIABLE_TRACERS.value.values
+        variables = [v for v in callee.variables if v.ref() in tracers] if tracers else []
+        results = _apply(callee, variables, [tracers[v.ref()] for v in variables], arrays)
         return callee.result_tree.unflatten(results)
 
     called.__name__ = getattr(callable_tf, "__name__", "call_tf")
@@ -94,7 +93,7 @@ def variables_in(jaxpr: compat.Jaxpr) -> list[tf.Variable]:
     return list({v.ref(): v for callee in callees for v in callee.variables}.values())
 
 
-def _as_array(value: Any) -> jax.Array:
+def _as_array(value: Tree) -> jax.Array:
     try:
         array = jnp.asarray(value.numpy() if tf.is_tensor(value) else value)
         tf.as_dtype(array.dtype)
@@ -106,7 +105,7 @@ def _as_array(value: Any) -> jax.Array:
     return array
 
 
-def _aval(spec: Any) -> ShapedArray:
+def _aval(spec: Tree) -> ShapedArray:
     dtype = getattr(spec.dtype, "as_numpy_dtype", spec.dtype)
     return jax.core.ShapedArray(tuple(spec.shape), jax.dtypes.canonicalize_dtype(dtype))
 
@@ -122,7 +121,7 @@ class _Callee:
 
     def __init__(
         self,
-        function: Callable[..., Tree],
+        function: Function,
         inputs: Sequence[Tree],
         declared: Tree,
         effect: compat_callback.HostEffect | None,
@@ -163,7 +162,7 @@ class _Callee:
                 "return dense numeric tensors"
             ) from None
 
-    def run_now(self, *arrays: ArrayLike) -> list[jax.Array]:
+    def run_eagerly(self, *arrays: ArrayLike) -> list[jax.Array]:
         with eager_mode():  # Not tf.init_scope, in which tapes record nothing.
             results = self.run(*(tf.constant(np.asarray(x)) for x in arrays))
         return [jnp.asarray(result.numpy()) for result in results]
@@ -192,8 +191,8 @@ class _Callee:
     def pull_back(
         self, variables: Sequence[tf.Variable], cotangents: Sequence[jax.Array]
     ) -> _Callee:
-        """From the arguments and cotangents, to those of the variables and inexact arguments."""
-        sources = differentiable(self.inputs)
+        """The VJP by a gradient tape, with respect to `variables` and the inexact arguments."""
+        sources = inexact_indices(self.inputs)
 
         def function(*tensors: Tensor) -> list[Tensor]:
             args, upstream = tensors[: len(self.inputs)], tensors[len(self.inputs) :]
@@ -213,41 +212,43 @@ class _Callee:
 def _apply(
     callee: _Callee,
     variables: Sequence[tf.Variable],
-    stand_ins: list[jax.Array],
+    tracers: list[jax.Array],
     arrays: list[jax.Array],
 ) -> list[jax.Array]:
+    """Call `callee`, with TensorFlow's gradient as its VJP. `tracers` get those of `variables`."""
+
     @jax.custom_vjp
-    def call(stand_ins: list[jax.Array], arrays: list[jax.Array]) -> list[jax.Array]:
+    def call(tracers: list[jax.Array], arrays: list[jax.Array]) -> list[jax.Array]:
         if compat_callback.is_eager():  # The function need not be one that TensorFlow can trace.
-            return callee.run_now(*arrays)
+            return callee.run_eagerly(*arrays)
         return list(call_tf_p.bind(*arrays, callee=callee))
 
     def backward(
         operands: tuple[list[jax.Array], list[jax.Array]], upstream: list[jax.Array]
     ) -> tuple[Tree, Tree]:
-        stand_ins, arrays = operands
-        cotangents = [upstream[i] for i in differentiable(upstream)]
+        tracers, arrays = operands
+        cotangents = [upstream[i] for i in inexact_indices(upstream)]
         pull_back = callee.pull_back(variables, cotangents)
-        found = (
-            _apply(pull_back, variables, stand_ins, [*arrays, *cotangents]) if cotangents else []
-        )
-        of_arrays = dict(zip(differentiable(arrays), found[len(variables) :]))
+        found = _apply(pull_back, variables, tracers, [*arrays, *cotangents]) if cotangents else []
+        of_arrays = dict(zip(inexact_indices(arrays), found[len(variables) :]))
         of_variables: Sequence[tf.Variable] = found[: len(variables)] or [None] * len(variables)
         return of_variables, [of_arrays.get(i) for i in range(len(arrays))]
 
     call.defvjp(lambda *operands: (call(*operands), operands), backward)
-    return call(stand_ins, arrays)
+    return call(tracers, arrays)
 
 
 call_tf_p = Primitive(CALL_TF)
 call_tf_p.multiple_results = True
-call_tf_p.def_impl(lambda *arrays, callee: callee.run_now(*arrays))
+call_tf_p.def_impl(lambda *arrays, callee: callee.run_eagerly(*arrays))
 call_tf_p.def_effectful_abstract_eval(lambda *_, callee: (callee.results, {callee.effect} - {None}))
 
 
 def _lower(
     ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, callee: _Callee
 ) -> Sequence[mlir.ir.Value]:
+    """Lower a call under `jit` to a callback on the host."""
+
     def on_host(*arrays: ArrayLike) -> tuple[np.ndarray, ...]:
         with eager_mode():
             results = callee.traced(*(tf.constant(np.asarray(x)) for x in arrays))
@@ -256,7 +257,7 @@ def _lower(
     return compat_callback.lower_to_host(ctx, on_host, operands, callee.effect)
 
 
-def _one_example_at_a_time(
+def _batch_by_mapping(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, callee: _Callee
 ) -> tuple[list[jax.Array], list[int]]:
     def call(example: dict[int, jax.Array]) -> list[jax.Array]:
@@ -268,4 +269,4 @@ def _one_example_at_a_time(
 
 
 mlir.register_lowering(call_tf_p, _lower)
-batching.primitive_batchers[call_tf_p] = _one_example_at_a_time
+batching.primitive_batchers[call_tf_p] = _batch_by_mapping

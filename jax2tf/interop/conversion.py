@@ -1,7 +1,7 @@
 """`convert` and its companions, with the interface of `jax.experimental.jax2tf`."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,9 +16,9 @@ from jax2tf.backends.tensorflow.targets import XLA, plain_tensorflow
 from jax2tf.errors import InputError, InputTypeError, Jax2TfError
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import physical, trace_flat
-from jax2tf.frontend.trees import Tree, plain_containers
+from jax2tf.frontend.trees import Function, Tree, plain_containers
 from jax2tf.interop.arguments import as_tensor, spec_of, with_dynamic_dims
-from jax2tf.interop.calling_tf import STAND_INS, StandIns, variables_in
+from jax2tf.interop.calling_tf import VARIABLE_TRACERS, VariableTracers, variables_in
 from jax2tf.interop.program import Mode, Program
 
 DisabledSafetyCheck = jax.export.DisabledSafetyCheck
@@ -26,7 +26,7 @@ _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
 def convert(
-    fun_jax: Callable[..., Tree],
+    fun_jax: Function,
     *,
     polymorphic_shapes: Tree = None,
     polymorphic_constraints: Sequence[str] = (),
@@ -35,7 +35,7 @@ def convert(
     native_serialization: bool | None = None,
     native_serialization_platforms: Sequence[str] | None = None,
     native_serialization_disabled_checks: Sequence[DisabledSafetyCheck] = (),
-) -> Callable[..., Tree]:
+) -> Function:
     """Turn a JAX function into a function of TensorFlow tensors.
 
     Args:
@@ -87,16 +87,17 @@ class _Conversion(NamedTuple):
     variables: list[tf.Variable]
 
 
-def _traced(function: Callable[..., Tree], specs: Tree, mode: Mode) -> _Conversion:
+def _traced(function: Function, specs: Tree, mode: Mode) -> _Conversion:
+    """Trace the function, with the variables that its `call_tf`s use as further arguments."""
     jaxpr, results = trace_flat(lambda args, kwargs: function(*args, **kwargs), specs)
     if variables := variables_in(jaxpr):
 
-        def with_stand_ins(args: Tree, kwargs: Tree, values: list[jax.Array]) -> Tree:
-            with STAND_INS(StandIns(variables, values)):
+        def with_variables(args: Tree, kwargs: Tree, values: list[jax.Array]) -> Tree:
+            with VARIABLE_TRACERS(VariableTracers(variables, values)):
                 return function(*args, **kwargs)
 
-        stand_ins = with_dynamic_dims(list(map(spec_of, variables)), None, (), "variables")
-        jaxpr, results = trace_flat(with_stand_ins, (*specs, stand_ins))
+        tracers = with_dynamic_dims(list(map(spec_of, variables)), None, (), "variables")
+        jaxpr, results = trace_flat(with_variables, (*specs, tracers))
     names = [
         ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
         for path, _ in jax.tree_util.tree_leaves_with_path(specs)
@@ -105,10 +106,11 @@ def _traced(function: Callable[..., Tree], specs: Tree, mode: Mode) -> _Conversi
 
 
 def convert_in_mode(
-    function: Callable[..., Tree], mode: Mode, shapes: Tree = None, constraints: Sequence[str] = ()
-) -> Callable[..., Tree]:
+    function: Function, mode: Mode, shapes: Tree = None, constraints: Sequence[str] = ()
+) -> Function:
+    """`convert` for a `Mode`. It traces once for each distinct signature of the arguments."""
     by_arguments: dict[Hashable, _Conversion] = {}
-    # Arguments of many sizes have the same specs once their dimensions are free.
+    # Arguments of many sizes have the same specs once their dimensions are dynamic.
     by_specs: dict[Hashable, _Conversion] = {}
 
     def conversion_for(leaves: list[object], tree: Tree) -> _Conversion:
@@ -148,9 +150,7 @@ def dtype_of_val(val: object) -> tf.DType:
     return tf.as_dtype(physical(jax.core.ShapedArray((), spec_of(val).dtype))[1])
 
 
-def eval_polymorphic_shape(
-    fun_jax: Callable[..., Tree], *, polymorphic_shapes: Tree = None
-) -> Callable[..., Tree]:
+def eval_polymorphic_shape(fun_jax: Function, *, polymorphic_shapes: Tree = None) -> Function:
     """A function from specs of the arguments to the results' specs, and their shapes as text."""
 
     def evaluate(*args_specs: Tree) -> tuple[Tree, Tree]:

@@ -10,13 +10,11 @@ from jax.core import ShapedArray
 
 from jax2tf.backends.tensorflow.checks import fail
 from jax2tf.backends.tensorflow.compat import in_save_context, let_gradient_die_with_graph
-from jax2tf.backends.tensorflow.context import Tensor
+from jax2tf.backends.tensorflow.context import FlatFunction, Tensor
 from jax2tf.errors import Jax2TfError, UnsupportedError
 from jax2tf.frontend import compat
 from jax2tf.frontend.differentiable import in_differentiable_form
-from jax2tf.frontend.trees import Tree
-
-Flat = Callable[..., list[Tensor]]
+from jax2tf.frontend.trees import Function, Tree
 
 
 class NoGradientError(Jax2TfError):
@@ -31,18 +29,16 @@ def has_gradient(x: Tensor | tf.Variable) -> bool:
     return x.dtype.is_floating or x.dtype.is_complex
 
 
-def differentiable(avals: Sequence[ShapedArray | jax.Array]) -> list[int]:
-    return [i for i, aval in enumerate(avals) if _is_inexact(aval)]
-
-
-def _is_inexact(aval: ShapedArray | jax.Array) -> bool:
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+def inexact_indices(avals: Sequence[ShapedArray | jax.Array]) -> list[int]:
+    """The positions of the float and complex values, which are those that have gradients."""
+    typed = ((i, aval.dtype) for i, aval in enumerate(avals) if hasattr(aval, "dtype"))
+    return [i for i, dtype in typed if jnp.issubdtype(dtype, jnp.inexact)]
 
 
 def vjp_jaxpr(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
-    """From the inputs and the cotangents of the inexact results, to those of the inexact inputs."""
+    """The VJP: from the inputs and the inexact results' cotangents, to the inexact inputs'."""
     jaxpr = in_differentiable_form(jaxpr)
-    sources, results = differentiable(jaxpr.in_avals), differentiable(jaxpr.out_avals)
+    sources, results = inexact_indices(jaxpr.in_avals), inexact_indices(jaxpr.out_avals)
 
     def vjp(args: list[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
         def primal(*varying: jax.Array) -> list[jax.Array]:
@@ -60,17 +56,13 @@ def vjp_jaxpr(jaxpr: compat.Jaxpr) -> compat.Jaxpr:
         raise NoGradientError(str(error)) from error
 
 
-def being_saved() -> bool:
-    return in_save_context()
+def in_saved_gradient() -> bool:
+    """Whether saving is tracing a gradient, when it is too late to save one of a higher order."""
+    return in_save_context() and tf.compat.v1.get_default_graph().name == "internal_grad_fn"
 
 
-def is_last_saved() -> bool:
-    """Whether this is a gradient that saving traces, after it has listed the gradients to save."""
-    return being_saved() and tf.compat.v1.get_default_graph().name == "internal_grad_fn"
-
-
-def failing(inputs: Sequence[Tensor], message: str) -> list[Tensor | None]:
-    """Gradients that can be saved, and fail if they are ever computed."""
+def failing_gradients(inputs: Sequence[Tensor], message: str) -> list[Tensor | None]:
+    """Gradients for `inputs` that can be saved, and that fail if they are ever computed."""
     if tf.executing_eagerly():
         raise LookupError(message)
     with tf.control_dependencies([fail(message)]):
@@ -78,11 +70,14 @@ def failing(inputs: Sequence[Tensor], message: str) -> list[Tensor | None]:
         return [x * tf.constant(np.nan, x.dtype) if has_gradient(x) else None for x in inputs]
 
 
-def attach(
-    forward: Flat, backward: Callable[[], Flat], jaxpr: compat.Jaxpr, tensors: Sequence[Tensor]
+def call_with_gradient(
+    forward: FlatFunction,
+    backward: Callable[[], FlatFunction],
+    jaxpr: compat.Jaxpr,
+    tensors: Sequence[Tensor],
 ) -> list[Tensor]:
     """Call `forward`, with the gradient that `backward()` computes if one is asked for."""
-    sources, results = differentiable(jaxpr.in_avals), differentiable(jaxpr.out_avals)
+    sources, results = inexact_indices(jaxpr.in_avals), inexact_indices(jaxpr.out_avals)
     # Kept from TensorFlow's own differentiation, which knows nothing of custom_vjp.
     outputs = forward(*(tf.stop_gradient(x) if i in sources else x for i, x in enumerate(tensors)))
     if not sources:
@@ -98,7 +93,7 @@ def attach(
         except NO_GRADIENT as error:
             reason = " ".join(str(error).split())[:400]
             message = f"the converted function has no gradient: {reason}"
-            return failing([inputs[i] for i in sources], message)
+            return failing_gradients([inputs[i] for i in sources], message)
 
     marked = _with_gradient([outputs[i] for i in results], [tensors[i] for i in sources], gradient)
     replaced = dict(zip(results, marked))
@@ -109,15 +104,15 @@ def _cotangent(upstream: Tensor | None, output: Tensor) -> Tensor:
     if upstream is None:
         return tf.zeros_like(output)
     upstream = tf.convert_to_tensor(upstream)
-    if output.shape.is_fully_defined() or not is_last_saved():
+    if output.shape.is_fully_defined() or not in_saved_gradient():
         return upstream
-    # For a result that is not used, a reloaded model passes zeros with dynamic dimensions of size 1.
+    # For an unused result, a reloaded model passes zeros whose dynamic dimensions are 1.
     return tf.broadcast_to(upstream, tf.shape(output))
 
 
-def _with_gradient(
-    outputs: list[Tensor], inputs: list[Tensor], gradient: Callable[..., Tree]
-) -> list[Tensor]:
+def _with_gradient(outputs: list[Tensor], inputs: list[Tensor], gradient: Function) -> list[Tensor]:
+    """The outputs, with `gradient` registered as their gradient with respect to the inputs."""
+
     def named(*upstream: Tensor, variables: Sequence[tf.Variable] | None = None) -> Tree:
         # TensorFlow finds variables by walking the graph. Those that matter are among the inputs.
         computed = gradient(*upstream)
@@ -129,7 +124,9 @@ def _with_gradient(
     return marked
 
 
-def forbidden(forward: Flat, tensors: Sequence[Tensor], message: str) -> list[Tensor]:
+def without_gradient(
+    forward: FlatFunction, tensors: Sequence[Tensor], message: str
+) -> list[Tensor]:
     """Call `forward`, so that differentiating its results raises LookupError."""
     if tf.executing_eagerly():
         return refused_when_run(forward(*tensors), tensors, message)
@@ -140,9 +137,9 @@ def forbidden(forward: Flat, tensors: Sequence[Tensor], message: str) -> list[Te
 
 
 def refused_when_run(outputs: list[Tensor], inputs: Sequence[Tensor], message: str) -> list[Tensor]:
-    """Like `forbidden`, with only ops that TensorFlow's other converters accept."""
+    """The outputs, with a gradient that fails when it runs. Other converters accept its ops."""
     floats = [x for x in inputs if has_gradient(x)]
     if not floats:
         return outputs
     stopped = [tf.stop_gradient(y) for y in outputs]
-    return _with_gradient(stopped, floats, lambda *_: failing(floats, message))
+    return _with_gradient(stopped, floats, lambda *_: failing_gradients(floats, message))

@@ -1,4 +1,4 @@
-"""A traced function, and what turns it into TensorFlow ops: checks, lowering and gradient."""
+"""A jaxpr as a TensorFlow function: it is lowered on first use, and carries JAX's gradient."""
 
 from __future__ import annotations
 
@@ -12,8 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.checks import enforced
-from jax2tf.backends.tensorflow.compat import being_compiled, stop_recording
-from jax2tf.backends.tensorflow.context import ConcreteFunction, Tensor, TensorFlowTarget
+from jax2tf.backends.tensorflow.compat import being_compiled, in_save_context, stop_recording
+from jax2tf.backends.tensorflow.context import (
+    ConcreteFunction,
+    FlatFunction,
+    Tensor,
+    TensorFlowTarget,
+)
 from jax2tf.backends.tensorflow.emit import (
     Checked,
     Store,
@@ -29,6 +34,7 @@ from jax2tf.backends.tensorflow.targets import COMPILED
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import import_jaxpr, physical
 from jax2tf.interop import gradients
+from jax2tf.ir.arrays import ArrayKey
 from jax2tf.passes.empty_arrays import guard_small_inputs
 from jax2tf.passes.pipeline import lower
 
@@ -42,6 +48,8 @@ _ORDER_NOT_SAVED = (
 
 @dataclass(frozen=True)
 class Mode:
+    """How to convert: for which target, whether as StableHLO, and whether with a gradient."""
+
     target: TensorFlowTarget
     native: NativeOptions | None = None
     with_gradient: bool = True
@@ -52,31 +60,30 @@ class _SharedConstants:
     """One tensor for each constant of a function, which all its traces and gradients use."""
 
     def __init__(self) -> None:
-        self._tensors: dict[Hashable, tuple[np.ndarray, Tensor]] = {}
-
-    @staticmethod
-    def _key(array: np.ndarray) -> Hashable:
-        return array.ctypes.data, array.shape, array.strides, array.dtype
+        self._tensors: dict[ArrayKey, Tensor] = {}
 
     def forward(self, array: np.ndarray) -> Tensor:
         if not tf.compat.v1.executing_eagerly_outside_functions():
-            return tf.constant(array)
-        if (key := self._key(array)) not in self._tensors:
+            return tf.constant(array)  # A tensor of one `tf.Graph` cannot be used in another.
+        if (key := ArrayKey(array)) not in self._tensors:
             with tf.init_scope():
-                self._tensors[key] = array, tf.constant(array)
-        return tf.convert_to_tensor(self._tensors[key][1])
+                self._tensors[key] = tf.constant(array)
+        return tf.convert_to_tensor(self._tensors[key])
 
     def backward(self, array: np.ndarray) -> Tensor:
-        if self._key(array) in self._tensors:
+        if ArrayKey(array) in self._tensors:
             return self.forward(array)
         # A saved gradient may capture only what its function does.
-        return tf.constant(array) if gradients.being_saved() else captured(array)
+        return tf.constant(array) if in_save_context() else captured(array)
 
 
 class Program:
-    """A jaxpr as a function of flat tensors. `names` label its leading inputs in messages.
+    """A jaxpr as a function of flat tensors.
 
-    One that `reports_failure` returns the failure of its checks last, for its caller to enforce.
+    Args:
+      names: Those of the leading inputs, for messages.
+      store: Makes the tensor for a large constant. By default all traces share one.
+      reports_failure: Return the failure of the checks last, for the caller to enforce.
     """
 
     def __init__(
@@ -98,6 +105,7 @@ class Program:
         self._by_shapes: dict[Hashable, ConcreteFunction] = {}
 
     def checked(self, target: TensorFlowTarget) -> Checked:
+        """The graph lowered for `target`, with its checks gathered into one result."""
         if target not in self._graphs:
             with jax.enable_x64(self._x64):
                 if self.mode.native and not calls_tensorflow(self.jaxpr):
@@ -121,7 +129,7 @@ class Program:
 
         return run_checked(self.names, shapes, tensors, run)
 
-    def _forward_now(self, *tensors: Tensor) -> list[Tensor]:
+    def _forward_eagerly(self, *tensors: Tensor) -> list[Tensor]:
         if (shapes := tuple(x.shape for x in tensors)) not in self._by_shapes:
             function = tf.function(lambda *inputs: self._forward(*inputs), autograph=False)
             self._by_shapes[shapes] = function.get_concrete_function(*tensors)
@@ -144,10 +152,10 @@ class Program:
             for _, array in weights(graph, self.mode.target):
                 self.store(array)
 
-    def _listed_backward(self, tensors: Sequence[Tensor]) -> gradients.Flat | None:
-        """The gradient as a function in the graph's library, where saving finds its gradient."""
+    def _backward_in_library(self, tensors: Sequence[Tensor]) -> FlatFunction | None:
+        """Add the gradient to the graph's library, so that its own gradient is saved too."""
         equations = sum(1 for _ in compat.equations(self.jaxpr))
-        has_sources = gradients.differentiable(self.jaxpr.in_avals)
+        has_sources = gradients.inexact_indices(self.jaxpr.in_avals)
         if equations > _MOST_EQUATIONS_FOR_SECOND_ORDER or not has_sources:
             return None
         try:
@@ -155,27 +163,29 @@ class Program:
             results = map(physical, backward.jaxpr.in_avals[len(tensors) :])
             function = tf.function(lambda *xs: backward(*xs), autograph=False)
             specs = [*map(tf.TensorSpec.from_tensor, tensors), *(tensor_spec(*y) for y in results)]
-            listed = function.get_concrete_function(*specs)
+            in_library = function.get_concrete_function(*specs)
         except gradients.NO_GRADIENT:
             return None
-        listed.add_to_graph(tf.compat.v1.get_default_graph())
-        return lambda *xs: listed(*xs) if gradients.is_last_saved() else backward(*xs)
+        in_library.add_to_graph(tf.compat.v1.get_default_graph())
+        return lambda *xs: in_library(*xs) if gradients.in_saved_gradient() else backward(*xs)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        forward = self._forward_now if tf.executing_eagerly() else self._forward
-        if not gradients.differentiable(self.jaxpr.out_avals):
+        forward = self._forward_eagerly if tf.executing_eagerly() else self._forward
+        if not gradients.inexact_indices(self.jaxpr.out_avals):
             return forward(*tensors)
         if not self.mode.with_gradient:
-            return gradients.forbidden(forward, tensors, _WITHOUT_GRADIENT)
-        if gradients.is_last_saved():
-            return gradients.forbidden(forward, tensors, _ORDER_NOT_SAVED)
-        listed = None
+            return gradients.without_gradient(forward, tensors, _WITHOUT_GRADIENT)
+        if gradients.in_saved_gradient():
+            return gradients.without_gradient(forward, tensors, _ORDER_NOT_SAVED)
+        in_library = None
 
         def run(*inputs: Tensor) -> list[Tensor]:
-            nonlocal listed
+            nonlocal in_library
             outputs = forward(*inputs)  # First, so that the gradient can share its constants.
-            if self._saves_second_order and gradients.being_saved():
-                listed = self._listed_backward(tensors)
+            if self._saves_second_order and in_save_context():
+                in_library = self._backward_in_library(tensors)
             return outputs
 
-        return gradients.attach(run, lambda: listed or self._backward, self.jaxpr, tensors)
+        return gradients.call_with_gradient(
+            run, lambda: in_library or self._backward, self.jaxpr, tensors
+        )

@@ -1,9 +1,8 @@
-"""What TensorFlow's ops mean in JAX. Each function takes the op's attributes, then its operands."""
+"""TensorFlow's ops, written in JAX. Each function takes the op's attributes, then its operands."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +12,35 @@ from jax import lax, nn
 from jax.core import max_dim, min_dim
 
 from jax2tf.dims import Dim
-from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.trees import Function, Tree
 
 Array = jax.Array | np.ndarray
 
 
-class Attributes(Protocol):
-    def __getitem__(self, name: str) -> Any: ...
+class Attributes:
+    """An op's attributes, with JAX's dtypes and decoded strings."""
+
+    def __init__(self, op: tf.Operation) -> None:
+        self._op = op
+
+    def __getitem__(self, name: str) -> Tree:
+        value = self._op.get_attr(name)
+        if isinstance(value, tf.DType):
+            return jax.dtypes.canonicalize_dtype(value.as_numpy_dtype)
+        return value.decode() if isinstance(value, bytes) else value
 
 
-Meaning = Callable[..., Tree]
-
-
-def _plain(function: Callable[..., Tree]) -> Meaning:
+def _no_attrs(function: Function) -> Function:
     return lambda attrs, *operands: function(*operands)
 
 
-def _reduction(function: Callable[..., Array]) -> Meaning:
+def _reduction(function: Function) -> Function:
     return lambda attrs, x, axes: function(
         x, tuple(np.ravel(axes).tolist()), keepdims=attrs["keep_dims"]
     )
 
 
-def _product(flags: tuple[str, str]) -> Meaning:
+def _matmul(flags: tuple[str, str]) -> Function:
     return lambda attrs, *sides: jnp.matmul(
         *(x.mT if attrs[f] else x for f, x in zip(flags, sides))
     )
@@ -44,7 +49,7 @@ def _product(flags: tuple[str, str]) -> Meaning:
 def _strided_slice(
     attrs: Attributes, x: Array, starts: Sequence[int], ends: Sequence[int], steps: Sequence[int]
 ) -> Array:
-    def index(i: int) -> Any:
+    def index(i: int) -> Tree:
         ellipsis, new, shrunk, first, last = (
             attrs[f"{name}_mask"] >> i & 1
             for name in ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
@@ -68,19 +73,21 @@ def _split(attrs: Attributes, x: Array, sizes: Sequence[int], axis: int) -> Sequ
 
 
 def _gather(attrs: Attributes, x: Array, indices: Array, axis: int) -> Array:
-    take = functools.partial(jnp.take, axis=axis % x.ndim - attrs["batch_dims"], mode="clip")
+    take: Function = functools.partial(
+        jnp.take, axis=axis % x.ndim - attrs["batch_dims"], mode="clip"
+    )
     for _ in range(attrs["batch_dims"]):
-        take = jax.vmap(take)  # type: ignore[assignment]
+        take = jax.vmap(take)
     return take(x, indices)
 
 
-def _channels_last(attrs: Attributes) -> None:
+def _require_channels_last(attrs: Attributes) -> None:
     if attrs["data_format"] != "NHWC":
         raise NotImplementedError("its TensorFlow code has channels first; put them last")
 
 
 def _convolution(attrs: Attributes, x: Array, weights: Array) -> Array:
-    _channels_last(attrs)
+    _require_channels_last(attrs)
     padding = attrs["padding"]
     if padding == "EXPLICIT":
         padding = np.reshape(attrs["explicit_paddings"], (4, 2))[1:3].tolist()
@@ -95,20 +102,20 @@ def _convolution(attrs: Attributes, x: Array, weights: Array) -> Array:
     )
 
 
-def _pool(attrs: Attributes, x: Array, start: float, combine: Meaning) -> Array:
-    _channels_last(attrs)
+def _pool(attrs: Attributes, x: Array, start: float, combine: Function) -> Array:
+    _require_channels_last(attrs)
     return lax.reduce_window(x, start, combine, attrs["ksize"], attrs["strides"], attrs["padding"])
 
 
 def _bias_add(attrs: Attributes, x: Array, bias: Array) -> Array:
-    _channels_last(attrs)
+    _require_channels_last(attrs)
     return jnp.add(x, bias)
 
 
 def _batch_norm(
     attrs: Attributes, x: Array, scale: Array, offset: Array, mean: Array, variance: Array
 ) -> list[Array]:
-    _channels_last(attrs)
+    _require_channels_last(attrs)
     if attrs["is_training"]:
         mean, variance = x.mean((0, 1, 2)), x.var((0, 1, 2))
     return [(x - mean) * (scale * lax.rsqrt(variance + attrs["epsilon"])) + offset]
@@ -178,17 +185,17 @@ _REDUCTIONS = {
     name: getattr(jnp, name.lower()) for name in ("Sum", "Mean", "Prod", "Max", "Min", "All", "Any")
 }
 
-# By op: its meaning, and the places of the operands that have to be known while tracing.
-OPS: dict[str, tuple[Meaning, tuple[int, ...]]] = {
-    **{name: (_plain(function), ()) for name, function in _ELEMENTWISE.items()},
+# By op: its translation, and the places of the operands that have to be known while tracing.
+OPS: dict[str, tuple[Function, tuple[int, ...]]] = {
+    **{name: (_no_attrs(function), ()) for name, function in _ELEMENTWISE.items()},
     **dict.fromkeys((*_COPIES, "IdentityN"), (lambda a, *xs: xs, ())),
     **{name: (_reduction(function), (1,)) for name, function in _REDUCTIONS.items()},
     "Shape": (_shape, ()),
     "Size": (lambda a, x: np.array(x.size, object), ()),
     "Cast": (lambda a, x: x.astype(a["DstT"]), ()),
     "LeakyRelu": (lambda a, x: nn.leaky_relu(x, a["alpha"]), ()),
-    "MatMul": (_product(("transpose_a", "transpose_b")), ()),
-    "BatchMatMulV2": (_product(("adj_x", "adj_y")), ()),
+    "MatMul": (_matmul(("transpose_a", "transpose_b")), ()),
+    "BatchMatMulV2": (_matmul(("adj_x", "adj_y")), ()),
     "Einsum": (lambda a, *xs: jnp.einsum(a["equation"], *xs), ()),
     "BiasAdd": (_bias_add, ()),
     "Conv2D": (_convolution, ()),
@@ -206,18 +213,18 @@ OPS: dict[str, tuple[Meaning, tuple[int, ...]]] = {
     "ResizeNearestNeighbor": (functools.partial(_resize, bilinear=False), (1,)),
     "ArgMax": (lambda a, x, axis: jnp.argmax(x, axis).astype(a["output_type"]), (1,)),
     "ArgMin": (lambda a, x, axis: jnp.argmin(x, axis).astype(a["output_type"]), (1,)),
-    "TopKV2": (_plain(lax.top_k), (1,)),
+    "TopKV2": (_no_attrs(lax.top_k), (1,)),
     "Cumsum": (
         lambda a, x, axis: lax.cumsum(x, axis % x.ndim, a["reverse"]) - x * a["exclusive"],
         (1,),
     ),
-    "Reshape": (_plain(jnp.reshape), (1,)),
-    "Transpose": (_plain(jnp.transpose), (1,)),
-    "ExpandDims": (_plain(jnp.expand_dims), (1,)),
-    "BroadcastTo": (_plain(jnp.broadcast_to), (1,)),
-    "Tile": (_plain(jnp.tile), (1,)),
-    "ReverseV2": (_plain(jnp.flip), (1,)),
-    "Fill": (_plain(jnp.full), (0,)),
+    "Reshape": (_no_attrs(jnp.reshape), (1,)),
+    "Transpose": (_no_attrs(jnp.transpose), (1,)),
+    "ExpandDims": (_no_attrs(jnp.expand_dims), (1,)),
+    "BroadcastTo": (_no_attrs(jnp.broadcast_to), (1,)),
+    "Tile": (_no_attrs(jnp.tile), (1,)),
+    "ReverseV2": (_no_attrs(jnp.flip), (1,)),
+    "Fill": (_no_attrs(jnp.full), (0,)),
     "Range": (lambda a, start, stop, step: jnp.arange(start, stop, step, a["Tidx"]), (0, 1, 2)),
     "Squeeze": (lambda a, x: jnp.squeeze(x, a["squeeze_dims"] or None), ()),
     "Pack": (lambda a, *xs: jnp.stack(xs, a["axis"]), ()),
@@ -227,7 +234,7 @@ OPS: dict[str, tuple[Meaning, tuple[int, ...]]] = {
     "SplitV": (_split, (1, 2)),
     "Slice": (_slice, (2,)),
     "StridedSlice": (_strided_slice, (1, 2, 3)),
-    "Pad": (_plain(jnp.pad), (1,)),
+    "Pad": (_no_attrs(jnp.pad), (1,)),
     "PadV2": (lambda a, x, widths, value: jnp.pad(x, widths, constant_values=value), (1,)),
     "MirrorPad": (lambda a, x, widths: jnp.pad(x, widths, a["mode"].lower()), (1,)),
     "GatherV2": (_gather, (2,)),
@@ -235,11 +242,11 @@ OPS: dict[str, tuple[Meaning, tuple[int, ...]]] = {
     "OneHot": (_one_hot, (1,)),
 }
 
-# On NumPy arrays of integers and dynamic dimensions, so that a computed shape is known while tracing.
-ON_SIZES: dict[str, Meaning] = {
+# For NumPy arrays of integers and dynamic dimensions: JAX has to know a shape while tracing.
+SHAPE_OPS: dict[str, Function] = {
     "Const": lambda a: tf.make_ndarray(a["value"]),
     **{
-        name: _plain(getattr(operator, function))
+        name: _no_attrs(getattr(operator, function))
         for name, function in (
             ("AddV2", "add"),
             ("Sub", "sub"),
@@ -248,8 +255,8 @@ ON_SIZES: dict[str, Meaning] = {
             ("FloorMod", "mod"),
         )
     },
-    "Maximum": _plain(np.frompyfunc(max_dim, 2, 1)),
-    "Minimum": _plain(np.frompyfunc(min_dim, 2, 1)),
+    "Maximum": _no_attrs(np.frompyfunc(max_dim, 2, 1)),
+    "Minimum": _no_attrs(np.frompyfunc(min_dim, 2, 1)),
     "Prod": _reduction(np.prod),
     "Pack": lambda a, *xs: np.stack(xs, a["axis"]),
     "ConcatV2": lambda a, *xs: np.concatenate(xs[:-1], int(xs[-1])),

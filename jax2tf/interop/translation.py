@@ -1,7 +1,6 @@
 """A user's TensorFlow code as JAX code, for runtimes that run no TensorFlow ops."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,21 +13,22 @@ from jax2tf.backends.tensorflow.context import Context, Tensor
 from jax2tf.backends.tensorflow.emit import tensor_specs
 from jax2tf.backends.tensorflow.op_names import CALLS
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
-from jax2tf.interop.tensorflow_ops import ON_SIZES, OPS, Array
+from jax2tf.frontend.trees import Function, Tree
+from jax2tf.interop.tensorflow_ops import OPS, SHAPE_OPS, Array, Attributes
 from jax2tf.ir import ops
 from jax2tf.ir.extensions import USERS_RULES
 from jax2tf.ir.graph import Node
 from jax2tf.ir.table import keywords
 from jax2tf.ir.target import Target
 
-_MOST_SIZES = 64
+_LARGEST_SHAPE_TENSOR = 64
 
 
-def in_jax(node: Node, target: Target) -> Callable[..., list[jax.Array]]:
-    """For a `call_tf`, or a node with a user's rule."""
-    free = [n for x in node.inputs + node.outputs for n in x.shape if not dims.is_static(n)]
-    names = dims.variables(free)
-    sizes = [jax.export.symbolic_shape(name, scope=free[0].scope)[0] for name in names]
+def in_jax(node: Node, target: Target) -> Function:
+    """A JAX function that does what a `call_tf` node, or the user's rule for a node, does."""
+    dynamic = [n for x in node.inputs + node.outputs for n in x.shape if not dims.is_static(n)]
+    names = dims.variables(dynamic)
+    sizes = [jax.export.symbolic_shape(name, scope=dynamic[0].scope)[0] for name in names]
 
     def in_tensorflow(*tensors: Tensor) -> list[Tensor]:
         operands = tensors[len(names) :]
@@ -55,19 +55,23 @@ def in_jax(node: Node, target: Target) -> Callable[..., list[jax.Array]]:
         results = _run(
             function.graph, [*known, *arrays, *(np.asarray(x.numpy()) for x in captured)]
         )
-        return [_traced(y, value.dtype) for y, value in zip(results, node.outputs, strict=True)]
+        return [_to_jax(y, value.dtype) for y, value in zip(results, node.outputs, strict=True)]
 
     return translated
 
 
-def _traced(x: Array, dtype: np.dtype | None = None) -> jax.Array:
+def _to_jax(x: Array, dtype: np.dtype | None = None) -> jax.Array:
+    """A JAX array, of an array that may hold dynamic dimensions."""
     if isinstance(x, np.ndarray) and x.dtype == object:
         x = jnp.array([jnp.asarray(size, np.int32) for size in x.flat]).reshape(x.shape)
     return jnp.asarray(x, dtype and jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _run(graph: tf.Graph, arguments: Sequence[Array]) -> list[Array]:
-    """Sizes and integer constants stay NumPy arrays, since JAX has to know shapes while tracing."""
+    """Interpret a TensorFlow graph in JAX.
+
+    Shapes and integer constants stay NumPy arrays, since JAX has to know shapes while tracing.
+    """
     values = {x.name: array for x, array in zip(graph.inputs, arguments, strict=True)}
     for op in graph.get_operations():
         if op.type not in ("Placeholder", "NoOp", "Assert"):
@@ -77,12 +81,12 @@ def _run(graph: tf.Graph, arguments: Sequence[Array]) -> list[Array]:
     return [values[y.name] for y in graph.outputs]
 
 
-def _apply(op: tf.Operation, operands: list[Array]) -> Any:
+def _apply(op: tf.Operation, operands: list[Array]) -> Tree:
     def inner(key: str, *arguments: Array) -> list[Array]:
         return _run(compat.called_graph(op, key), arguments)
 
     def traced(key: str, *arguments: Array) -> list[jax.Array]:
-        return list(map(_traced, inner(key, *arguments)))
+        return list(map(_to_jax, inner(key, *arguments)))
 
     if op.type in CALLS:
         return inner("f", *operands)
@@ -90,16 +94,20 @@ def _apply(op: tf.Operation, operands: list[Array]) -> Any:
         yes, no = (
             lambda key=key: traced(key, *operands[1:]) for key in ("then_branch", "else_branch")
         )
-        return jax.lax.cond(_traced(operands[0]), yes, no)
+        return jax.lax.cond(_to_jax(operands[0]), yes, no)
     if op.type in ("While", "StatelessWhile"):
-        state = list(map(_traced, operands))
+        state = list(map(_to_jax, operands))
         return jax.lax.while_loop(
             lambda xs: traced("cond", *xs)[0], lambda xs: traced("body", *xs), state
         )
-    attrs = _Attributes(op)
-    on_sizes = all(isinstance(x, np.ndarray) and x.dtype in (object, np.int32) for x in operands)
-    if on_sizes and op.type in ON_SIZES and not any(x.size > _MOST_SIZES for x in operands):
-        result = ON_SIZES[op.type](attrs, *operands)
+    attrs = Attributes(op)
+    is_shape_op = all(isinstance(x, np.ndarray) and x.dtype in (object, np.int32) for x in operands)
+    if (
+        is_shape_op
+        and op.type in SHAPE_OPS
+        and not any(x.size > _LARGEST_SHAPE_TENSOR for x in operands)
+    ):
+        result = SHAPE_OPS[op.type](attrs, *operands)
         return result if isinstance(result, np.ndarray) else np.array(result, object)
     if op.type not in OPS:
         raise NotImplementedError(
@@ -111,18 +119,7 @@ def _apply(op: tf.Operation, operands: list[Array]) -> Any:
     if any(not isinstance(operands[place], np.ndarray) for place in places):
         raise NotImplementedError(f"a shape or axis of its {op.type} depends on the data")
     arrays = [
-        x.tolist() if i in places else x if x.dtype != object else _traced(x)
+        x.tolist() if i in places else x if x.dtype != object else _to_jax(x)
         for i, x in enumerate(operands)
     ]
     return function(attrs, *arrays)
-
-
-class _Attributes:
-    def __init__(self, op: tf.Operation) -> None:
-        self._op = op
-
-    def __getitem__(self, name: str) -> Any:
-        value = self._op.get_attr(name)
-        if isinstance(value, tf.DType):
-            return jax.dtypes.canonicalize_dtype(value.as_numpy_dtype)
-        return value.decode() if isinstance(value, bytes) else value

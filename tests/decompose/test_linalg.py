@@ -104,6 +104,7 @@ def assert_orthonormal(columns):
 @pytest.mark.parametrize(
     ("mode", "dtype"), [("plain", np.complex64), ("xla", np.float32), *SETTINGS]
 )
+@pytest.mark.any_jax
 def test_cholesky_reads_the_lower_triangle_and_fails_with_nan(mode, dtype):
     a = random((4, 4), dtype)
     definite = a @ adjoint(a) + np.eye(4)
@@ -121,6 +122,7 @@ def test_cholesky_update_and_symmetric_product():
 
 
 @pytest.mark.parametrize(("mode", "dtype"), [("native", np.complex64), *SETTINGS])
+@pytest.mark.any_jax
 def test_triangular_solve_with_every_flag(mode, dtype):
     names = ["left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"]
     # Every pair of flags takes all four of its values in these rows.
@@ -135,6 +137,7 @@ def test_triangular_solve_with_every_flag(mode, dtype):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.any_jax
 def test_a_singular_triangular_system_gives_infinity_not_an_error(mode):
     solve = partial(linalg.triangular_solve, left_side=True, lower=True)
     a = np.float32([[2, np.nan], [1, 0]])
@@ -216,7 +219,7 @@ def test_eigh_of_awkward_matrices(mode, dtype):
 
 
 @every_setting
-@pytest.mark.parametrize(("m", "n", "full"), [(7, 4, True), (4, 7, False), slow(4, 7, True)])
+@pytest.mark.parametrize(("m", "n", "full"), [(7, 4, True), slow(4, 7, False), slow(4, 7, True)])
 def test_svd_of_awkward_matrices(mode, dtype, m, n, full):
     a = awkward_matrices(7, dtype)[:, :m, :n]
     u, s, vh = run(partial(linalg.svd, full_matrices=full), a, mode=mode)
@@ -228,6 +231,7 @@ def test_svd_of_awkward_matrices(mode, dtype, m, n, full):
     assert_orthonormal(adjoint(vh))
 
 
+@pytest.mark.slow
 def test_subsets_and_signs_of_vectors():
     # JAX on CPU has no subsets, so the reference is a slice of the whole result.
     def function(a):
@@ -277,13 +281,15 @@ def spectra(a):
     return jnp.linalg.eigvalsh(a), jnp.linalg.svdvals(a), jnp.sort(abs(jnp.linalg.eigvals(a)))
 
 
+@pytest.mark.slow
 def test_nan_spoils_only_its_own_matrix():
     stack = random((2, 3, 3))
     stack[0, 2, 1] = np.nan
     assert_matches_jax(spectra, stack)
 
 
-@pytest.mark.parametrize("shape", [(2, 0, 0), (0, 3, 3), slow((1, 1))])
+@pytest.mark.parametrize("shape", [(2, 0, 0), slow((0, 3, 3)), slow((1, 1))])
+@pytest.mark.any_jax
 def test_empty_and_tiny_matrices(shape):
     def function(a):
         return spectra(a), linalg.lu(a), linalg.qr(a), linalg.cholesky(a), jnp.linalg.inv(a)
@@ -293,7 +299,8 @@ def test_empty_and_tiny_matrices(shape):
 
 @pytest.mark.parametrize("mode", ["plain", slow("xla"), slow("native")])
 @pytest.mark.parametrize("shape", [(2, 3, 5), slow((1, 4, 2))])
-def test_free_rectangular_sizes(mode, shape):
+@pytest.mark.any_jax
+def test_dynamic_rectangular_sizes(mode, shape):
     def function(a):
         u, s, vh = linalg.svd(a, full_matrices=False)
         return linalg.lu(a), linalg.qr(a), s, (u * s[:, None]) @ vh
@@ -302,7 +309,7 @@ def test_free_rectangular_sizes(mode, shape):
 
 
 @pytest.mark.parametrize("mode", [slow("plain"), slow("xla"), slow("native")])
-def test_free_square_sizes(mode):
+def test_dynamic_square_sizes(mode):
     def function(a):
         return spectra(a), jnp.linalg.inv(a), linalg.cholesky(a @ a.mT)
 

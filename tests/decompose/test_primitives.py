@@ -13,9 +13,19 @@ from primitive_cases import CASES, X
 import jax2tf
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS, USERS_RULES
 
+# Native mode runs JAX's own lowering, which we replace only in cases like these.
+NATIVE = ("linear_algebra", "sparse_matrices", "collectives_on_one_device", "reductions")
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", CASES)
+
+def marks(name, mode):
+    if mode == "native" and name not in NATIVE:
+        return [pytest.mark.slow]
+    return [pytest.mark.any_jax] if mode == "xla" else []
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [pytest.param(n, mode, marks=marks(n, mode)) for n in CASES for mode in MODES]
+)
 def test_case(name, mode):
     function, args = CASES[name]
     ops = assert_matches_jax(function, args, mode=mode, tolerance=1e-4)

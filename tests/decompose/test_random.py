@@ -42,6 +42,7 @@ def assert_converts(function, *arguments, tolerance=0, **options):
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((), np.uint32), ((3, 5, 3), np.uint32), ((3, 4), np.uint8)]
 )
+@pytest.mark.any_jax
 def test_bit_generator_decomposition_carries_through_its_counter(algorithm, shape, dtype):
     state = jnp.array([5, 2**32 - 1, 2**32 - 2, 2**32 - 1], np.uint32)
     actual = generators.rng_bit_generator(state, shape=shape, dtype=dtype, algorithm=algorithm)
@@ -50,6 +51,7 @@ def test_bit_generator_decomposition_carries_through_its_counter(algorithm, shap
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint32])
+@pytest.mark.any_jax
 def test_mulhi_decomposition(dtype):
     info = np.iinfo(dtype)
     x, y = np.random.default_rng(0).integers(info.min, info.max, (2, 500), dtype, endpoint=True)
@@ -78,7 +80,7 @@ def test_typed_key_as_input_output_and_loop_state():
 
 
 @pytest.mark.parametrize("partitionable", [True, False])
-def test_free_shape(partitionable):
+def test_dynamic_shape(partitionable):
     with jax.threefry_partitionable(partitionable):
         assert_converts(
             lambda key, x: random.uniform(key, x.shape),
@@ -103,7 +105,7 @@ DISTRIBUTIONS = {
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in ("gamma", "poisson")))
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("normal", "randint")))
         for name in DISTRIBUTIONS
     ],
 )

@@ -71,13 +71,7 @@ def approximately_top(x):
 
 # By name: the target, the function and its arguments. TensorFlow runs each graph.
 CASES = {
-    "complex functions": (
-        TENSORFLOW,
-        *each(
-            COMPLEX,
-            Z,
-        ),
-    ),
+    "complex functions": (TENSORFLOW, *each(COMPLEX, Z)),
     "complex pairs of operands": (TENSORFLOW, *each("atan2 pow", Z, W)),
     "complex order": (TENSORFLOW, *each("max min", Z, W)),
     "complex extremes": (TENSORFLOW, lambda z: (z.max(0), z.min(1)), (Z,)),
@@ -151,6 +145,12 @@ CASES = {
     "total order by values": (TFJS, total_order, (X, np.where(X > 0, X, Y))),
     "approximate top by bits": (TENSORFLOW, approximately_top, (X,)),
     "approximate top by values": (TFJS, approximately_top, (X,)),
+    "top by two keys": (TFJS, lambda n: lax.top_k(n * 0.5, 2), (INTEGERS,)),
+    "approximate top by one key": (
+        dataclasses.replace(TFJS, assume_finite=True),
+        approximately_top,
+        (X,),
+    ),
     "threefry4x32": (TENSORFLOW, *bound("threefry4x32", *WORDS)),
     "philox2x32": (TENSORFLOW, *bound("philox2x32", *WORDS[:3])),
     "philox4x32": (TENSORFLOW, *bound("philox4x32", *WORDS[:6])),
@@ -210,6 +210,7 @@ LEFT_AS_IT_IS = {
 
 
 @pytest.mark.parametrize("op", LEFT_AS_IT_IS)
+@pytest.mark.any_jax
 def test_on_one_device_it_changes_nothing(op):
     jaxpr = jax.make_jaxpr(lambda x: kernel(op, x, shape=x.shape, **LEFT_AS_IT_IS[op]))(INTEGERS)
     for target in (TENSORFLOW, XLA):

@@ -7,7 +7,12 @@ import pytest
 from helpers import MODES, assert_matches_jax, normal
 from jax import lax
 
-pytestmark = pytest.mark.parametrize("mode", MODES)
+pytestmark = pytest.mark.any_jax
+every_mode = pytest.mark.parametrize("mode", MODES)
+# Where the other modes write the same ops, or leave the work to JAX's own lowering.
+plain_first = pytest.mark.parametrize(
+    "mode", ["plain", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("xla", "native"))]
+)
 NAN, INF = np.nan, np.inf
 AWKWARD = np.float32([[NAN, 3, -INF, 3], [-0.0, 0.0, INF, -NAN], [-INF] * 4, [2, -2, 2, -2]])
 
@@ -16,6 +21,7 @@ def every_pair(values, dtype):
     return tuple(np.meshgrid(*[np.array(values).astype(dtype)] * 2))
 
 
+@every_mode
 def test_indices_out_of_range(mode):
     def function(x, i):
         reads = [x.at[i].get(mode=m) for m in ("clip", "fill")], x[:, i], jnp.take(x, i)
@@ -28,18 +34,21 @@ def test_indices_out_of_range(mode):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "uint8"])
+@plain_first
 def test_integer_division(mode, dtype):
     pairs = every_pair([0, 1, -1, 5, -5, 17, -(2**31), 2**31 - 1], dtype)
     assert_matches_jax(lambda a, b: (lax.div(a, b), lax.rem(a, b), a // b, a % b), pairs, mode=mode)
 
 
 @pytest.mark.parametrize("dtype", ["int16", "uint32"])
+@plain_first
 def test_shifts(mode, dtype):
     shifts = (lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic)
     pairs = every_pair([0, 1, -3, 15, 16, 31, 32, 77], dtype)
     assert_matches_jax(lambda a, b: [shift(a, b) for shift in shifts], pairs, mode=mode)
 
 
+@every_mode
 def test_extremes_of_nan_and_infinity(mode):
     def function(x):
         pooled = lax.reduce_window(x, -INF, lax.max, (1, 2), (1, 2), "VALID")
@@ -49,6 +58,7 @@ def test_extremes_of_nan_and_infinity(mode):
     assert_matches_jax(function, (AWKWARD,), mode=mode)
 
 
+@plain_first
 def test_order_of_nan_zeros_and_ties(mode):
     def function(x):
         return jnp.sort(x), jnp.argsort(x), jnp.argsort(x, descending=True), lax.top_k(x[2:], 3)
@@ -56,6 +66,7 @@ def test_order_of_nan_zeros_and_ties(mode):
     assert_matches_jax(function, (AWKWARD,), mode=mode)
 
 
+@plain_first
 def test_rounding_and_saturation(mode):
     def function(x):
         casts = [x.astype(t) for t in ("int8", "uint16", "int32", "uint32", "bool", "bfloat16")]
@@ -66,6 +77,7 @@ def test_rounding_and_saturation(mode):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@every_mode
 def test_halves_accumulate_in_float32(mode, dtype):
     def function(x):
         return x.sum(1), x.mean(1), x @ x.T, jnp.dot(x, x.T, preferred_element_type="float32")
@@ -73,6 +85,7 @@ def test_halves_accumulate_in_float32(mode, dtype):
     assert_matches_jax(function, (np.ones((1, 4100), dtype),), mode=mode, tolerance=0)
 
 
+@plain_first
 def test_promotion(mode):
     def function(byte, half, flag):
         return byte + 200, byte / 3, half * 3, flag + flag, flag * 1.5, byte * half, flag.sum()
@@ -81,6 +94,7 @@ def test_promotion(mode):
     assert_matches_jax(function, args, mode=mode)
 
 
+@plain_first
 def test_64_bits(mode):
     def function(x, n):
         loop = lax.scan(lambda c, v: (c + v, c), 0.0, x)
@@ -91,6 +105,7 @@ def test_64_bits(mode):
         assert_matches_jax(function, args, mode=mode, tolerance=1e-15)
 
 
+@plain_first
 def test_empty_arrays(mode):
     def function(none, x):
         return (
@@ -103,6 +118,7 @@ def test_empty_arrays(mode):
     assert_matches_jax(function, (normal(0, 3), normal(2, 3)), mode=mode)
 
 
+@plain_first
 def test_rank_nine(mode):
     def function(a, b):
         y = jnp.where(a < b, a + b, b)
@@ -112,6 +128,7 @@ def test_rank_nine(mode):
     assert_matches_jax(function, args, mode=mode)
 
 
+@plain_first
 def test_window_sums_and_tied_pooling_gradients(mode):
     def pooled(operation, start, x):
         return lax.reduce_window(x, start, operation, (1, 3, 3, 1), (1, 2, 1, 1), "SAME")

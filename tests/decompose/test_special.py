@@ -112,6 +112,7 @@ def test_special_decomposition(name, dtype):
 
 
 @pytest.mark.parametrize("name", COMPLEX)
+@pytest.mark.any_jax
 def test_complex_decomposition_on_both_sides_of_the_cuts(name):
     axis = [0.0, -0.0, 0.01, -0.01, 0.5, -0.5, 1.5, -1.5, 30, -30]
     z = np.asarray(lax.complex(*grid(np.float32, axis, axis)))
@@ -119,6 +120,7 @@ def test_complex_decomposition_on_both_sides_of_the_cuts(name):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+@pytest.mark.any_jax
 def test_rounding_is_exact(dtype):
     with np.errstate(over="ignore"):
         sides, (x,) = grid(dtype, EDGES, EDGES), line(dtype)
@@ -138,7 +140,8 @@ def test_fma_keeps_what_a_product_rounds_away():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", SPECIAL)
-def test_converted_with_a_free_size(name, dtype):
+@pytest.mark.any_jax
+def test_converted_with_a_dynamic_dimension(name, dtype):
     _, operands, *tolerance = SPECIAL[name]
     function, arrays = getattr(lax, name), operands(dtype)
     converted = jax2tf.convert(

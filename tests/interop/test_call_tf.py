@@ -107,7 +107,7 @@ def test_convert_restores_the_original_ops(mode):
     assert ops["Softsign"] == 1
 
 
-def test_free_dimensions_need_declared_results():
+def test_dynamic_dimensions_need_declared_results():
     def declared(x):
         return call_tf(tf_wave, output_shape_dtype=jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
 

@@ -10,6 +10,10 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 import jax2tf
 
 every_mode = pytest.mark.parametrize("mode", MODES)
+# Gradients are attached in the same way in each mode.
+plain_first = pytest.mark.parametrize(
+    "mode", ["plain", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("xla", "native"))]
+)
 X = normal(2, 3)
 WEIGHTS = normal(3, 200, seed=1) / 9  # Large enough to be captured, and not inlined.
 
@@ -60,6 +64,7 @@ def test_first_and_second_order(mode, wrap):
 
 
 @every_mode
+@pytest.mark.any_jax
 def test_tape_under_jit_compile(mode):
     f = jax2tf.convert(model, polymorphic_shapes=["b, 3"], **MODES[mode])
     spec = [tf.TensorSpec([None, 3])]
@@ -67,7 +72,7 @@ def test_tape_under_jit_compile(mode):
     assert_trees_close(step(X), jax_gradient(model)(X))
 
 
-@every_mode
+@plain_first
 def test_two_orders_survive_a_save(mode, tmp_path, caplog):
     f = jax2tf.convert(model, polymorphic_shapes=["b, 3"], **MODES[mode])
     loaded = reloaded(f, tmp_path, [None, 3])
@@ -82,6 +87,7 @@ def test_two_orders_survive_a_save(mode, tmp_path, caplog):
         assert not [n.op for f in functions for n in f.node_def if n.op.startswith("Xla")]
 
 
+@pytest.mark.any_jax
 def test_large_function_saves_one_order_and_says_so(tmp_path, caplog):
     def deep(x):
         for _ in range(101):
@@ -98,19 +104,21 @@ def test_large_function_saves_one_order_and_says_so(tmp_path, caplog):
         gradient(lambda x: gradient(loaded.f, x), X)
 
 
+@pytest.mark.any_jax
 def test_saved_function_that_takes_gradients_itself(tmp_path):
     f = jax2tf.convert(model)
     loaded = reloaded(lambda x: gradient(lambda x: gradient(f, x), x), tmp_path)
     assert_trees_close(loaded.f(X), jax_gradient(jax_gradient(model))(X))
 
 
+@pytest.mark.any_jax
 def test_compiled_function_saves_its_gradient(tmp_path):
     f = jax2tf.convert(model, polymorphic_shapes=["b, 3"])
     loaded = reloaded(f, tmp_path, [None, 3], jit_compile=True)
     assert_trees_close(gradient(loaded.f, X), jax_gradient(model)(X))
 
 
-@every_mode
+@plain_first
 def test_unused_and_integer_results_after_a_save(mode, tmp_path):
     def several(x):
         return x**2, x.argmax(1), jnp.cumsum(x, 0).reshape(-1)
@@ -121,7 +129,7 @@ def test_unused_and_integer_results_after_a_save(mode, tmp_path):
         assert_trees_close(gradient(lambda x, f=function: f(x)[0], X), 2 * X)
 
 
-@every_mode
+@plain_first
 def test_integer_input_and_custom_jvp(mode):
     @jax.custom_jvp
     def rounded(x):
@@ -137,7 +145,7 @@ def test_integer_input_and_custom_jvp(mode):
     assert_trees_close(of_x, np.float32([[2] * 3, [4] * 3]))
 
 
-@every_mode
+@plain_first
 def test_complex_gradient_follows_tensorflow(mode):
     z = (X + 1j * normal(2, 3, seed=2)).astype(np.complex64)
     f = jax2tf.convert(lambda z: z * z * (1 + 2j), **MODES[mode])
@@ -145,6 +153,7 @@ def test_complex_gradient_follows_tensorflow(mode):
     assert_trees_close(got, gradient(lambda z: tf.math.imag(z * z * (1 + 2j)), z))
 
 
+@pytest.mark.any_jax
 def test_jacobian_and_forward_mode():
     f, x = jax2tf.convert(model, enable_xla=False), tf.Variable(X)
     with tf.GradientTape() as tape:
@@ -156,7 +165,7 @@ def test_jacobian_and_forward_mode():
     assert_trees_close(accumulator.jvp(y), want.sum((2, 3)))
 
 
-@every_mode
+@plain_first
 def test_function_with_no_gradient_saves_and_fails_when_differentiated(mode, tmp_path):
     f = jax2tf.convert(unbounded_loop, **MODES[mode])
     loaded = reloaded(f, tmp_path)
@@ -168,7 +177,8 @@ def test_function_with_no_gradient_saves_and_fails_when_differentiated(mode, tmp
             gradient(function, X)
 
 
-@every_mode
+@plain_first
+@pytest.mark.any_jax
 def test_with_gradient_false_raises(mode, tmp_path):
     f = jax2tf.convert(model, with_gradient=False, **MODES[mode])
     x = tf.Variable(X)

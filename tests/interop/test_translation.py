@@ -12,7 +12,7 @@ from litert_files import export
 import jax2tf
 from jax2tf.ir.extensions import USERS_RULES
 
-pytestmark = pytest.mark.needs("tflite")
+pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
 X, KERNEL, WEIGHT, VECTOR = normal(3, 6, 6, 4), normal(3, 3, 4, 2), normal(4, 4), abs(normal(4))
 VARIABLE = tf.Variable(WEIGHT)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
+from jax2tf.errors import UnsupportedError
 from jax2tf.ir import verifier
 from jax2tf.ir.builder import Rewrites, rewrite
 from jax2tf.ir.graph import Graph
@@ -11,7 +12,7 @@ from jax2tf.ir.target import Target
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.effects import dropping_effects
-from jax2tf.passes.fold import PRECOMPUTE
+from jax2tf.passes.fold import PRECOMPUTE, fold_obstacles
 from jax2tf.passes.fuse_attention import FUSE_ATTENTION
 from jax2tf.passes.fuse_layers import FUSE_ACTIVATIONS, FUSE_LAYERS
 from jax2tf.passes.fuse_linear import FUSE_LINEAR
@@ -54,11 +55,17 @@ def lower(graph: Graph, target: Target, *, optimise: bool = True, frozen: bool =
 
     `frozen` says that its weights are constants, so that JAX should compute all that it can now.
     """
-    verifier.checked(graph, "import")
-    for step in _all_passes(target, frozen) if optimise else _required_passes(target):
-        if step.when:
-            graph = verifier.checked(step.run(graph), step.name)
-    return checked_as_legal(graph, "lowering", target)
+    lowered = verifier.checked(graph, "import")
+    try:
+        for step in _all_passes(target, frozen) if optimise else _required_passes(target):
+            if step.when:
+                lowered = verifier.checked(step.run(lowered), step.name)
+    except UnsupportedError as error:
+        # What the target cannot run may depend only on weights, which were too large to fold.
+        if not frozen or (folded := fold_obstacles(graph, error.obstacles)) is None:
+            raise
+        return lower(folded, target, optimise=optimise, frozen=frozen)
+    return checked_as_legal(lowered, "lowering", target)
 
 
 def checked_as_legal(graph: Graph, after: str, target: Target) -> Graph:

@@ -237,7 +237,7 @@ def _sum(node: Node, x: Range, y: Range) -> Range:
 def _difference(node: Node, x: Range, y: Range) -> Range:
     found = _sum(node, x, _negated(node, y))
     reduction = look_through(node.inputs[1], "reshape", "broadcast").made_by("reduce_max")
-    # As in a softmax. Only over all axes, or with the others in their places, is each below it.
+    # As in a softmax: x - max(x) <= 0, provided that each element meets its own row's maximum.
     if reduction and reduction.inputs[0] is node.inputs[0]:
         axes, shape = reduction.params["axes"], node.inputs[0].shape
         if node.inputs[1].shape == tuple(1 if i in axes else n for i, n in enumerate(shape)):

@@ -82,10 +82,11 @@ def read_final_state(b: Builder, node: Node) -> Value | None:
     stacked = node.inputs[0]
     if not (scan := stacked.made_by("scan")):
         return None
-    (body,), carried, place = scan.regions, scan.params["num_carry"], scan.outputs.index(stacked)
+    (body,), carried = scan.regions, scan.params["num_carry"]
+    row = body.outputs[scan.outputs.index(stacked)]
     last = 0 if scan.params["reverse"] else stacked.shape[0] - 1
-    if place < carried or body.outputs[place] not in body.outputs[:carried]:
+    if stacked in scan.outputs[:carried] or row not in body.outputs[:carried]:
         return None
     if node.output.shape != (1, *stacked.shape[1:]) or node.params["start_indices"][0] != last:
         return None
-    return b.reshape(scan.outputs[body.outputs.index(body.outputs[place])], node.output.shape)
+    return b.reshape(scan.outputs[body.outputs.index(row)], node.output.shape)

@@ -75,14 +75,14 @@ def _merged(draws: list[Node]) -> list[Node]:
     b, sizes = Builder(), tuple(math.prod(draw.output.shape) for draw in draws)
     b.source, whole = draws[0].source, (sum(sizes),)
 
-    def joined(place: int) -> Value:
-        parts = (b.broadcast(draw.inputs[place], draw.output.shape) for draw in draws)
+    def joined(index: int) -> Value:
+        parts = (b.broadcast(draw.inputs[index], draw.output.shape) for draw in draws)
         return b.concatenate([b.reshape(x, (size,)) for x, size in zip(parts, sizes)])
 
     words = b.add("threefry2x32", list(map(joined, range(4))), [(whole, dtypes.UINT32)] * 2, {})
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         for part, draw in zip(b.split(word, sizes), draws):
-            b.nodes.append(Node("reshape", [part], {}, [draw.outputs[place]], source=draw.source))
+            b.nodes.append(Node("reshape", [part], {}, [draw.outputs[index]], source=draw.source))
     return b.nodes
 
 

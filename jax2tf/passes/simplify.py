@@ -138,16 +138,16 @@ def slice_element_from_source(b: Builder, node: Node) -> Value | None:
     inner = node.inputs[0].made_by("reshape", "slice")
     if not inner or not dims.is_static(*(x := inner.inputs[0]).shape, *inner.output.shape):
         return None
-    place = node.params["start_indices"]
-    if math.prod(node.output.shape) != 1 or not x.ndim or not dims.is_static(*place):
+    index = node.params["start_indices"]
+    if math.prod(node.output.shape) != 1 or not x.ndim or not dims.is_static(*index):
         return None
     if inner.op == "reshape":
-        place = np.unravel_index(np.ravel_multi_index(place, inner.output.shape), x.shape)
+        index = np.unravel_index(np.ravel_multi_index(index, inner.output.shape), x.shape)
     elif dims.is_static(*inner.params["start_indices"]):
-        place = np.multiply(place, inner.params["strides"]) + inner.params["start_indices"]
+        index = np.multiply(index, inner.params["strides"]) + inner.params["start_indices"]
     else:
         return None
-    return b.reshape(b.slice(x, list(map(int, place)), (1,) * x.ndim), node.output.shape)
+    return b.reshape(b.slice(x, list(map(int, index)), (1,) * x.ndim), node.output.shape)
 
 
 @SIMPLIFY.on("concatenate")

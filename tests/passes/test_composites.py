@@ -242,6 +242,28 @@ def test_attention_is_one_op(name, leading):
     assert (counts["attention"], counts["softmax"], counts["matmul"]) == (1, 0, 0)
 
 
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 3)) for seed in range(40)]
+)
+def test_attention_in_any_order_of_axes(seed):
+    rng = np.random.default_rng(seed)
+    sizes = {axis: int(rng.integers(1, 4)) for axis in "abhgte"} | {"s": 4, "d": 2}
+    q, k, v, out, rows = (
+        "".join(rng.permutation(list(axes)))
+        for axes in ("abhgtd", "abhsd", "abhse", "abhgte", "abhgt")
+    )
+    bias, mask = (normal(*(rng.choice([1, sizes[i]]) for i in rows), 4, seed=n) for n in (1, 2))
+
+    def attend(*qkv):
+        scores = jnp.einsum(f"{q},{k}->{rows}s", *qkv[:2]) + bias
+        weights = jax.nn.softmax(jnp.where(mask > -0.5, scores, -1e9))
+        return jnp.einsum(f"{rows}s,{v}->{out}", weights, qkv[2])
+
+    shapes = (",".join(str(sizes[axis]) for axis in axes) for axes in (q, k, v))
+    assert ops_left(attend, *shapes)["attention"] == 1
+
+
 def haiku_attention():
     layer = hk.MultiHeadAttention(2, 4, w_init=hk.initializers.Constant(0))
     return lambda x: layer(x, x, x, nn.make_causal_mask(x[..., 0], dtype=bool))

@@ -20,7 +20,7 @@ from helpers import (
 from jax import lax
 
 from jax2tf.backends.tensorflow.passes.regions import compile_between_convolutions
-from jax2tf.backends.tensorflow.targets import COMPILED, TENSORFLOW, XLA
+from jax2tf.backends.tensorflow.targets import COMPILED, TENSORFLOW, XLA, plain_tensorflow
 from jax2tf.backends.tfjs.target import TARGET as TFJS
 
 FINITE = dataclasses.replace(TENSORFLOW, assume_finite=True)
@@ -132,6 +132,12 @@ def test_softmax_over_other_axes_is_left_alone(largest, total):
     assert "softmax" not in ops(almost, MATRIX)
 
 
+def test_a_softmax_that_only_a_matmul_sums_over_needs_no_renormalising():
+    target = plain_tensorflow()
+    assert ops(lambda x: jax.nn.softmax(x) @ MATRIX, ROWS, target=target)["loose_softmax"] == 1
+    assert ops(lambda x: MATRIX[:, :5] @ jax.nn.softmax(x), ROWS, target=target)["softmax"] == 1
+
+
 def test_softmax_with_a_misplaced_total_is_left_alone():
     def almost(x):
         e = jnp.exp(x - x.max(1, keepdims=True))
@@ -194,6 +200,21 @@ def test_a_channels_first_network_is_transposed_once():
         return jnp.concatenate([layer(x), x], 1)[:, 3:].max((2, 3))
 
     assert ops(network, IMAGE.transpose(0, 3, 1, 2), target=FINITE)["transpose"] == 1
+
+
+def test_a_reduction_of_the_last_axis_runs_before_a_reshape():
+    def reduced_shape(axis):
+        graph = lowered(lambda x: (x @ KERNEL[0, 0]).sum(axis), IMAGE)
+        return next(node.inputs[0].shape for node in graph.nodes if node.op == "reduce_sum")
+
+    assert (reduced_shape(3), reduced_shape(2)) == ((128, 16), IMAGE.shape)
+
+
+def test_ops_on_empty_arrays_are_folded():
+    def fn(x):
+        return x[:0].sum(0) + x[0], jnp.pad(x[:0], ((1, 1), (0, 0)), constant_values=2)
+
+    assert ops(fn, ROWS) == {"slice": 1, "broadcast": 1}
 
 
 def test_a_transpose_stays_where_the_other_operand_has_none():

@@ -29,9 +29,10 @@ _SMALL_BROADCAST = 8
 NARROW = (
     dtypes.HALVES | dtypes.FLOAT8 | dtypes.TINY_INTEGERS | {np.dtype("int8"), np.dtype("uint8")}
 )
-# In elements, the largest constants that are widened at export. Kernels want a constant bias or
-# mask, and a cast from 32 bits at most doubles the size.
-_WIDENED_VECTOR, _WIDENED_MASK, _WIDENED_FROM_32_BITS = 2**13, 2**14, 2**22
+# In elements, the largest constants that are widened at export. Kernels want a constant mask, zero
+# point or bias, which can be as long as a vocabulary. A cast from 32 bits at most doubles the size.
+_WIDENED_MASK, _WIDENED_INTEGER_VECTOR, _WIDENED_FLOAT_VECTOR = 2**14, 2**13, 250_000
+_WIDENED_FROM_32_BITS = 2**22
 # In bytes, what the small folds of one shared constant may add up to, if each is more than tiny.
 _SMALL_FOLDS_TOGETHER, _TINY = 2**15, 2**8
 # How many unfolded elementwise ops `fold_expression` looks through.
@@ -68,7 +69,8 @@ def _may_widen(x: Value) -> bool:
         return size < _WIDENED_FROM_32_BITS
     if x.dtype == dtypes.BOOL:
         return size <= _WIDENED_MASK
-    return size < SMALL or (size <= _WIDENED_VECTOR and size in x.shape)
+    longest = _WIDENED_FLOAT_VECTOR if dtypes.is_float(x.dtype) else _WIDENED_INTEGER_VECTOR
+    return size < SMALL or (size <= longest and size in x.shape)
 
 
 def _replaces(results: Sequence[Value], constants: Sequence[Value]) -> bool:

@@ -245,8 +245,8 @@ call_tf_p.def_effectful_abstract_eval(lambda *_, callee: (callee.results, {calle
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, callee: _Callee
-) -> Sequence[mlir.ir.Value]:
+    ctx: mlir.LoweringRuleContext, *operands: compat.JaxObject, callee: _Callee
+) -> Sequence[compat.JaxObject]:
     """Lower a call under `jit` to a callback on the host."""
 
     def on_host(*arrays: ArrayLike) -> tuple[np.ndarray, ...]:

@@ -62,6 +62,7 @@ def _shifted_value_key(x: Array) -> list[Array]:
 
     Each value moves two floats toward zero, which frees the two largest for infinity and NaN.
     Only the three smallest subnormals lose their order, and JAX's sort takes those for zero.
+    A GPU has no subnormals to move into, so on WebGL the four smallest normal floats can swap.
     """
     limits = np.finfo(x.dtype)
     # A product with the float just below 1 is the next float toward zero, down to `tiny`.

@@ -15,7 +15,7 @@ from jax2tf.ir.graph import Node
 from jax2tf.ir.schema import same
 
 # Takes a node's operands and parameters. It returns None where NumPy would not give JAX's answer.
-NumpyOp = Callable[..., ArrayLike | None]  # type: ignore[explicit-any]
+NumpyOp = Callable[..., ArrayLike | None]
 # Their results can change from one call to the next.
 _NOT_CONSTANT = {ops.CALL_TF, *REFUSALS}
 _CASTS = ("convert_element_type", "cast")

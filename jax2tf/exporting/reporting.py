@@ -32,6 +32,7 @@ def describe(
         warnings=written.warnings,
         state=_state_specs(backend, entries[0]),
         limits=written.limits,
+        min_runtime=written.min_runtime,
     )
 
 

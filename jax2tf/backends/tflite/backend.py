@@ -25,6 +25,7 @@ from jax2tf.backends.tflite.policy import POLICY
 from jax2tf.backends.tflite.quantisation import apply_precision
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.backends.tflite.target import TARGET
+from jax2tf.backends.tflite.versions import oldest_runtime
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.random_inputs import small_sizes
 from jax2tf.ir.builder import rewrite
@@ -65,8 +66,11 @@ class Tflite(QuantisingBackend):
         aliasing.copy_shared_operands(entry_points)
         writer.write(entry_points, [_initial_sizes(entry, samples) for entry in entries], path)
         counts = Counter(operator.opcode for operator in all_operators(entry_points))
-        limits = self._limits(entry_points, path, precision)
-        return Written(dict(counts.most_common()), limits=limits)
+        return Written(
+            dict(counts.most_common()),
+            limits=self._limits(entry_points, path, precision),
+            min_runtime=str(oldest_runtime(entry_points)),
+        )
 
     def _emit(self, entry: Entry, precision: QuantisedGraphs) -> EntryPoint:
         graph, ports = precision.graphs[entry.name], self.ports(entry, with_state=True)

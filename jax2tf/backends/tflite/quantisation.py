@@ -1,7 +1,7 @@
 """Rewrites float subgraphs to a chosen precision, in the forms that LiteRT's kernels take."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from jax2tf.backends.common.subgraph import (
     constant,
 )
 from jax2tf.backends.tflite.opcodes import (
+    ACTIVATION,
     BIAS_INDEX,
     POOLS,
     fits_constant_reshape,
@@ -43,6 +44,10 @@ _FIXED_QUANTISERS = {
     ("TANH", INT8): Quantiser(1 / 128, 0, INT8),
     **{(opcode, INT16): Quantiser(2**-15, 0, INT16) for opcode in ("LOGISTIC", "SOFTMAX", "TANH")},
 }
+_MULTIPLYING = {*BIAS_INDEX, "MUL", "BATCH_MATMUL"}
+# A kernel multiplies its exact result by the ratio of that result's scale to its output's. From
+# 128 on, one kernel after another refuses the model, overflows, or aborts the process.
+_LARGEST_RESCALE = 100
 _UNIT_SCALE = QuantisationParameters(np.ones(1, np.float32))
 
 
@@ -60,6 +65,27 @@ def apply_precision(entry_point: EntryPoint, precision: QuantisedGraphs) -> None
         quantisers("inputs", entry_point.input_names),
         quantisers("outputs", entry_point.output_names),
     )
+
+
+def _fits_float16(scales: np.ndarray) -> bool:
+    return np.array_equal(scales, scales.astype(np.float16))
+
+
+def _has_dense_kernel(matrix: QuantisedMatrix) -> bool:
+    """Whether FULLY_CONNECTED takes these weights. Without XNNPACK, int4 needs four rows."""
+    return matrix.bits == 8 or (len(matrix.values) >= 4 and _fits_float16(matrix.scales))
+
+
+def _reachable(quantiser: Quantiser, opcode: str, inputs: Sequence[Tensor | None]) -> Quantiser:
+    """The quantiser for an operator's result, made coarser if it is far finer than the operands'.
+
+    That costs no accuracy, since the exact result already moves in much larger steps.
+    """
+    scales = [float(x.quantisation.scales.max()) for x in inputs if x and x.quantisation]
+    step = scales[0] * scales[1] if opcode in _MULTIPLYING else max(scales)
+    if opcode == "MEAN" or step <= _LARGEST_RESCALE * quantiser.scale:  # A mean has finer steps.
+        return quantiser
+    return quantiser._replace(scale=float(np.float32(step / _LARGEST_RESCALE)))
 
 
 class _SubgraphQuantiser:
@@ -105,6 +131,10 @@ class _SubgraphQuantiser:
                 operator.inputs[1] = self._weights_for_float_data(operator, layer)
             operator.inputs = [x and self._as_floats(x) for x in operator.inputs]
             self._operators.append(operator)
+            if ACTIVATION in operator.attributes and any(
+                x.dtype == INT4 for x in operator.operands
+            ):
+                self._unfuse_activation(operator)
 
     def _add(
         self, opcode: str, inputs: list[Tensor | None], output: Tensor, **attributes: Attribute
@@ -145,7 +175,9 @@ class _SubgraphQuantiser:
         """Quantised weights where a kernel quantises its input as it runs; else expanded ones."""
         (x, weights, *_), opcode, matrix = operator.operands, operator.opcode, layer.weights
         stored = quantised_weights(matrix, weights, channels_last=opcode == "DEPTHWISE_CONV_2D")
-        if layer.is_dynamic and opcode == "FULLY_CONNECTED":
+        if layer.is_dynamic and opcode == "FULLY_CONNECTED" and _has_dense_kernel(matrix):
+            if matrix.bits == 4:  # Always as blocks, since LiteRT 2.3 misreads a scale per row.
+                stored.quantisation = QuantisationParameters(matrix.scales)
             operator.attributes["asymmetricQuantizeInputs"] = True
             return stored
         # XNNPACK has no such kernel for the other convolutions.
@@ -160,41 +192,52 @@ class _SubgraphQuantiser:
             floats = self._add("TRANSPOSE", [rows, constant([1, 0], np.int32)], columns)
         return self._reshape(floats, weights.shape)
 
+    def _unfuse_activation(self, layer: Operator) -> None:
+        """Up to LiteRT 2.3, the int4 kernel gets a fused one wrong. XNNPACK fuses it again."""
+        (result,), opcode = layer.outputs, str(layer.attributes.pop(ACTIVATION))
+        layer.outputs = [Tensor(result.shape, result.dtype)]
+        self._operators.append(Operator(opcode, [*layer.outputs], [result], node=layer.node))
+
     def _look_up(self, gather: Operator, matrix: QuantisedMatrix) -> None:
-        """Gather from a quantised table. Where a kernel allows, only the rows read are expanded."""
-        (table, rows), (result,), scales = gather.operands, gather.outputs, matrix.scales
-        has_half_scales = np.array_equal(scales, scales.astype(np.float16))
-        has_block_kernel = matrix.bits == 4 and has_half_scales and len(table.shape) == 2
-        if scales.shape[1] > 1 and not has_block_kernel:
-            floats = self._reshape(self._dequantise_blocks(matrix), table.shape)
-            self._add("GATHER", [floats, rows], result)
-        elif matrix.bits == 4:
-            self._look_up_int4(quantised_weights(matrix, table), rows, result)
-        else:
-            self._look_up_int8(quantised_weights(matrix, table), scales, rows, result)
+        """Gather rows of a quantised table, and their scales, and multiply those.
 
-    def _look_up_int4(self, table: Tensor, rows: Tensor, result: Tensor) -> None:
-        count, row = math.prod(rows.shape), table.shape[1:]
+        No kernel applies the scales, since LiteRT 1.3 ignores those of blocks without an error.
+        """
+        (table, rows), (result,) = gather.operands, gather.outputs
+        stored, blocks = quantised_weights(matrix, table), matrix.scales.shape[1]
+        stored.quantisation = _UNIT_SCALE  # WebGPU misreads a table that has no scale.
+        if blocks == 1 and matrix.bits == 8:
+            by_row = constant(matrix.scales.reshape(-1, *[1] * (len(table.shape) - 1)))
+            self._add("MUL", [self._rows(stored, rows), self._rows(by_row, rows)], result)
+            return
+        count = math.prod(rows.shape)
         ids = self._add("RESHAPE", [rows, constant([-1], np.int32)], Tensor((count,), rows.dtype))
-        found = self._add("EMBEDDING_LOOKUP", [ids, table], Tensor((count, *row), result.dtype))
-        sizes = constant(static_sizes(result.shape), np.int32)
-        if not fits_constant_reshape(result.shape):
-            leading = Tensor((len(rows.shape),), dtypes.INT32)
-            self._add("SHAPE", [rows], leading, outType=dtypes.INT32)
-            sizes = Tensor((len(result.shape),), dtypes.INT32)
-            self._add("CONCATENATION", [leading, constant(row, np.int32)], sizes)
-        self._add("RESHAPE", [found, sizes], result)
+        in_blocks = (count, blocks, matrix.values.shape[1] // blocks)
+        values, scales = self._reshape(self._rows(stored, ids), in_blocks), matrix.scales[..., None]
+        # In float16 they share their buffer with a tied layer's.
+        halves = Tensor(scales.shape, np.dtype(np.float16), scales)
+        floats = self._dequantise(halves) if _fits_float16(scales) else constant(scales)
+        factors = self._rows(floats, ids)
+        found = self._add("MUL", [values, factors], Tensor(in_blocks, result.dtype))
+        self._add("RESHAPE", [found, self._shape_of_rows(rows, result.shape)], result)
 
-    def _look_up_int8(
-        self, table: Tensor, scales: np.ndarray, rows: Tensor, result: Tensor
-    ) -> None:
-        table.quantisation = _UNIT_SCALE  # WebGPU misreads a table of int8 that has no scale.
-        found = Tensor(result.shape, INT8, quantisation=_UNIT_SCALE)
-        floats = self._dequantise(self._add("GATHER", [table, rows], found))
-        ones = (1,) * (len(table.shape) - 1)
-        row_scales = Tensor((*rows.shape, *ones), result.dtype)
-        self._add("GATHER", [constant(scales.reshape(-1, *ones)), rows], row_scales)
-        self._add("MUL", [floats, row_scales], result)
+    def _rows(self, table: Tensor, rows: Tensor) -> Tensor:
+        """Rows of a table, as floats."""
+        found = Tensor((*rows.shape, *table.shape[1:]), dtypes.FLOAT32)
+        if table.dtype == INT4:
+            return self._add("EMBEDDING_LOOKUP", [rows, table], found)
+        found.dtype, found.quantisation = table.dtype, table.quantisation
+        self._add("GATHER", [table, rows], found)
+        return self._dequantise(found) if found.quantisation else found
+
+    def _shape_of_rows(self, rows: Tensor, shape: Shape) -> Tensor:
+        """The operand that reshapes to `shape`, which starts with the shape of `rows`."""
+        if fits_constant_reshape(shape):
+            return constant(static_sizes(shape), np.int32)
+        leading, rank = Tensor((len(rows.shape),), dtypes.INT32), len(rows.shape)
+        self._add("SHAPE", [rows], leading, outType=dtypes.INT32)
+        whole = Tensor((len(shape),), dtypes.INT32)
+        return self._add("CONCATENATION", [leading, constant(shape[rank:], np.int32)], whole)
 
     # ---- Integer arithmetic ----
 
@@ -247,7 +290,9 @@ class _SubgraphQuantiser:
         quantiser = (
             input_quantiser if opcode in _KEEP_SCALE else _FIXED_QUANTISERS.get((opcode, dtype))
         )
-        quantiser = quantiser or self._calibrated_quantiser(result, dtype)
+        quantiser = quantiser or _reachable(
+            self._calibrated_quantiser(result, dtype), opcode, inputs
+        )
         operator.inputs = inputs
         operator.outputs = [self._replace(y, quantiser) for y in operator.outputs]
         self._operators.append(operator)

@@ -217,7 +217,7 @@ def _protect_constant_operand(editor: _WebGpuEditor, operator: Operator) -> bool
 def _is_misread(operator: Operator, x: Tensor, place: int) -> bool:
     assert x.data is not None
     if x.dtype == dtypes.INT32 and x.data.size == 1:  # It passes through float32.
-        return int(np.float32(x.data.item())) != x.data.item()
+        return int(np.float32(x.data.item())) != int(x.data.item())
     if x.dtype == dtypes.INT32:  # It always becomes the second operand.
         return place == 0 and operator.opcode not in _COMMUTATIVE
     if operator.opcode == "POW" and place == 0 and (x.data < 0).any():  # The sign is lost.
@@ -233,6 +233,16 @@ def _hide_constant_indices(editor: _WebGpuEditor, operator: Operator) -> None:
     indices = operator.operands[1]
     if indices.data is not None and indices.data.ndim == 1 and indices.data.size > 1:
         operator.inputs[1] = editor.as_computed(indices)
+
+
+@_workaround("EMBEDDING_LOOKUP")
+def _keep_lookup_on_cpu(editor: _WebGpuEditor, operator: Operator) -> bool:
+    """Keep it on the CPU: the delegate reads a scale per row, though the table has only one."""
+    ids, table = operator.operands
+    operator.cpu_only, count = "the delegate would misread its scale", _CPU_RANK - len(table.shape)
+    return count > 0 and editor.run_with_axes(
+        operator, [ids, editor.with_axes(table, 0, count)], 0, count
+    )
 
 
 @_workaround("SOFTMAX")

@@ -17,12 +17,13 @@ from jax2tf.backends.common.subgraph import (
     Subgraph,
     Tensor,
     all_subgraphs,
+    constant,
 )
 from jax2tf.backends.common.weights import StoredArray, WeightStore
 from jax2tf.backends.tflite.opcodes import ACTIVATION, POOLS, group, static_sizes
 from jax2tf.backends.tflite.origin import IDENTIFIER
 from jax2tf.backends.tflite.state import RESOURCE
-from jax2tf.backends.tflite.versions import version_of
+from jax2tf.backends.tflite.versions import BLOCKWISE_MARKER, oldest_runtime, version_of
 
 # Kernels use a buffer where it lies in the file only if it is aligned.
 _ALIGNMENT = 16
@@ -120,10 +121,12 @@ class _ModelTables:
 
     def model(self) -> schema.ModelT:
         subgraphs = list(map(self._subgraph, self._numbers))
+        release = oldest_runtime(self._entry_points)
         return _table(
             schema.ModelT,
             version=_SCHEMA_VERSION,
             description="jax2tf",
+            metadata=[self._metadata("min_runtime_version", release.min_runtime_version)],
             subgraphs=subgraphs,
             operatorCodes=[_operator_code(*key) for key in self._opcodes],
             signatureDefs=[
@@ -137,6 +140,10 @@ class _ModelTables:
                 for number, entry_point in enumerate(self._entry_points)
             ],
         )
+
+    def _metadata(self, name: str, data: bytes) -> schema.MetadataT:
+        stored = self._weights.add(constant(np.frombuffer(data, np.uint8)))
+        return _table(schema.MetadataT, name=name, buffer=1 + stored.index)
 
     def _subgraph(self, subgraph: Subgraph) -> schema.SubGraphT:
         numbers: dict[Tensor, int] = {}
@@ -161,6 +168,7 @@ class _ModelTables:
                 )
                 halves = Tensor(scales.shape, np.dtype(np.float16), scales)
                 tensors.append(self._tensor(halves, len(tensors), {}))
+                self._opcodes.setdefault(BLOCKWISE_MARKER, len(self._opcodes))
         return table
 
     def _tensor(self, x: Tensor, index: int, sizes: InitialSizes) -> schema.TensorT:

@@ -85,3 +85,15 @@ def test_models_for_the_gpu_delegate_run_wholly_on_webgpu(tmp_path):
             np.testing.assert_allclose(
                 seen["outputs"][0][output], y.ravel(), 1e-3, 1e-3, err_msg=name
             )
+
+
+def test_an_int4_table_on_webgpu(tmp_path):
+    def fn(w, ids):
+        return jnp.tanh(jnp.asarray(w)[ids])
+
+    feeds = {"ids": np.arange(8, dtype=np.int32)}
+    report = export(fn, tmp_path / "m", feeds, quantize=jax2tf.Recipe("int4", budget=0.5))
+    assert "EMBEDDING_LOOKUP" in report.op_counts
+    (seen,) = in_chromium(tmp_path, [("m", "webgpu", [("serving_default", feeds)])], jspi=True)
+    want = run(report, **feeds)["output"].ravel()
+    np.testing.assert_allclose(seen["outputs"][0]["output"], want, atol=1e-5)

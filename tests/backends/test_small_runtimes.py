@@ -392,3 +392,26 @@ def test_a_negated_comparison_keeps_nan_even_where_values_are_assumed_finite(che
 
 def test_a_residual_sum_of_one_row(check):
     check(lambda x: jnp.tanh(x) + x @ normal(8, 8), normal(1, 8), free=False)
+
+
+@pytest.mark.parametrize(("dtype", "low"), [("uint8", 0), ("int16", -(2**15)), ("int4", -8)])
+def test_narrow_integer_weights_are_stored_narrow(check, dtype, low, tmp_path):
+    table = jnp.asarray(np.random.default_rng(0).integers(low, -low or 256, (512, 128)), dtype)
+
+    def fn(n):
+        def step(i, total):
+            return total + jnp.where(i < n[1], table, table[0, 0]).astype(np.int32).sum(0)
+
+        return lax.fori_loop(
+            0, n[0], step, jnp.where(n[0] > 0, table, table[0, 0])[0].astype(np.int32)
+        )
+
+    check(fn, np.int32([3, 2]), free=False)
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".json"]
+    assert sum(path.stat().st_size for path in files) < 1.2 * table.size * table.dtype.itemsize
+
+
+@pytest.mark.parametrize("to", [needing("tflite")])
+def test_a_long_range_is_not_stored(check, tmp_path):
+    check(lambda x: x + jnp.arange(2**16), np.int32([3]), free=False)
+    assert (tmp_path / "export").stat().st_size < 2**12

@@ -34,6 +34,9 @@ from jax2tf.ir.table import Table
 from jax2tf.ir.target import Target
 from jax2tf.passes.checks import gather_checks
 
+# In elements. A smaller constant saves too little to be worth a cast on every call.
+_SMALLEST_KEPT_NARROW = 4096
+
 
 class Emitter(abc.ABC):
     """Writes one graph or region into one subgraph.
@@ -130,10 +133,11 @@ class Emitter(abc.ABC):
 
     def _read(self, value: Value) -> Tensor:
         if value not in self._tensors:
-            if value.const is None:
-                assert self._parent is not None
+            narrow = _narrow_integers(value, self.target)
+            if self._parent and (value.const is None or narrow):
                 return self._capture(self._parent._read(value))
-            self._tensors[value] = self._tensor_for(value)
+            tensor = self._tensor_for(value)
+            self._tensors[value] = self.cast(narrow, tensor.dtype) if narrow else tensor
         return self._tensors[value]
 
     def _tensor_for(self, value: Value) -> Tensor:
@@ -279,6 +283,17 @@ class Emitter(abc.ABC):
             return RuntimeSize(self, self._capture(self._parent.vector([dim])))
         size: RuntimeSize = dims.evaluate(dim, self._sizes, _SIZE_FUNCTIONS)
         return size
+
+
+def _narrow_integers(value: Value, target: Target) -> Tensor | None:
+    """A large integer constant in its own width, if the target computes on it in a wider one."""
+    if value.const is None or value.const.size < _SMALLEST_KEPT_NARROW:
+        return None
+    is_carried = value.dtype.itemsize < target.physical(value.dtype).itemsize
+    if not dtypes.is_integer(value.dtype) or not is_carried:
+        return None
+    dtype = np.dtype(np.int8) if value.dtype in dtypes.TINY_INTEGERS else value.dtype
+    return Tensor(value.shape, dtype, value.const, value)
 
 
 def _on_sizes(op: str, a: RuntimeSize | int, b: RuntimeSize | int) -> RuntimeSize:

@@ -10,6 +10,8 @@ from jax2tf.ir import arrays
 from jax2tf.quantise.rounding import Quantiser
 
 SHARD_BYTES = 4 * 2**20
+# In elements.
+_SMALLEST_NARROWED = 1024
 
 
 def write(
@@ -32,6 +34,8 @@ def write(
         entries.append({"name": name, "shape": list(array.shape), "dtype": array.dtype.name})
         if narrowed and array.dtype == np.float32 and (kind := narrowed.get(fingerprint(array))):
             array, entries[-1]["quantization"] = _quantise(array, kind)
+        elif array.dtype == np.int32 and (narrow := _narrow_integers(array)):
+            array, entries[-1]["quantization"] = narrow
         for block in arrays.blocks(array):
             pending += block
             while len(pending) >= SHARD_BYTES:
@@ -44,6 +48,17 @@ def write(
 def fingerprint(array: np.ndarray) -> Hashable:
     """By which a weight is known again once it has been through TensorFlow."""
     return arrays.ArrayKey(array, dtypes.FLOAT32)
+
+
+def _narrow_integers(array: np.ndarray) -> tuple[np.ndarray, dict[str, object]] | None:
+    """Like `_quantise`, but exact: for int32 values that span no more than 8 or 16 bits."""
+    if array.size < _SMALLEST_NARROWED:
+        return None
+    low = int(array.min())
+    if (dtype := np.min_scalar_type(int(array.max()) - low)).itemsize > 2:
+        return None
+    details = {"dtype": dtype.name, "original_dtype": "int32", "min": low, "scale": 1}
+    return (array - low).astype(dtype), details
 
 
 def _quantise(array: np.ndarray, kind: str) -> tuple[np.ndarray, dict[str, object]]:

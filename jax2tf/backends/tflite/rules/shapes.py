@@ -13,6 +13,8 @@ from jax2tf.ir.table import Table
 
 RULES = Table()
 rule = RULES.add
+# A longer one is computed as the model loads, so that it does not swell the file.
+_LONGEST_STORED_RANGE = 2**14
 
 
 @rule("reshape")
@@ -102,7 +104,7 @@ def segment_sum(ctx: LiteRtEmitter, updates: Tensor, rows: Tensor) -> Tensor:
 @rule("range")
 def range_(ctx: LiteRtEmitter) -> Tensor:
     (length,) = ctx.result.shape
-    if dims.is_static(length):
+    if dims.static_size(ctx.result.shape) <= _LONGEST_STORED_RANGE:
         return constant(np.arange(length), np.int32)
     return ctx.op("RANGE", *map(ctx.scalar, (0, length, 1)))
 

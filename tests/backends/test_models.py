@@ -1,6 +1,7 @@
 """Whole models with a dynamic batch, on every runtime, against JAX."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,25 @@ def built(name):
     return MODELS[name]()
 
 
-@pytest.mark.parametrize("to", each_format())
-@pytest.mark.parametrize("name", MODELS)
+# The formats on which a model is tried without --slow.
+QUICK = {
+    "linen_cnn": ["savedmodel", "tflite", "tfjs"],
+    "nnx_attention": ["savedmodel", "tflite", "tfjs"],
+    "unet": ["tflite", "tfjs"],
+    "bilstm": ["tflite"],
+    "graph_network": ["savedmodel", "tfjs"],
+    "haiku_cnn": ["tflite"],
+    "sampler": ["savedmodel"],
+}
+
+
+def models_and_formats():
+    for name, form in itertools.product(MODELS, each_format()):
+        slow = [] if form.values[0] in QUICK.get(name, ()) else [pytest.mark.slow]
+        yield pytest.param(name, *form.values, marks=[*form.marks, *slow])
+
+
+@pytest.mark.parametrize(("name", "to"), [*models_and_formats()])
 def test_model_gives_jaxs_answer(name, to, tmp_path):
     fn, params, inputs = built(name)
     # An export runs on its own runtime at two batch sizes, and raises if it differs from JAX.

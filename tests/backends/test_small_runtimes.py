@@ -28,12 +28,12 @@ def to(request):
 
 @pytest.fixture
 def check(to, tmp_path, request):
-    """Writes `fn` as export does, and compares element by element. "b" is a free leading size."""
+    """Writes `fn` as export does, and compares element by element. "b" is a dynamic batch."""
 
-    def check(fn, *args, free=True, assume_finite=False, rtol=1e-4, atol=1e-5):
+    def check(fn, *args, dynamic=True, assume_finite=False, rtol=1e-4, atol=1e-5):
         feeds = {f"x{i}": x for i, x in enumerate(args)}
         specs = {
-            name: f"{x.dtype}[{','.join(map(str, ('b', *x.shape[1:])))}]" if free else x
+            name: f"{x.dtype}[{','.join(map(str, ('b', *x.shape[1:])))}]" if dynamic else x
             for name, x in feeds.items()
         }
         path = tmp_path / "export"
@@ -156,11 +156,11 @@ def test_ranks_above_the_limit(check):
     check(fn, normal(2, 1, 3, 1, 2, 1, 2), normal(2, 2, 1, 2, 1, 3, 1))
 
 
-def test_products_of_vectors_and_of_views_of_one_array(check):
+def test_matmuls_of_vectors_and_of_views_of_one_array(check):
     def fn(x, y):
         return x[0] @ y, y @ x[0], y @ x, y.ravel() @ x.ravel()
 
-    check(fn, normal(3, 3), normal(3, 3, seed=1), free=False)
+    check(fn, normal(3, 3), normal(3, 3, seed=1), dynamic=False)
 
 
 def test_transposes_inside_and_outside_a_loop(check):
@@ -170,10 +170,10 @@ def test_transposes_inside_and_outside_a_loop(check):
 
         return lax.fori_loop(0, (x[0, 0] < 9) * 4, step, x.T), x.T
 
-    check(fn, normal(3, 3), free=False)
+    check(fn, normal(3, 3), dynamic=False)
 
 
-def test_transposes_around_views_with_free_sizes(check):
+def test_transposes_around_views_with_dynamic_sizes(check):
     def fn(x):
         pairs = (x[:, None] * x).transpose(2, 0, 1)
         return (pairs.reshape(3, -1) * normal(3, 1)).reshape(pairs.shape).transpose(1, 0, 2)
@@ -181,7 +181,7 @@ def test_transposes_around_views_with_free_sizes(check):
     check(fn, normal(4, 3))
 
 
-def test_resizing_with_a_free_batch(check):
+def test_resizing_with_a_dynamic_batch(check):
     check(lambda x: jax.image.resize(x, (x.shape[0], 7, 9, 2), "bilinear"), normal(2, 4, 4, 2))
 
 
@@ -201,7 +201,7 @@ def test_rows_of_a_large_array_are_taken_whole(check, to):
         )
 
     ids = np.int32([[1, 299], [-1, 300], [-400, 1]])
-    counts = check(fn, ids, normal(len(table), 20, 12, 16), free=False)
+    counts = check(fn, ids, normal(len(table), 20, 12, 16), dynamic=False)
     assert ("GatherNd" in counts) == (to == "tfjs")
 
 
@@ -214,7 +214,7 @@ def test_a_tied_embedding_and_weights_on_the_left(check):
     check(fn, np.int32([[0, 499, 7], [3, 3, 250]]))
 
 
-@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("length", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_an_axis_that_may_turn_out_empty(check, length):
     def fn(x):
         rest, whole = x[1:], (9 * x[1:]).astype(np.int32)
@@ -391,7 +391,7 @@ def test_a_negated_comparison_keeps_nan_even_where_values_are_assumed_finite(che
 
 
 def test_a_residual_sum_of_one_row(check):
-    check(lambda x: jnp.tanh(x) + x @ normal(8, 8), normal(1, 8), free=False)
+    check(lambda x: jnp.tanh(x) + x @ normal(8, 8), normal(1, 8), dynamic=False)
 
 
 @pytest.mark.parametrize(("dtype", "low"), [("uint8", 0), ("int16", -(2**15)), ("int4", -8)])
@@ -406,12 +406,12 @@ def test_narrow_integer_weights_are_stored_narrow(check, dtype, low, tmp_path):
             0, n[0], step, jnp.where(n[0] > 0, table, table[0, 0])[0].astype(np.int32)
         )
 
-    check(fn, np.int32([3, 2]), free=False)
+    check(fn, np.int32([3, 2]), dynamic=False)
     files = [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".json"]
     assert sum(path.stat().st_size for path in files) < 1.2 * table.size * table.dtype.itemsize
 
 
 @pytest.mark.parametrize("to", [needing("tflite")])
 def test_a_long_range_is_not_stored(check, tmp_path):
-    check(lambda x: x + jnp.arange(2**16), np.int32([3]), free=False)
+    check(lambda x: x + jnp.arange(2**16), np.int32([3]), dynamic=False)
     assert (tmp_path / "export").stat().st_size < 2**12

@@ -122,6 +122,8 @@ def assorted(shape):
     return fn, None, {"inputs": {"x": normal(*shape)}}
 
 
+# Those of the models below that are tried without --slow.
+REPRESENTATIVE = ["rank 2", "rank 4", "masked", "grouped", "decode", "prefill"]
 DELEGATED = {
     **{f"rank {n}": functools.partial(assorted, (2, 4, 6, 10)[-n:]) for n in range(1, 5)},
     "mobile": lambda: _initialised(Mobile(), x=normal(1, 3, 32, 32)),

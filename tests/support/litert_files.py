@@ -4,10 +4,16 @@ import json
 import subprocess
 
 import numpy as np
+import pytest
 from places import ROOT
 from runtimes import CHROMIUM
 
 import jax2tf
+
+
+def slow(*values):
+    """Parameters that are tried only with --slow."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def _interpreter(report):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from delegated_models import DELEGATED
 from helpers import normal
-from litert_files import in_chromium, run
+from litert_files import in_chromium, run, slow
 
 import jax2tf
 
@@ -45,7 +45,7 @@ def test_each_precision_on_wasm(tmp_path):
     reports = [export(fn, tmp_path / name, feeds, quantize=name) for name in precisions]
     runs = [(name, "wasm", [("serving_default", feeds)]) for name in precisions]
     for report, seen in zip(reports, in_chromium(tmp_path, runs), strict=True):
-        # A number that lies between two codes may be rounded to either.
+        # A number that lies between two quantised values may be rounded to either.
         np.testing.assert_allclose(
             seen["outputs"][0]["output"], run(report, **feeds)["output"].ravel(), atol=5e-3
         )
@@ -57,7 +57,7 @@ def test_the_report_says_what_will_not_run(tmp_path):
         "int16": export(
             lambda _, x: x.astype(jnp.int16), tmp_path / "int16", {"x": X}, exact_dtypes=True
         ),
-        "free": export(lambda w, x: x @ w, tmp_path / "free", {"x": "f32[b,64]"}),
+        "dynamic": export(lambda w, x: x @ w, tmp_path / "dynamic", {"x": "f32[b,64]"}),
     }
     fine = export(lambda _, x: x + 1, tmp_path / "bytes", {"x": "u8[2]"}, exact_dtypes=True)
     runs = [(name, "wasm", [("serving_default", {"x": X})]) for name in faults]
@@ -68,10 +68,11 @@ def test_the_report_says_what_will_not_run(tmp_path):
     assert fine.limits["LiteRT.js"] == [] and success["outputs"] == [{"output": [2, 0]}]
 
 
-def test_models_for_the_gpu_delegate_run_wholly_on_webgpu(tmp_path):
+@pytest.mark.parametrize("names", [["masked", "decode"], slow([*DELEGATED])], ids=["two", "all"])
+def test_models_for_the_gpu_delegate_run_wholly_on_webgpu(names, tmp_path):
     runs, wanted = [], []
-    for name, build in DELEGATED.items():
-        fn, params, options = build()
+    for name in names:
+        fn, params, options = DELEGATED[name]()
         report = export(
             fn, tmp_path / name.replace(" ", ""), params=params, delegate="gpu", **options
         )
@@ -79,7 +80,7 @@ def test_models_for_the_gpu_delegate_run_wholly_on_webgpu(tmp_path):
         feeds = feeds | {f"state_{side}": x for side, x in options.get("state", {}).items()}
         runs.append((report.path.name, "webgpu", [("serving_default", feeds)]))
         wanted.append(run(report, **{key: np.asarray(x) for key, x in feeds.items()}))
-    for name, want, seen in zip(DELEGATED, wanted, in_chromium(tmp_path, runs)):
+    for name, want, seen in zip(names, wanted, in_chromium(tmp_path, runs)):
         assert (seen.get("accelerator"), seen.get("whole")) == ("webgpu", True), (name, seen)
         for output, y in want.items():
             np.testing.assert_allclose(

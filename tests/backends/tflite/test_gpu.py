@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from delegated_models import DELEGATED
+from delegated_models import DELEGATED, REPRESENTATIVE
 from helpers import assert_trees_close, normal
-from litert_files import export, run
+from litert_files import export, run, slow
 from pretrained_models import PRETRAINED
 
 import jax2tf
@@ -23,7 +23,7 @@ def for_gpu(build, path, **changes):
     return jax2tf.export(fn, params, path, to="tflite", **{"delegate": "gpu"} | options | changes)
 
 
-@pytest.mark.parametrize("name", DELEGATED)
+@pytest.mark.parametrize("name", [x if x in REPRESENTATIVE else slow(x) for x in DELEGATED])
 def test_nothing_falls_back(name, tmp_path):
     report = for_gpu(DELEGATED[name], tmp_path / "m.tflite")
     assert report.verified and report.limits["GPU delegate"] == []

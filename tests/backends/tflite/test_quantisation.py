@@ -1,5 +1,7 @@
 """Narrow weights and int8 arithmetic on LiteRT."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,13 +9,13 @@ import numpy as np
 import pytest
 from helpers import normal
 from jax import lax
-from litert_files import allocated, export, run
+from litert_files import allocated, export, run, slow
 
 import jax2tf
 
 pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
-# The root mean square error, over the answer's spread. A code of 8 bits that spans 8 standard
+# The root mean square error, over the answer's spread. An 8-bit range that spans 8 standard
 # deviations is off by 0.009 of one, and float16 by 0.0002; these models have up to a dozen steps.
 BOUNDS = {"float16": 0.002, "dynamic": 0.03, "int8": 0.06, "int16": 0.03, "int4": 0.25}
 
@@ -46,13 +48,26 @@ class Masked(nn.Module):
         return nn.MultiHeadDotProductAttention(2)(x, mask=nn.make_causal_mask(x[..., 0]))
 
 
-@pytest.mark.parametrize("quantize", BOUNDS)
+MODELS = {
+    "mobile": (Mobile(), (8, 8, 8)),
+    "recurrent": (Recurrent(), (5, 48)),
+    "masked": (Masked(), (6, 48)),
+}
+# Each model and each precision at least once.
+QUICK = [
+    ("mobile", "int8"),
+    ("mobile", "int16"),
+    ("mobile", "int4"),
+    ("recurrent", "dynamic"),
+    ("masked", "float16"),
+]
+
+
 @pytest.mark.parametrize(
-    ("model", "shape"),
-    [(Mobile(), (8, 8, 8)), (Recurrent(), (5, 48)), (Masked(), (6, 48))],
-    ids=["mobile", "recurrent", "masked"],
+    ("name", "quantize"), [x if x in QUICK else slow(*x) for x in itertools.product(MODELS, BOUNDS)]
 )
-def test_the_error_is_that_of_rounding(model, shape, quantize, tmp_path):
+def test_the_error_is_that_of_rounding(name, quantize, tmp_path):
+    model, shape = MODELS[name]
     x = normal(16, *shape)
     like = jax.eval_shape(model.init, jax.random.key(0), x)
     params = jax.tree.map(
@@ -66,8 +81,8 @@ def test_the_error_is_that_of_rounding(model, shape, quantize, tmp_path):
     assert not [x for x in report.quantization["layers"] if "alone" in x["reason"]]
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int16"])
-def test_codes_are_padded_where_a_free_size_may_leave_none(quantize, tmp_path):
+@pytest.mark.parametrize("quantize", ["int8", slow("int16")])
+def test_quantised_values_are_padded_where_a_dynamic_dimension_may_leave_none(quantize, tmp_path):
     model = nn.Sequential([nn.Conv(32, (3, 3), padding="VALID") for _ in range(2)])
     x = normal(8, 9, 9, 8)
     params = model.init(jax.random.key(0), x)
@@ -83,7 +98,7 @@ def test_codes_are_padded_where_a_free_size_may_leave_none(quantize, tmp_path):
     np.testing.assert_array_equal(run(report, x=tiny)["output"], fn(params, tiny), strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("dtype", ["int8", slow("int16")])
 def test_integer_inputs_and_outputs_leave_no_float(dtype, tmp_path):
     model, x = nn.Sequential([Mobile(), lambda y: nn.softmax(8 * y)]), normal(16, 8, 8, 8)
     params = jax.jit(model.init)(jax.random.key(0), x)
@@ -91,8 +106,8 @@ def test_integer_inputs_and_outputs_leave_no_float(dtype, tmp_path):
     report = export(model.apply, params, tmp_path, {"x": x}, quantize=recipe)
     assert report.signatures["serving_default"]["outputs"] == {"output": f"{dtype}[16,40]"}
     (taken, given), limits = report.quantization["codes"], np.iinfo(dtype)
-    codes = np.clip(np.rint(x / taken["scale"]) + taken["zero_point"], limits.min, limits.max)
-    got = run(report, x=codes.astype(dtype))["output"].astype(np.float32)
+    values = np.clip(np.rint(x / taken["scale"]) + taken["zero_point"], limits.min, limits.max)
+    got = run(report, x=values.astype(dtype))["output"].astype(np.float32)
     want = jax.jit(model.apply)(params, x)
     assert error((got - given["zero_point"]) * given["scale"], want) < 0.06
     in_floats = [line.split()[0] for line in report.limits["integer-only hardware"]]
@@ -102,7 +117,8 @@ def test_integer_inputs_and_outputs_leave_no_float(dtype, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "share"), [("float16", 0.52), ("dynamic", 0.33), ("int8", 0.36), ("int4", 0.16)]
+    ("quantize", "share"),
+    [slow("float16", 0.52), ("dynamic", 0.33), slow("int8", 0.36), ("int4", 0.16)],
 )
 def test_a_tied_embedding_is_stored_once(quantize, share, tmp_path):
     def fn(table, ids):
@@ -116,7 +132,7 @@ def test_a_tied_embedding_is_stored_once(quantize, share, tmp_path):
     assert error(run(report, ids=ids)["output"], fn(table, ids)) < BOUNDS[quantize]
 
 
-@pytest.mark.parametrize("quantize", BOUNDS)
+@pytest.mark.parametrize("quantize", [x if x == "int8" else slow(x) for x in BOUNDS])
 def test_a_constant_mask_is_left_exact(quantize, tmp_path):
     mask, x = np.triu(np.full((40, 40), -1e9, np.float32), 1), normal(40, 40)
 
@@ -134,7 +150,7 @@ def test_a_large_bias_beside_tiny_weights(tmp_path):
     assert error(run(report, x=x)["output"], x @ weights + bias) < BOUNDS["int8"]
 
 
-@pytest.mark.parametrize("spec", ["i32[]", "i32[b,t]", "i32[2,t]"])
+@pytest.mark.parametrize("spec", ["i32[]", "i32[b,t]", slow("i32[2,t]")])
 def test_an_int4_table_is_read_at_any_shape(spec, tmp_path):
     table = jnp.asarray(normal(50, 64))
     report = export(lambda table, ids: table[ids], table, tmp_path, {"ids": spec}, quantize="int4")

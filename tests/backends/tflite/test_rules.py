@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import assert_trees_close, normal
 from jax import lax
-from litert_files import export, run
+from litert_files import export, run, slow
 
 pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
@@ -60,9 +60,9 @@ def test_a_scale_of_ones_and_an_offset_of_zeros_are_dropped(tmp_path):
     assert "MUL" in ops_of(lambda x: jnp.tanh(x) * ones, tmp_path, x)
 
 
-@pytest.mark.parametrize("padding", ["SAME", "VALID"])
-@pytest.mark.parametrize(("strides", "groups"), [((2, 2), 4), ((1, 3), 4), ((2, 2), 1)])
-def test_a_strided_dilated_convolution_over_a_free_size(strides, groups, padding, tmp_path):
+@pytest.mark.parametrize("padding", ["SAME", slow("VALID")])
+@pytest.mark.parametrize(("strides", "groups"), [((2, 2), 4), ((1, 3), 4), slow((2, 2), 1)])
+def test_a_strided_dilated_convolution_over_a_dynamic_size(strides, groups, padding, tmp_path):
     layer = nn.Conv(8, (3, 2), strides, padding, kernel_dilation=2, feature_group_count=groups)
     params = layer.init(jax.random.key(0), normal(1, 9, 9, 4))
     report = export(layer.apply, params, tmp_path, {"x": "f32[b,h,w,4]"})

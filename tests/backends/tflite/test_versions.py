@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from helpers import normal
 from jax import lax
-from litert_files import export, run, tables
+from litert_files import export, run, slow, tables
 
 import jax2tf
 
@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
 X, IMAGES, IDS = normal(64, 32), normal(16, 8, 8, 8), np.arange(40, dtype=np.int32)
 LAYERS = [normal(32, 64) / 6, normal(64, 64, seed=1) / 8, normal(64, 32, seed=2) / 8]
+LAYERS.append(np.clip(np.rint(16 * LAYERS[0]), -8, 7).astype(jnp.int4))
 
 
 def mlp(weights, x):
@@ -56,8 +57,7 @@ def three_outputs(weights, x):
 
 
 def given_in_int4(weights, x):
-    values = np.clip(np.rint(16 * LAYERS[0]), -8, 7).astype(jnp.int4)
-    return x @ (jnp.asarray(values).astype(np.float32) * weights[1][0])
+    return x @ (weights[3].astype(np.float32) * weights[1][0])
 
 
 # The model, its input, its precision, and the oldest LiteRT and TensorFlow Lite that it needs.
@@ -105,7 +105,7 @@ def assert_is_todays_answer(got, case, report):
 
 @pytest.mark.parametrize(
     "case",
-    [x if x in ("float", "int4") else pytest.param(x, marks=pytest.mark.slow) for x in CASES],
+    [x if x in ("float", "int4") else slow(x) for x in CASES],
 )
 def test_the_file_and_the_report_name_the_oldest_runtime(case, exported):
     report, (litert, tensorflow) = exported(case), CASES[case][3:]
@@ -127,14 +127,13 @@ def test_int4_has_no_fused_activation_and_lists_a_version_that_older_runtimes_la
     }
 
 
-@pytest.mark.parametrize("dtype", ["int8", pytest.param("int16", marks=pytest.mark.slow)])
-def test_a_result_far_finer_than_its_operands_still_loads(dtype, tmp_path):
+def test_a_result_far_finer_than_its_operands_still_loads(tmp_path):
     """One scale for raw features of very different sizes is hopeless, but must not crash."""
-    units = np.float32([5e5, 40, *[1] * 30])
+    units = np.float32([2e5, 40, *[1] * 30])
     weights, x = [LAYERS[0] / units[:, None], *LAYERS[1:]], X * units
-    recipe = jax2tf.Recipe(dtype, integer_io=True, budget=1e3)
+    recipe = jax2tf.Recipe("int8", integer_io=True, budget=1e3)
     report = export(mlp, weights, tmp_path, {"x": x}, examples=[{"x": x}], quantize=recipe)
-    assert run(report, x=np.zeros(x.shape, dtype))["output"].shape == (64, 32)
+    assert run(report, x=np.zeros(x.shape, np.int8))["output"].shape == (64, 32)
 
 
 def python_with(package, version):

@@ -82,7 +82,7 @@ def test_more_than_two_gigabytes(tmp_path):
     assert report.verified and report.size_bytes > 2.4e9
 
 
-def test_a_file_with_free_sizes_allocates_before_it_is_resized(tmp_path):
+def test_a_file_with_dynamic_dimensions_allocates_before_it_is_resized(tmp_path):
     def fn(kernel, x, y):
         pooled = nn.max_pool(x, (3, 3), (2, 2))
         return pooled * kernel[0], x.reshape(-1, 8) + y[:1, :1]

@@ -2,14 +2,12 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 _BLOCK = 2**20
 _SAMPLED_ELEMENTS = 64
-_Item = TypeVar("_Item")
 
 
 def blocks(array: np.ndarray, dtype: np.dtype | None = None) -> Iterator[memoryview]:
@@ -61,40 +59,7 @@ class ArrayKey:
 
     @functools.cached_property
     def _digest(self) -> bytes:
-        return digest(self.read(), self._dtype)
-
-
-def digest(array: np.ndarray, dtype: np.dtype | None = None) -> bytes:
-    hashed = hashlib.sha256()
-    for block in blocks(array, dtype):
-        hashed.update(block)
-    return hashed.digest()
-
-
-class Distinct(Generic[_Item]):
-    """One item for each array of other bytes. `read` gives an item's array again."""
-
-    def __init__(self, read: Callable[[_Item], np.ndarray]) -> None:
-        self.items: list[_Item] = []
-        self._read = read
-        self._similar: dict[Hashable, list[int]] = {}
-
-    def place(
-        self,
-        array: np.ndarray,
-        make: Callable[[], _Item],
-        dtype: np.dtype | None = None,
-        kind: Hashable = None,
-    ) -> int:
-        """Among the items, of that for this array in `dtype`. Other kinds are kept apart."""
-        # Only arrays that agree in a few elements are worth comparing.
-        some = array.flat[:: max(array.size // 64, 1)].astype(dtype or array.dtype)
-        similar = self._similar.setdefault((kind, array.size, some.dtype, some.tobytes()), [])
-        for place in similar:
-            other = self._read(self.items[place])
-            is_view = other.__array_interface__ == array.__array_interface__
-            if is_view or digest(other, dtype) == digest(array, dtype):
-                return place
-        self.items.append(make())
-        similar.append(len(self.items) - 1)
-        return similar[-1]
+        hashed = hashlib.sha256()
+        for block in blocks(self.read(), self._dtype):
+            hashed.update(block)
+        return hashed.digest()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jax2tf import dtypes
 from jax2tf.ir import arrays
 from jax2tf.quantise.rounding import Quantiser
 
@@ -32,7 +31,7 @@ def write(
 
     for name, array in weights.items():
         entries.append({"name": name, "shape": list(array.shape), "dtype": array.dtype.name})
-        if narrowed and array.dtype == np.float32 and (kind := narrowed.get(fingerprint(array))):
+        if narrowed and (kind := narrowed.get(arrays.ArrayKey(array))):
             array, entries[-1]["quantization"] = _quantise(array, kind)
         elif array.dtype == np.int32 and (narrow := _narrow_integers(array)):
             array, entries[-1]["quantization"] = narrow
@@ -43,11 +42,6 @@ def write(
     if pending or not shards:
         write_shard()
     return [{"paths": shards, "weights": entries}]
-
-
-def fingerprint(array: np.ndarray) -> Hashable:
-    """By which a weight is known again once it has been through TensorFlow."""
-    return arrays.ArrayKey(array, dtypes.FLOAT32)
 
 
 def _narrow_integers(array: np.ndarray) -> tuple[np.ndarray, dict[str, object]] | None:

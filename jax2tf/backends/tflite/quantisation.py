@@ -46,7 +46,7 @@ _FIXED_QUANTISERS = {
 }
 _MULTIPLYING = {*BIAS_INDEX, "MUL", "BATCH_MATMUL"}
 # A kernel multiplies its exact result by the ratio of that result's scale to its output's. From
-# 128 on, one kernel after another refuses the model, overflows, or aborts the process.
+# 128 on, some kernels refuse the model; at larger ratios others overflow or abort the process.
 _LARGEST_RESCALE = 100
 _UNIT_SCALE = QuantisationParameters(np.ones(1, np.float32))
 
@@ -76,7 +76,7 @@ def _has_dense_kernel(matrix: QuantisedMatrix) -> bool:
     return matrix.bits == 8 or (len(matrix.values) >= 4 and _fits_float16(matrix.scales))
 
 
-def _reachable(quantiser: Quantiser, opcode: str, inputs: Sequence[Tensor | None]) -> Quantiser:
+def _limit_rescale(quantiser: Quantiser, opcode: str, inputs: Sequence[Tensor | None]) -> Quantiser:
     """The quantiser for an operator's result, made coarser if it is far finer than the operands'.
 
     That costs no accuracy, since the exact result already moves in much larger steps.
@@ -131,9 +131,8 @@ class _SubgraphQuantiser:
                 operator.inputs[1] = self._weights_for_float_data(operator, layer)
             operator.inputs = [x and self._as_floats(x) for x in operator.inputs]
             self._operators.append(operator)
-            if ACTIVATION in operator.attributes and any(
-                x.dtype == INT4 for x in operator.operands
-            ):
+            has_int4 = any(x.dtype == INT4 for x in operator.operands)
+            if has_int4 and ACTIVATION in operator.attributes:
                 self._unfuse_activation(operator)
 
     def _add(
@@ -154,10 +153,8 @@ class _SubgraphQuantiser:
 
     def _dequantise_blocks(self, matrix: QuantisedMatrix) -> Tensor:
         """A row of floats per block. It serves any scales and block size, which no kernel does."""
-        values, dtype = (
-            matrix.values.reshape(matrix.scales.size, -1),
-            INT4 if matrix.bits == 4 else INT8,
-        )
+        values = matrix.values.reshape(matrix.scales.size, -1)
+        dtype = INT4 if matrix.bits == 4 else INT8
         floats = self._dequantise(Tensor(values.shape, dtype, values, None, _UNIT_SCALE))
         scales = constant(matrix.scales.reshape(-1, 1))
         return self._add("MUL", [floats, scales], Tensor(values.shape, floats.dtype))
@@ -193,7 +190,7 @@ class _SubgraphQuantiser:
         return self._reshape(floats, weights.shape)
 
     def _unfuse_activation(self, layer: Operator) -> None:
-        """Up to LiteRT 2.3, the int4 kernel gets a fused one wrong. XNNPACK fuses it again."""
+        """Make it a separate operator: up to LiteRT 2.3, the builtin int4 kernel mishandles it."""
         (result,), opcode = layer.outputs, str(layer.attributes.pop(ACTIVATION))
         layer.outputs = [Tensor(result.shape, result.dtype)]
         self._operators.append(Operator(opcode, [*layer.outputs], [result], node=layer.node))
@@ -290,7 +287,7 @@ class _SubgraphQuantiser:
         quantiser = (
             input_quantiser if opcode in _KEEP_SCALE else _FIXED_QUANTISERS.get((opcode, dtype))
         )
-        quantiser = quantiser or _reachable(
+        quantiser = quantiser or _limit_rescale(
             self._calibrated_quantiser(result, dtype), opcode, inputs
         )
         operator.inputs = inputs

@@ -57,7 +57,7 @@ def three_outputs(weights, x):
 
 
 def given_in_int4(weights, x):
-    return x @ (weights[3].astype(np.float32) * weights[1][0])
+    return x @ (weights[3].astype(np.float32) * (1 + abs(weights[1][0])))
 
 
 # The model, its input, its precision, and the oldest LiteRT and TensorFlow Lite that it needs.

@@ -115,7 +115,8 @@ def check_quantization(form: Format, recipe: Recipe | None, *, has_examples: boo
             others = " or ".join(repr(q) for q in form.quantizations if q not in CALIBRATED)
             raise InputError(
                 f"{name} quantization measures the activations on typical inputs: give example "
-                f"inputs for every signature, or set `quantize` to {others}, which need none"
+                f"inputs for every signature (an array of zeros only gives a shape), or set "
+                f"`quantize` to {others}, which need none"
             )
 
 

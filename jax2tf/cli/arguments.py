@@ -148,6 +148,7 @@ def _add_export_arguments(command: argparse.ArgumentParser) -> None:
         help="the error allowed, over an output's spread",
     )
     add("--integer-io", action="store_true", help="inputs and outputs travel as int8 or int16 too")
+    add("--logits", metavar="NAME", **_REPEATED, help="an output to judge as a softmax's input")
     add("--html-report", metavar="FILE", help="write the report as a page, with error by layer")
     add(
         "--exact-dtypes",

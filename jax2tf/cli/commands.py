@@ -63,9 +63,12 @@ def export(options: argparse.Namespace, console: Console) -> int:
 
 def _recipe(options: argparse.Namespace) -> Recipe | None:
     weights = named_texts("--quantize-weight", options.quantize_weight, "head/*=float32")
-    if not options.quantize and (options.budget is not None or options.integer_io):
-        raise UsageError("--budget and --integer-io need --quantize")
+    if not options.quantize and (
+        options.budget is not None or options.integer_io or options.logits
+    ):
+        raise UsageError("--budget, --logits and --integer-io need --quantize")
     wishes = {"weights": weights, "budget": options.budget, "integer_io": options.integer_io}
+    wishes["logits"] = options.logits or None
     return Recipe(options.quantize or FULL, **wishes) if options.quantize or weights else None
 
 

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping
 from numbers import Number, Real
 
 import jax
+import numpy as np
 
 from jax2tf.backends import selection
 from jax2tf.backends.common.format import Format
 from jax2tf.errors import InputError, listing
+from jax2tf.exporting.quantised.datasets import is_placeholder
+from jax2tf.frontend import compat
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE, Signature
 from jax2tf.frontend.state import State
 from jax2tf.frontend.trees import check_depth
@@ -73,7 +76,7 @@ def check_format_fits(
     if len(signatures) > 1:
         selection.check_capability(form, "signatures")
     _check_state(form, signatures, state)
-    has_examples = all(map(_has_real_inputs, signatures.values()))
+    has_examples = not recipe or all(map(_has_real_inputs, signatures.values()))
     selection.check_quantization(form, recipe, has_examples=has_examples)
     selection.check_installed(form)
 
@@ -100,9 +103,11 @@ def check_found_state(form: Format, signatures: Mapping[str, Signature], state: 
 
 
 def _has_real_inputs(signature: Signature) -> bool:
-    """Whether there are examples, or arrays in the place of all the specs."""
-    specs = jax.tree.leaves(signature.inputs)
-    arrays = (getattr(spec, "example", spec) for spec in specs)
-    return bool(signature.examples) or all(
-        hasattr(x, "__array__") or isinstance(x, Number) for x in arrays
-    )
+    """Whether there are examples, or arrays of varied values in the place of all the specs."""
+    arrays = [getattr(spec, "example", spec) for spec in jax.tree.leaves(signature.inputs)]
+    if signature.examples or not arrays:
+        return True
+    if not all(hasattr(x, "__array__") or isinstance(x, Number) for x in arrays):
+        return False
+    data = (jax.random.key_data(x) if compat.key_impl(x) else x for x in arrays)
+    return not is_placeholder([{str(place): np.asarray(x) for place, x in enumerate(data)}])

@@ -9,7 +9,7 @@ from typing import Literal, TypedDict
 
 from jax2tf.errors import listing
 
-_MOST_OPS_SHOWN, _MOST_LAYERS_SHOWN, _MOST_GAPS_SHOWN = 12, 8, 8
+_MOST_OPS_SHOWN, _MOST_LINES_SHOWN = 12, 8
 
 
 class OutputReport(TypedDict):
@@ -17,6 +17,8 @@ class OutputReport(TypedDict):
     name: str
     error: float
     top_class_agreement: float | None
+    logits: bool
+    divergence: float | None
 
 
 class LayerReport(TypedDict):
@@ -39,6 +41,14 @@ class PortReport(TypedDict):
     zero_point: int
 
 
+class Coverage(TypedDict):
+    """How quantisation dealt with a case that the examples did not show."""
+
+    case: str
+    handling: Literal["probed", "bounded", "kept wide", "not covered"]
+    error: float | None
+
+
 class Quantization(TypedDict):
     precision: str
     float_size_bytes: int
@@ -46,6 +56,9 @@ class Quantization(TypedDict):
     outputs: list[OutputReport]
     layers: list[LayerReport]
     codes: list[PortReport]
+    measured_on: str
+    coverage: list[Coverage]
+    advice: list[str]
 
 
 @dataclasses.dataclass
@@ -74,9 +87,12 @@ class Report:
       limits: By the name of a further runtime, such as a browser's or a GPU's, what keeps the file
         from running wholly there. An empty list means that nothing does.
       quantization: For a quantised model: its "precision", "budget" and "float_size_bytes"; the
-        "outputs", each with its "error" and "top_class_agreement"; the "layers", each with its
-        "name", "source", "precision", own "error", and the "reason" if it was kept wider; and the
-        "codes", which give the "scale" and "zero_point" of integer inputs and outputs.
+        "outputs", each with its "error" and "top_class_agreement" on the inputs that "measured_on"
+        describes, and if it is "logits", their "divergence"; the "layers", each with its "name",
+        "source", "precision", own "error", what it was "chosen_by", and the "reason" if it was
+        kept wider; the "coverage" of each "case" that no example showed, with its "handling" and
+        "error"; "advice" on what would make it smaller; and under "codes", the "scale" and
+        "zero_point" of integer inputs and outputs.
       gaps: What verification did not cover: each branch that no input reached, and the made-up
         inputs on which JAX's own answer is unstable.
       min_runtime: The oldest release of the format's runtime that gives the right answer, where
@@ -112,6 +128,8 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"Exported {self.path} ({self.to}, {size_text(self.size_bytes)})"]
+        if self.quantization:
+            lines += [f"  to make it smaller: {text}" for text in self.quantization["advice"]]
         for name, sides in self.signatures.items():
             inputs, outputs = (", ".join(map(": ".join, side.items())) for side in sides.values())
             lines.append(f"  {name}({inputs}) -> {outputs}")
@@ -138,10 +156,12 @@ class Report:
                 )
         else:
             lines.append(f"  not verified: {self.verification}")
-        lines += [f"  not covered: {gap}" for gap in self.gaps[:_MOST_GAPS_SHOWN]]
-        if (hidden := len(self.gaps) - _MOST_GAPS_SHOWN) > 0:
+        lines += [f"  not covered: {gap}" for gap in self.gaps[:_MOST_LINES_SHOWN]]
+        if (hidden := len(self.gaps) - _MOST_LINES_SHOWN) > 0:
             lines.append(f"  not covered: {hidden} more, which the JSON report lists")
-        lines += _cost(self.quantization, self.size_bytes) if self.quantization else []
+        lines += (
+            _quantisation_lines(self.quantization, self.size_bytes) if self.quantization else []
+        )
         for runtime, reasons in self.limits.items():
             lines.append(f"  {runtime}:{'' if reasons else ' no obstacle'}")
             lines += [f"    - {reason}" for reason in reasons]
@@ -152,22 +172,34 @@ def size_text(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
-def _cost(facts: Quantization, size: int) -> Iterator[str]:
+def _quantisation_lines(facts: Quantization, size: int) -> Iterator[str]:
     whole, layers = facts["float_size_bytes"], facts["layers"]
     counts = Counter(layer["precision"] for layer in layers).most_common()
     yield (
-        f"  quantised: {size / whole:.2f} of {size_text(whole)}; layers in "
+        f"  quantised: {size / whole:.0%} of {size_text(whole)}; layers in "
         + (", ".join(f"{precision} {count}" for precision, count in counts) or "float32 only")
     )
     budget = f" (budget {facts['budget']:.1%})" if facts["budget"] else ""
     for output in facts["outputs"]:
-        same = output["top_class_agreement"]
+        same, divergence = output["top_class_agreement"], output["divergence"]
         yield (
             f"    {output['name']} of {output['signature']}: off by {output['error']:.2%} of its "
-            f"spread{budget}" + ("" if same is None else f"; JAX's top class in {same:.1%}")
+            f"spread{budget}"
+            + ("" if divergence is None else f"; as logits, divergence {divergence:.2g} nats")
+            + ("" if same is None else f"; JAX's top class in {same:.1%}")
         )
-    wide = [layer for layer in layers if layer["reason"]]
-    for layer in wide[:_MOST_LAYERS_SHOWN]:
-        yield "    kept in {precision}: {name} at {source}: {reason}".format_map(layer)
-    if len(wide) > _MOST_LAYERS_SHOWN:
-        yield f"    and {len(wide) - _MOST_LAYERS_SHOWN} more, which the JSON and HTML reports list"
+    cases = [
+        f"    {x['handling']}: {x['case']}" + (f"; off by {x['error']:.2%}" if x["error"] else "")
+        for x in facts["coverage"]
+    ]
+    kept = [
+        "    {} {precision}: {name} at {source}: {reason}".format(
+            "set to" if layer["chosen_by"] == "recipe" else "kept in", **layer
+        )
+        for layer in layers
+        if layer["reason"]
+    ]
+    for lines in (cases, kept):
+        yield from lines[:_MOST_LINES_SHOWN]
+        if (hidden := len(lines) - _MOST_LINES_SHOWN) > 0:
+            yield f"    and {hidden} more, which the JSON and HTML reports list"

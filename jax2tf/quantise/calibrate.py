@@ -68,6 +68,9 @@ class Histogram:
             margin = np.clip(np.abs(ends).max() / usual, margin, _LARGEST_MARGIN)
         return margin * ends[0], margin * ends[1]
 
+    def root_mean_square(self) -> float:
+        return float(np.sqrt(self._counts @ np.square(_CENTRES) / max(self._counts.sum(), 1)))
+
     def deviation(self) -> float:
         shares = self._counts / self._counts.sum()
         return float(np.sqrt(shares @ np.square(_CENTRES - shares @ _CENTRES)))

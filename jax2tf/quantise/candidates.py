@@ -33,6 +33,11 @@ class Layer:
     def source(self) -> str:
         return str(self.nodes[0].source)
 
+    def prefer_not(self, precisions: Collection[str], reason: str) -> None:
+        """Rule these out as a precaution, unless the recipe has set this layer's precision."""
+        if not self.is_set_by_recipe:
+            self.rule_out(precisions, reason)
+
     def rule_out(self, precisions: Collection[str], reason: str) -> None:
         """Take these from its choices. float32 always remains."""
         left = tuple(x for x in self.choices if x == FULL or x not in precisions) or (FULL,)
@@ -98,19 +103,29 @@ def _impossible_precisions(weight: Weight, policy: Policy) -> dict[str, str]:
     return found
 
 
+def _holders(graph: Graph, layers: Collection[Node]) -> set[Node]:
+    """The graph's own nodes that are layers, or have one in a region."""
+    return {n for n in graph.nodes if any(x in layers for x in Graph([], [n], []).walk())}
+
+
+def hidden_layers(graph: Graph, layers: Collection[Node]) -> set[Node]:
+    """The layers that read what another has computed, and not the model's inputs."""
+    holders, after_a_layer, found = set(layers), set[Value](), set()
+    holders |= _holders(graph, layers)
+    for node in graph.walk():
+        follows = not after_a_layer.isdisjoint(node.inputs)
+        if follows or node in holders:
+            after_a_layer.update(node.outputs)
+        if follows and node in layers:
+            found.add(node)
+    return found
+
+
 def _last_layers(graph: Graph, layers: Collection[Node]) -> set[Node]:
     """The dense layers that follow other layers, and that none follows."""
-    holders = {n for n in graph.nodes if any(x in layers for x in Graph([], [n], []).walk())}
-    before_a_layer: set[Value] = set()
+    holders, before_a_layer = _holders(graph, layers), set[Value]()
     for node in reversed(graph.nodes):
         if node in holders or not before_a_layer.isdisjoint(node.outputs):
             before_a_layer.update(node.operands())
-    after_a_layer: set[Value] = set()
-    last = set()
-    for node in graph.nodes:
-        follows = not after_a_layer.isdisjoint(node.operands())
-        if follows or node in holders:
-            after_a_layer.update(node.outputs)
-        if follows and node in layers and node.op == "matmul" and node.output not in before_a_layer:
-            last.add(node)
-    return last
+    hidden = hidden_layers(graph, layers).intersection(graph.nodes)
+    return {node for node in hidden if node.op == "matmul" and node.output not in before_a_layer}

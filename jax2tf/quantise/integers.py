@@ -48,11 +48,13 @@ class IntegerNodes:
         return all(x in self.ranges for x in self.values_around(node))
 
     def set_range(self, x: Value, histogram: Histogram, dtype: np.dtype, *, is_port: bool) -> None:
+        """Give a value the range that covers this histogram, and any range that it has."""
         if histogram.is_quantisable:
             # One pixel matters little, and one token or one logit may decide all.
             low, high = histogram.range(256**dtype.itemsize, may_clip=x.ndim == 4 and not is_port)
             margin = _MARGIN_IF_RESCALED if x.ndim == 2 and x.made_by("mul") else 1
-            self.ranges[x] = margin * low, margin * high
+            before = self.ranges.get(x, (0.0, 0.0))
+            self.ranges[x] = min(margin * low, before[0]), max(margin * high, before[1])
 
     def select(
         self, layers: Mapping[Node, np.dtype], allowed: Callable[[Node], bool]

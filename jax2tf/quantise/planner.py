@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.quantise import layers, rounding
+from jax2tf.quantise import data_free, layers, rounding
 from jax2tf.quantise.calibrate import Statistics
-from jax2tf.quantise.candidates import Layer, Precisions, find_layers
+from jax2tf.quantise.candidates import Layer, Precisions, find_layers, hidden_layers
 from jax2tf.quantise.evaluate import Observer
 from jax2tf.quantise.integers import REQUANTISING, IntegerNodes
 from jax2tf.quantise.policy import Policy
@@ -24,6 +25,20 @@ from jax2tf.quantise.weights import Weight, find_weights
 Run = Callable[[Observer], None]
 _PER_TENSOR = (HALF, "uint8")
 _FEWEST_ROWS_FOR_A_MEAN = 64
+_NO_RANGE = "no real example calibrates it, or its values hold masks or infinities"
+# A value whose usual size changes by more than these factors on a probe has no fixed range.
+_MOST_GROWTH, _MOST_SHRINKING = 1.5, 3
+
+
+class CalibrationData(NamedTuple):
+    # Runs the real inputs that calibrate. None if there are none.
+    run: Run | None
+    # Whether the user gave them as examples. An array in the place of a spec may be made up.
+    is_trusted: bool
+    # Whether others are held out, so that fitting the weights to these cannot hide an error.
+    may_fit: bool
+    # Inputs unlike the examples, by their description.
+    probes: Mapping[str, Run]
 
 
 class Planner:
@@ -37,7 +52,9 @@ class Planner:
         self.layers = find_layers(graphs.values(), self._weights, recipe, policy)
         for weight in self._weights:
             weight.replace(weight.array)
-        self._seen, self._is_fitted = Statistics([], []), False
+        self._seen, self._may_fit = Statistics([], []), False
+        # The probes on which some values left the range that the examples showed.
+        self.outgrown: set[str] = set()
         self._integers = IntegerNodes(graphs.values(), policy, self._io_dtype)
         self._matrices: dict[tuple[Weight, int], QuantisedMatrix] = {}
         self.error = functools.cache(self._error)
@@ -46,32 +63,69 @@ class Planner:
     def first_choices(self) -> dict[Layer, str]:
         return {layer: layer.choices[0] for layer in self.layers}
 
-    def calibrate(self, run: Run, *, is_real: bool, ports: Collection[Value]) -> None:
-        """Rescale channels and fix ranges. Weights are fitted to the inputs only if `is_real`."""
-        first, graphs = self.first_choices(), list(self.graphs.values())
-        self._is_fitted, self._seen = is_real, Statistics(self._weights, [])
-        if is_real and any(BITS[x] <= 8 and x not in _PER_TENSOR for x in first.values()):
-            run(self._seen.observe)
+    def calibrate(self, data: CalibrationData, ports: Collection[Value]) -> None:
+        """Equalise channels, sample the layers' inputs, and fix the ranges of integer values."""
+        graphs, first = list(self.graphs.values()), self.first_choices()
+        data_free.rule_out_uneven_stacks(self.layers)
+        hidden = {x for graph in graphs for x in hidden_layers(graph, self._weighted_nodes)}
+        has_floats = self._io_dtype is None  # Without them, an extra op would have no kernel.
+        if has_floats:
+            # Even real examples may leave a raw feature silent.
+            chosen = [
+                x for x in self.layers if not (data.is_trusted and hidden.issuperset(x.nodes))
+            ]
+            data_free.equalise_inputs(graphs, chosen, hidden, only_extreme=data.is_trusted)
+        self._may_fit, self._seen = data.may_fit, Statistics(self._weights, [])
+        if data.run:
+            data.run(self._seen.observe)
+        is_stale = False
+        if any(BITS[x] <= 8 and x not in _PER_TENSOR for x in first.values()):
             precisions = dict.fromkeys(self._weights, FULL)
-            precisions |= {layer.weight: first[layer] for layer in first if layer.weight}
-            has_floats = self._io_dtype is None
-            changed = rescale(graphs, precisions, self._seen, self.policy, may_add_ops=has_floats)
-            if not changed and not ports and set(first.values()).isdisjoint(CALIBRATED):
-                return
-        self._integers = integers = IntegerNodes(graphs, self.policy, self._io_dtype)
-        nodes = self._integer_nodes(first, lambda node: True)
+            precisions |= {layer.weight: layer.choices[0] for layer in first if layer.weight}
+            is_stale = rescale(graphs, precisions, self._seen, self.policy, may_add_ops=has_floats)
+        unseen = [x for x in self.layers if x.weight and self._seen.inputs(x.weight) is None]
+        data_free.rule_out_offsets(graphs, unseen, hidden)
+        if has_floats and data.is_trusted:
+            data_free.equalise_inputs(graphs, unseen, hidden)
+        self._integers = IntegerNodes(graphs, self.policy, self._io_dtype)
+        if data.run and (is_stale or ports or not set(first.values()).isdisjoint(CALIBRATED)):
+            self._fix_ranges(data.run, data.probes, ports)
+        self._rule_out_integers(_NO_RANGE)
+        self._add_requantising_ops()
+
+    def _fix_ranges(self, run: Run, probes: Mapping[str, Run], ports: Collection[Value]) -> None:
+        integers = self._integers
+        nodes = self._integer_nodes(self.first_choices(), lambda node: True)
         ranged = {x: self._io_dtype for x in ports if self._io_dtype is not None}
         ranged |= {x: dtype for node, dtype in nodes.items() for x in integers.values_around(node)}
         self._seen = Statistics(self._weights, ranged)
         run(self._seen.observe)
-        exposed = {*ports, *(y for graph in graphs for y in graph.outputs)}
+        exposed = {*ports, *(y for graph in self.graphs.values() for y in graph.outputs)}
         for x, dtype in ranged.items():
             integers.set_range(x, self._seen.histograms[x], dtype, is_port=x in exposed)
+        self._rule_out_integers(_NO_RANGE)
+        for description, run_probe in probes.items() if ranged else ():
+            run_probe((probed := Statistics([], integers.ranges)).observe)
+            for x, histogram in probed.histograms.items():
+                usual = self._seen.histograms[x].root_mean_square() + 1e-30
+                growth = histogram.root_mean_square() / usual
+                if self._io_dtype is not None and growth > _MOST_GROWTH:
+                    # The hardware has no floats, so the range has to cover the probe too.
+                    integers.set_range(x, histogram, ranged[x], is_port=x in exposed)
+                elif self._io_dtype is None and (
+                    growth > _MOST_GROWTH or 0 < growth < 1 / _MOST_SHRINKING
+                ):
+                    del integers.ranges[x]
+                else:
+                    continue
+                self.outgrown.add(description)
+            self._rule_out_integers(f"its values leave the examples' range on {description}")
+
+    def _rule_out_integers(self, reason: str) -> None:
+        """Take static quantisation from the layers whose values have no range."""
         for layer in self.layers:
-            if not any(map(integers.has_ranges, layer.nodes)):
-                reason = "no example reaches it, or its values hold masks or infinities"
+            if not any(map(self._integers.has_ranges, layer.nodes)):
                 layer.rule_out(CALIBRATED, reason)
-        self._add_requantising_ops()
 
     def _add_requantising_ops(self) -> None:
         nodes = self._integer_nodes(self.first_choices(), self._integers.has_ranges)
@@ -108,11 +162,10 @@ class Planner:
         if (key := (weight, BITS[precision])) not in self._matrices:
             # A table's rows are read as they are, and a transposed kernel has other patches.
             is_plain = all(x.is_layer and x.node.op != "conv2d_transpose" for x in weight.uses)
-            is_fitted = self._is_fitted and (is_plain or precision == "int4")
-            inputs = self._seen.inputs(weight) if is_fitted else None
+            inputs = self._seen.inputs(weight) if is_plain or precision == "int4" else None
             exact = _as_in_jax(weight) if BITS[precision] == 8 else None
             self._matrices[key] = exact or layers.quantise(
-                weight.matrix, precision, inputs, self.policy, fit=True
+                weight.matrix, precision, inputs, self.policy, fit=self._may_fit
             )
         return self._matrices[key]
 

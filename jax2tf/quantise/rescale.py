@@ -166,11 +166,11 @@ def rescale(
         if weight.array.ndim == 2
         and (factors := _best_factors([weight], precisions, seen, policy, _WORTH_AN_OP)) is not None
     }
-    _divide_inputs(graphs, found)
+    divide_inputs(graphs, found)
     return changed or bool(found)
 
 
-def _divide_inputs(graphs: Sequence[Graph], found: Mapping[Weight, np.ndarray]) -> None:
+def divide_inputs(graphs: Sequence[Graph], found: Mapping[Weight, np.ndarray]) -> None:
     """Move factors into weights: layer(x, w) -> layer(x / factors, w * factors)."""
     edits = Multiplications()
     for weight, factors in found.items():

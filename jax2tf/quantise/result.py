@@ -20,10 +20,6 @@ class QuantisedLayer(NamedTuple):
     # For an integer layer: what to add to its bias, so that the mean of its results stays.
     bias_correction: np.ndarray | float = 0.0
 
-    @property
-    def shift(self) -> np.ndarray | float:
-        return self.bias_correction
-
 
 @dataclass
 class QuantisedGraphs:

@@ -41,11 +41,6 @@ class Quantiser(NamedTuple):
     def dequantise(self, q: np.ndarray) -> np.ndarray:
         return np.asarray((q.astype(np.float32) - self.zero_point) * self.scale, np.float32)
 
-    # FORMER
-    spanning, codes, numbers = for_range, quantise, dequantise
-    zero = property(lambda self: self.zero_point)
-    # END
-
 
 class QuantisedMatrix(NamedTuple):
     """Symmetrically quantised weights. The values are int8, even where they have 4 bits."""
@@ -58,16 +53,6 @@ class QuantisedMatrix(NamedTuple):
     def dequantise(self, rows: slice = slice(None)) -> np.ndarray:
         values, scales = self.values[rows], self.scales[rows]
         return np.reshape(values.reshape(*scales.shape, -1) * scales[..., None], values.shape)
-
-    # FORMER
-    numbers = dequantise
-    codes = property(lambda self: self.values)
-    # END
-
-
-# FORMER
-Grid = Quantiser
-# END
 
 
 def row_chunks(matrix: np.ndarray) -> Iterator[slice]:

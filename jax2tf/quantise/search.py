@@ -1,4 +1,7 @@
-"""Finding, by trials on the real runtime, which layers have to be wider to meet the budget."""
+"""Finding, by trials on the real runtime, which layers have to be wider to meet the budget.
+
+The number of trials does not depend on the number of layers, so the time is linear in that.
+"""
 
 import heapq
 import itertools
@@ -10,13 +13,17 @@ from jax2tf.quantise.candidates import Layer, Precisions
 from jax2tf.quantise.planner import Planner
 from jax2tf.quantise.recipe import BITS, FULL
 
-# The trials of sensitivity write this many weights in all, within these numbers of trials.
-_WEIGHTS_TRIED, _FEWEST_TRIALS, _MOST_TRIALS = 4e9, 16, 160
-_CAREFUL_ROUNDS, _MARGIN, _RUINED = 12, 0.9, 1e3
+# Sensitivity gets a trial for each so many weights of the average layer, since a large layer is
+# worth measuring alone. All those trials together write at most the second number of weights.
+_WEIGHTS_FOR_A_TRIAL, _MOST_WEIGHTS_WRITTEN = 2048, 4e9
+_FEWEST_TRIALS, _MOST_TRIALS = 16, 160
+# After so many rounds that widen just enough, each further one widens every layer.
+_CAREFUL_ROUNDS = 12
+_MARGIN, _LARGEST_ERROR = 0.9, 1e3
 
 
 class Score(NamedTuple):
-    # The root mean square error of the worst output, over its standard deviation.
+    # The relative error of the worst output.
     error: float
     # What is limited, over its limit.
     excess: float
@@ -28,24 +35,30 @@ class Solution(NamedTuple):
     sensitivities: dict[Layer, float]
 
 
-# Given layers, even none, it only has to tell their effect, and may use fewer examples.
+# Writes the model in these precisions and scores it. Given the layers under test, even none, it
+# only has to tell their effect, and may use fewer inputs.
 Trial = Callable[[Precisions, Sequence[Layer] | None], Score]
+# The squared error that a layer is expected to give the outputs in a precision.
+_Estimate = Callable[[Layer, str], float]
 
 
-def search(planner: Planner, trial: Trial, progress: Callable[[str], None]) -> Solution:
+def search(
+    planner: Planner, score: Score, trial: Trial, progress: Callable[[str], None]
+) -> Solution:
+    """Widen layers until a trial meets the budget. `score` is that of all their first choices."""
     precisions = planner.first_choices()
-    if (result := trial(precisions, None)).excess <= 1:
+    if score.excess <= 1:
         return Solution(precisions, {})
     wider = _one_step_wider(precisions)
     floor = trial(wider, ()).error
-    # Against a background that is still narrow, a trial is several times quicker.
-    is_quiet = floor < result.error / 3
+    # Against a background that is still quantised, a trial is several times quicker.
+    is_quiet = floor < score.error / 3
     background = (wider, floor) if is_quiet else (dict.fromkeys(precisions, FULL), 0.0)
-    sensitivities = _sensitivities(planner, trial, *background, progress)
+    squared = _squared_sensitivities(planner, trial, *background, progress)
 
     def scaled(layer: Layer, precision: str) -> float:
         first = planner.error(layer, layer.choices[0]) ** 2 + 1e-20
-        return sensitivities[layer] * min(planner.error(layer, precision) ** 2 / first, 1)
+        return squared[layer] * min(planner.error(layer, precision) ** 2 / first, 1)
 
     # A layer's own errors tell only roughly what a wider type spares; that trial has measured it.
     trust = min(floor**2 / (sum(itertools.starmap(scaled, wider.items())) + 1e-30), 1)
@@ -54,103 +67,106 @@ def search(planner: Planner, trial: Trial, progress: Callable[[str], None]) -> S
         return scaled(layer, precision) * (1 if precision == layer.choices[0] else trust)
 
     for number in itertools.count(1):
-        if result.excess <= 1 or all(
-            precisions[layer] == layer.choices[-1] for layer in precisions
-        ):
+        if score.excess <= 1 or precisions == (wider := _one_step_wider(precisions)):
             break
         if number <= _CAREFUL_ROUNDS:
-            _widen(
-                precisions, expected, planner.policy.slowdown, max(_MARGIN / result.excess**2, 0.1)
-            )
+            share = max(_MARGIN / min(score.excess, _LARGEST_ERROR) ** 2, 0.1)
+            _widen(precisions, expected, planner.policy.slowdown, share)
         else:
-            precisions = _one_step_wider(precisions)
-        wide = sum(precisions[layer] != layer.choices[0] for layer in precisions)
-        progress(f"Trying {wide} of {len(precisions)} layers in wider types")
-        result = trial(precisions, None)
-    return Solution(precisions, {layer: math.sqrt(x) for layer, x in sensitivities.items()})
+            precisions = wider
+        count = sum(precision != layer.choices[0] for layer, precision in precisions.items())
+        progress(f"Trying {count} of {len(precisions)} layers in wider types")
+        score = trial(precisions, None)
+    return Solution(precisions, {layer: math.sqrt(x) for layer, x in squared.items()})
 
 
 def _one_step_wider(precisions: Precisions) -> dict[Layer, str]:
     return {
-        layer: (*layer.choices, layer.choices[-1])[layer.choices.index(x) + 1]
-        for layer, x in precisions.items()
+        layer: (*layer.choices, layer.choices[-1])[layer.choices.index(precision) + 1]
+        for layer, precision in precisions.items()
     }
 
 
-def _sensitivities(
+class _Group(NamedTuple):
+    """Neighbouring layers. In a heap, the group with the largest effect comes first."""
+
+    minus_effect: float
+    start: int
+    end: int
+
+
+def _squared_sensitivities(
     planner: Planner,
     trial: Trial,
     background: Precisions,
     floor: float,
     progress: Callable[[str], None],
 ) -> dict[Layer, float]:
-    """Squared, so that they add up. The stretch that costs most is halved, again and again."""
+    """The squared error that each layer alone gives the outputs, over `background` and its `floor`.
+
+    Layers are measured in groups, and the costliest group is halved while trials are left.
+    """
     layers = [layer for layer in planner.layers if layer.choices[0] != FULL]
-    size = sum(layer.size for layer in layers)
-    trials = min(max(_WEIGHTS_TRIED / (size + 1), _FEWEST_TRIALS), _MOST_TRIALS, 2 * len(layers))
-    count = itertools.count(1)
+    size = sum(layer.size for layer in layers) + 1
+    worth = min(size / (len(layers) + 1) / _WEIGHTS_FOR_A_TRIAL, _MOST_WEIGHTS_WRITTEN / size)
+    trials, done = min(int(max(worth, _FEWEST_TRIALS)), _MOST_TRIALS, len(layers)), 0
 
-    def measured(start: int, end: int) -> tuple[float, int, int]:
-        progress(f"Measuring what each layer costs: trial {next(count)} of at most {trials:.0f}")
-        error = trial(
-            {**background, **{p: p.choices[0] for p in layers[start:end]}}, layers[start:end]
-        ).error
-        return -max(min(error, _RUINED) ** 2 - floor**2, 0), start, end
+    def measure(start: int, end: int) -> _Group:
+        nonlocal done
+        progress(f"Measuring what each layer costs: trial {(done := done + 1)} of at most {trials}")
+        first = {layer: layer.choices[0] for layer in layers[start:end]}
+        error = min(trial({**background, **first}, layers[start:end]).error, _LARGEST_ERROR)
+        return _Group(-max(error**2 - floor**2, 0), start, end)
 
-    stretches = len(layers) if len(layers) <= trials else int(trials) // 2
-    edges = [len(layers) * i // max(stretches, 1) for i in range(stretches + 1)]
-    heap, done = sorted(itertools.starmap(measured, itertools.pairwise(edges))), []
-    for _ in range(int(trials - stretches) // 2):
-        while heap and heap[0][2] - heap[0][1] == 1:
-            done.append(heapq.heappop(heap))
-        if heap:
-            _, start, end = heapq.heappop(heap)
-            for half in itertools.pairwise([start, (start + end) // 2, end]):
-                heapq.heappush(heap, measured(*half))
-    sensitivities = dict.fromkeys(planner.layers, 0.0)
-    for effect, start, end in heap + done:
-        own = {
-            layer: planner.error(layer, layer.choices[0]) ** 2 + 1e-20
-            for layer in layers[start:end]
-        }
+    count = trials if trials == len(layers) else trials // 3
+    edges = [len(layers) * i // max(count, 1) for i in range(count + 1)]
+    heap, singles = sorted(itertools.starmap(measure, itertools.pairwise(edges))), []
+    while heap and done + 2 <= trials:
+        whole = heapq.heappop(heap)
+        if whole.end - whole.start == 1:
+            singles.append(whole)
+            continue
+        heapq.heappush(heap, left := measure(whole.start, (whole.start + whole.end) // 2))
+        # Effects add up only while they are small, so this saves a trial only beside a quiet half.
+        rest = _Group(whole.minus_effect - left.minus_effect, left.end, whole.end)
+        is_quiet = left.minus_effect > whole.minus_effect / 10
+        heapq.heappush(heap, rest if is_quiet else measure(left.end, whole.end))
+    found = dict.fromkeys(planner.layers, 0.0)
+    for minus_effect, start, end in heap + singles:
+        own = {x: planner.error(x, x.choices[0]) ** 2 + 1e-20 for x in layers[start:end]}
         # Where the outputs are integers, a layer alone may change none of them.
-        sensitivities |= {p: -effect * x / sum(own.values()) + 1e-4 * x for p, x in own.items()}
-    return sensitivities
-
-
-def _cost(layer: Layer, precision: str, slowdown: Mapping[str, float]) -> float:
-    return (layer.size + 1024) * (BITS[precision] * bool(layer.size) + slowdown.get(precision, 0))
+        factor = 1e-4 - minus_effect / sum(own.values())
+        found |= {layer: factor * error for layer, error in own.items()}
+    return found
 
 
 def _widen(
-    precisions: dict[Layer, str],
-    expected: Callable[[Layer, str], float],
-    slowdown: Mapping[str, float],
-    share: float,
+    precisions: dict[Layer, str], expected: _Estimate, slowdown: Mapping[str, float], share: float
 ) -> None:
-    """In place, until that share of the squared error should be left; cheapest steps first."""
+    """Widen layers in place, best value first, until `share` of the squared error is left."""
+    layers, steps = list(precisions), list[tuple[float, int, str]]()
 
-    def best_step(layer: Layer) -> tuple[float, str]:
+    def cost(layer: Layer, precision: str) -> float:
+        bits = BITS[precision] * bool(layer.size) + slowdown.get(precision, 0)
+        return (layer.size + 1024) * bits
+
+    def offer_step(place: int) -> None:
+        layer, options = layers[place], []
         now = precisions[layer]
-        return max(
-            (
-                (expected(layer, now) - expected(layer, to))
-                / (_cost(layer, to, slowdown) - _cost(layer, now, slowdown)),
-                to,
-            )
-            for to in layer.choices[layer.choices.index(now) + 1 :]
-        )
+        for to in layer.choices[layer.choices.index(now) + 1 :]:
+            price = max(cost(layer, to) - cost(layer, now), 1)
+            options.append(((expected(layer, to) - expected(layer, now)) / price, place, to))
+        if options:
+            heapq.heappush(steps, min(options))
 
-    left = sum(expected(layer, precision) for layer, precision in precisions.items())
-    goal = share * left
-    steps = {
-        layer: best_step(layer) for layer in precisions if precisions[layer] != layer.choices[-1]
-    }
+    for place in range(len(layers)):
+        offer_step(place)
+    surplus = (1 - share) * sum(itertools.starmap(expected, precisions.items()))
     while steps:
-        layer = max(steps, key=steps.__getitem__)
-        left -= expected(layer, precisions[layer]) - expected(layer, steps[layer][1])
-        precisions[layer] = steps.pop(layer)[1]
-        if left <= goal:
+        _, place, to = heapq.heappop(steps)
+        layer = layers[place]
+        surplus -= expected(layer, precisions[layer]) - expected(layer, to)
+        precisions[layer] = to
+        if surplus <= 0:
             return
-        if precisions[layer] != layer.choices[-1]:
-            steps[layer] = best_step(layer)
+        offer_step(place)

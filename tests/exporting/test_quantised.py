@@ -73,9 +73,9 @@ TRAPS = {
 @pytest.mark.parametrize(
     ("name", "quantize"),
     [
-        pytest.param(name, quantize, marks=[pytest.mark.slow] * (quantize in ("dynamic", "int16")))
-        for name in TRAPS
-        for quantize in LIMITS
+        pytest.param(name, quantize, marks=[pytest.mark.slow] * (place != number % len(LIMITS)))
+        for number, name in enumerate(TRAPS, 2)
+        for place, quantize in enumerate(LIMITS)
     ],
 )
 def test_no_trap_ruins_the_model(name, quantize, tmp_path):
@@ -98,8 +98,10 @@ def test_only_the_layer_at_fault_is_kept_wide_and_the_report_says_why(tmp_path):
         r"kept in float32: <b>first at .*test_quantised.py:\d+: in dynamic", str(report)
     )
     (output,) = json.loads(json.dumps(report.to_dict()))["quantization"]["outputs"]
-    got, want = run(report, x=SEEN)["output"], np.asarray(fn(params, SEEN))
-    assert output["error"] == pytest.approx(error(got, want), rel=0.01)
+    held_out = SEEN[3::4]
+    got, want = run(report, x=held_out)["output"], np.asarray(fn(params, held_out))
+    # The report adds one standard error.
+    assert 1 <= output["error"] / error(got, want) < 1.05
     assert output["top_class_agreement"] == np.mean(got.argmax(1) == want.argmax(1))
     assert any(step.startswith("Calibrating") for step in steps)
     text = page.read_text()
@@ -180,9 +182,9 @@ def test_a_recipe_sets_and_exempts_weights_that_would_be_merged(tmp_path):
     }
 
 
-def test_calibration_follows_state_and_signatures_share_their_codes(tmp_path):
+def test_calibration_follows_state_and_signatures_share_their_weights(tmp_path):
     def step(p, total, x):
-        total = total + abs(x)
+        total = 0.8 * total + abs(x)
         return mlp(p, total), total
 
     examples = [{"x": x[None]} for x in SEEN[:40]]
@@ -195,7 +197,8 @@ def test_calibration_follows_state_and_signatures_share_their_codes(tmp_path):
     assert report.size_bytes < 0.55 * sum(w.nbytes for w in PARAMS.values()) + 2 * GUARD_BYTES
     call = allocated(report).get_signature_runner("serving_default")
     got = np.concatenate([call(x=x[None])["output"] for x in UNSEEN[:36]])
-    assert error(got, mlp(PARAMS, np.cumsum(abs(UNSEEN[:36]), 0))) < 0.06
+    want = lax.scan(lambda total, x: step(PARAMS, total, x)[::-1], UNSEEN[0] * 0, UNSEEN[:36])[1]
+    assert error(got, want) < 0.06
 
 
 def test_layers_under_a_scan_are_each_quantised(tmp_path):
@@ -244,9 +247,11 @@ def test_the_command_takes_a_recipe(tmp_path, monkeypatch, capsys):
     np.savez("p.npz", **PARAMS)
     flags = (
         "--quantize int4 --quantize-weight last=float16 --budget 0.2 --html-report r.html --json"
+        " --logits output"
     )
     command = f"export two.py:fn --params p.npz -i x=f32[b,64] -o m.tflite {flags}"
     assert main(command.split()) == 0
     facts = json.loads(capsys.readouterr().out)["quantization"]
     assert [x["precision"] for x in facts["layers"]] == ["int4", "float16"]
+    assert facts["outputs"][0]["logits"]
     assert facts["budget"] == 0.2 and (tmp_path / "r.html").exists()

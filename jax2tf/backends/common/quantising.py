@@ -9,10 +9,12 @@ import numpy as np
 
 from jax2tf.backends.common.interface import Backend, Samples, Written
 from jax2tf.frontend.entry import Entry
+from jax2tf.ir.builder import Rewrites
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Arithmetic
 from jax2tf.passes.widen import round_inputs
 from jax2tf.quantise import lossless
+from jax2tf.quantise.experts import UNSTACK_EXPERTS
 from jax2tf.quantise.policy import Policy
 from jax2tf.quantise.recipe import CALIBRATED, Recipe, chosen_for, precisions_in
 from jax2tf.quantise.result import QuantisedGraphs
@@ -21,7 +23,7 @@ from jax2tf.quantise.result import QuantisedGraphs
 class QuantisingBackend(Backend):
     """A backend whose files can hold quantised weights. It declares a policy and `write_as`."""
 
-    policy = Policy(fallbacks={"float16": (), "uint8": ("float16",)})
+    policy: Policy
 
     @property
     def on_cpu(self) -> bool:
@@ -57,6 +59,10 @@ class QuantisingBackend(Backend):
         if recipe:
             arithmetic = self._arithmetic(recipe)
             target = dataclasses.replace(target, merging_pays=merging_pays, arithmetic=arithmetic)
+        if recipe and "int4" in precisions_in(recipe):
+            target = dataclasses.replace(
+                target, rewrites=Rewrites(UNSTACK_EXPERTS, target.rewrites)
+            )
         graph = round_inputs(self.frozen(entry), self._passed_as_float32(entry))
         return lossless.lower_with_float_weights(graph, target, halves=recipe is not None)
 

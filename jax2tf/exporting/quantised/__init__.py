@@ -1,34 +1,42 @@
-"""Quantising an export as far as its error budget allows."""
+"""Quantising an export as far as its error budget allows, on inputs that did not calibrate it."""
 
+import collections
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
-from jax2tf.backends.common.interface import Backend
+from jax2tf.backends.common.interface import Backend, Written
 from jax2tf.backends.common.quantising import QuantisingBackend
-from jax2tf.backends.common.timeouts import TimeLimit
 from jax2tf.exporting import reporting, time_limits
-from jax2tf.exporting.quantised.budget import Budget, Errors
-from jax2tf.exporting.quantised.calibration import calibrate
-from jax2tf.exporting.quantised.datasets import choose_dataset
+from jax2tf.exporting.quantised.budget import Budget
+from jax2tf.exporting.quantised.calibration import calibrate, keep_unreached_in_floats
+from jax2tf.exporting.quantised.datasets import Dataset, Split
+from jax2tf.exporting.quantised.logits import check_logits, find_logits
+from jax2tf.exporting.quantised.probes import Prober
 from jax2tf.exporting.quantised.summary import Summary
-from jax2tf.exporting.quantised.trials import Trials
+from jax2tf.exporting.quantised.trials import Trials, worst_score
 from jax2tf.exporting.report import Report
-from jax2tf.exporting.samples import Script
-from jax2tf.exporting.verifier import Verifier
+from jax2tf.exporting.verify.cases import Cases
+from jax2tf.exporting.verify.reference import weights_on_device
+from jax2tf.exporting.verify.result import Verification
 from jax2tf.exporting.workspace import Workspace
 from jax2tf.frontend.entry import Entry
 from jax2tf.quantise.planner import Planner
-from jax2tf.quantise.recipe import Recipe
-from jax2tf.quantise.search import Solution, search
+from jax2tf.quantise.recipe import CALIBRATED, Recipe, check_names, precisions_in
+from jax2tf.quantise.search import Solution
+
+
+def check_recipe(recipe: Recipe, entries: Sequence[Entry]) -> None:
+    """Raise if the recipe names a weight or an output that the model does not have."""
+    check_names(recipe, entries[0].parameters.names)
+    check_logits(recipe, entries)
 
 
 def write_quantised(
     in_floats: Report,
     backend: Backend,
     entries: Sequence[Entry],
-    script: Script,
-    verifier: Verifier | None,
+    cases: Cases,
+    verification: Verification | None,
     workspace: Workspace,
     tolerance: float | None,
     float_tolerance: float,
@@ -37,32 +45,66 @@ def write_quantised(
 
     `tolerance` is the user's, and `float_tolerance` the one that the float export was held to.
     """
-    recipe, progress, samples = backend.settings.quantize, backend.settings.progress, script.samples
+    recipe, progress = backend.settings.quantize, backend.settings.progress
     assert recipe and isinstance(backend, QuantisingBackend)
     shutil.rmtree(in_floats.path.parent)
-    path, stable = workspace.new_path(), verifier.counted(samples) if verifier else samples
-    budget = Budget.of(recipe, tolerance, float_tolerance)
-    data = choose_dataset(entries, samples, stable)
     planner = Planner({e.name: backend.lowered(e) for e in entries}, recipe, backend.policy)
-    ports = calibrate(planner, backend, entries, data)
-    trials = Trials(backend, entries, samples, planner, ports, path)
+
+    progress("Making inputs that the examples do not show")
+    stable = verification.counted(cases.samples) if verification else cases.samples
+    needs_ranges = not set(precisions_in(recipe)).isdisjoint(CALIBRATED)
+    with weights_on_device(list(cases.references.values())):
+        split = Split(cases, stable, needs_ranges=needs_ranges)
+        probers = [Prober(cases.references[entry], own) for entry, own in split.typical.items()]
+        for prober in probers:
+            prober.run(sum(layer.size for layer in planner.layers))
+    probes = [probe for prober in probers for probe in prober.probes]
+    missed = [case for prober in probers for case in prober.missed]
+
+    unreached = keep_unreached_in_floats(planner, backend, [split.held_out, split.rest, *probes])
+    ports = calibrate(planner, backend, split, probes)
 
     progress("Rounding the weights")
-    solution, errors, measured_on = Solution(planner.first_choices(), {}), Errors(), []
-    if backend.missing_runtime():
-        written = trials.write(solution.precisions)
-    else:
-        with time_limits.runtimes(backend, path, script.time_limit) as runtimes:
-            quickest, measured_on = [*runtimes.values()][-1], [*runtimes]
-            solution = search(planner, trials.scorer(quickest, data, budget), progress)
-            written = trials.write(solution.precisions)
-            for where, runtime in runtimes.items():
-                progress(f"Verifying the quantised model on {where}")
-                # The made-up sizes run too, though they may not count.
-                trials.measure(runtime, data._replace(calls=samples), errors)
-        budget.check(errors, solution, recipe)
-    report = reporting.describe(in_floats.to, backend, entries, path, written)
-    Summary(recipe, budget, planner, solution, ports, data, errors, measured_on).add_to(
-        report, in_floats.size_bytes
+    budget, path = Budget.of(recipe, tolerance, float_tolerance), workspace.new_path()
+    trials = Trials(backend, cases, planner, ports, find_logits(recipe, entries), budget, path)
+    summary = Summary(
+        recipe, split, trials, Solution(planner.first_choices(), {}), unreached, missed
     )
+    written = trials.write(summary.solution.precisions)
+    if verification:
+        written = _meet_budget(summary, probes)
+    report = reporting.describe(in_floats.to, backend, entries, path, written)
+    summary.add_to(report, in_floats.size_bytes)
     return report
+
+
+def _meet_budget(summary: Summary, probes: list[Dataset]) -> Written:
+    """Widen the model that was written until it meets the budget, and fill in the summary."""
+    trials, examples = summary.trials, [summary.split.held_out, summary.split.rest]
+    backend, cases = trials.backend, trials.cases
+    with time_limits.runtimes(backend, trials.path, cases.time_limit) as runtimes:
+        summary.runtimes, quickest = list(runtimes), [*runtimes.values()][-1]
+        backend.settings.progress("Measuring the error")
+        summary.first = trials.measure(quickest, examples) | trials.screen(quickest, probes)
+        summary.missed += [
+            f"{probe.description}, where float32 itself is off by more than the budget, or fails"
+            for probe in probes
+            if probe not in summary.first
+        ]
+        summary.solution, summary.last = trials.search(quickest, summary.first)
+        written = trials.write(summary.solution.precisions)
+        measured = list(summary.last.values())
+        real = {id(sample) for data in examples for sample in data.calls}
+        for where, runtime in runtimes.items():
+            backend.settings.progress(f"Verifying the quantised model on {where}")
+            measured += (
+                trials.measure(runtime, examples).values() if runtime is not quickest else ()
+            )
+            # The made-up sizes do not count, but have to run.
+            others = [x for x in cases.samples if id(x) not in real]
+            collections.deque(trials.run(runtime, others), maxlen=0)
+    hardest = max(summary.last, key=lambda data: summary.last[data].score.excess)
+    trials.budget.check(
+        worst_score(measured), hardest.description, summary.solution, summary.recipe
+    )
+    return written

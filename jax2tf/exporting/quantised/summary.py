@@ -1,93 +1,116 @@
 """What the report says of a quantised export."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from jax2tf.exporting.quantised.budget import Budget, Errors
-from jax2tf.exporting.quantised.datasets import Dataset
-from jax2tf.exporting.report import LayerReport, Quantization, Report
-from jax2tf.exporting.verifier import labels
+from jax2tf.errors import listing
+from jax2tf.exporting.quantised import advice
+from jax2tf.exporting.quantised.datasets import Split
+from jax2tf.exporting.quantised.trials import Measurements, Trials
+from jax2tf.exporting.report import Coverage, LayerReport, OutputReport, PortReport, Report
+from jax2tf.exporting.verify.compare import largest
 from jax2tf.quantise.candidates import Layer
-from jax2tf.quantise.planner import Planner
-from jax2tf.quantise.recipe import BITS, Recipe
-from jax2tf.quantise.result import QuantisedPorts
+from jax2tf.quantise.recipe import Recipe
 from jax2tf.quantise.search import Solution
-
-_MUCH_LARGER = 1.25
 
 
 @dataclass
 class Summary:
     recipe: Recipe
-    budget: Budget
-    planner: Planner
+    split: Split
+    trials: Trials
     solution: Solution
-    ports: QuantisedPorts
-    data: Dataset
-    errors: Errors
-    # The names of those on which it was measured.
-    runtimes: list[str]
+    # The layers that no input reached, and the cases that could not be probed.
+    unreached: Sequence[Layer]
+    missed: list[str]
+    # Of every layer's first choice, and of the solution. Empty if there was no runtime.
+    first: Measurements = field(default_factory=dict)
+    last: Measurements = field(default_factory=dict)
+    runtimes: Sequence[str] = ()
 
     def add_to(self, report: Report, float_size: int) -> None:
-        """Add to a report what quantisation did and measured."""
-        report.quantization = self._facts(float_size)
-        report.warnings = self._warnings() + report.warnings
-        self._set_port_dtypes(report.signatures)
-        if not report.verified:
-            return
-        where, tolerance = " and ".join(self.runtimes), self.budget.tolerance
-        report.verification = f"on {where} against JAX, with {labels(self.data.counted)}"
-        report.max_error, report.max_abs_error = self.errors.worst
-        report.tolerance = self.budget.error if tolerance is None else tolerance
-        report.max_error = self.errors.error() if tolerance is None else report.max_error
-
-    def _set_port_dtypes(self, signatures: Mapping[str, Mapping[str, dict[str, str]]]) -> None:
-        for (signature, side), quantisers in self.ports.items():
-            specs = signatures[signature][side]
-            for name in quantisers:
-                specs[name] = quantisers[name].dtype.name + specs[name][specs[name].index("[") :]
-
-    def _warnings(self) -> list[str]:
-        first, last = (
-            sum(layer.size * BITS[precision] for layer, precision in choice.items())
-            for choice in (self.planner.first_choices(), self.solution.precisions)
-        )
-        if last <= _MUCH_LARGER * first:
-            return []
-        return [
-            f"to stay within the budget, the weights take {last / first:.1f} times the room that "
-            f"{self.recipe.precision} would; a Recipe with a larger budget shrinks them"
-        ]
-
-    def _facts(self, float_size: int) -> Quantization:
-        return {
-            "precision": self.recipe.precision,
+        recipe, precisions, budget = self.recipe, self.solution.precisions, self.trials.budget
+        remedies = advice.advise(recipe, precisions, self.split, self.first, self.unreached)
+        report.quantization = {
+            "precision": recipe.precision,
             "float_size_bytes": float_size,
-            "budget": self.budget.error,
-            "outputs": self.errors.outputs(),
-            "layers": [self._layer(*pair) for pair in self.solution.precisions.items()],
-            "codes": [
-                {
+            "budget": budget.error,
+            "outputs": list(self._outputs()),
+            "layers": [self._layer(*pair) for pair in precisions.items()],
+            "codes": list(self._ports()),
+            "measured_on": self.split.held_out.description if self.last else "",
+            "coverage": list(self._coverage()),
+            "advice": remedies,
+        }
+        report.warnings += self.split.warnings
+        if remedies:
+            times = advice.growth(recipe, precisions)
+            text = f"the weights take {times:.1f} times the room that {recipe.precision} would"
+            report.warnings.insert(0, f"{remedies[0]}. As it is, {text}")
+        for (signature, side), quantisers in self.trials.ports.items():
+            specs = report.signatures[signature][side]
+            for name, quantiser in quantisers.items():
+                specs[name] = quantiser.dtype.name + specs[name][specs[name].index("[") :]
+        if self.last:
+            held_out, rest = (self.last[x].errors for x in (self.split.held_out, self.split.rest))
+            where = " and ".join(self.runtimes)
+            report.verification = f"on {where} against JAX, with {self.split.held_out.description}"
+            report.tolerance = budget.error if budget.tolerance is None else budget.tolerance
+            relative, report.max_abs_error = largest([held_out.worst_element, rest.worst_element])
+            report.max_error = held_out.worst() if budget.tolerance is None else relative
+
+    def _outputs(self) -> Iterator[OutputReport]:
+        outputs = self.last[self.split.held_out].errors.outputs if self.last else {}
+        for (signature, name), output in outputs.items():
+            yield {
+                "signature": signature,
+                "name": name,
+                "error": float(output.relative()),
+                "top_class_agreement": output.top_class_agreement(),
+                "logits": output.is_logits,
+                "divergence": output.divergence(),
+            }
+
+    def _ports(self) -> Iterator[PortReport]:
+        for (signature, _), quantisers in self.trials.ports.items():
+            for name, (scale, zero_point, dtype) in quantisers.items():
+                yield {
                     "signature": signature,
                     "name": name,
-                    "dtype": quantiser.dtype.name,
-                    "scale": quantiser.scale,
-                    "zero_point": quantiser.zero_point,
+                    "dtype": dtype.name,
+                    "scale": scale,
+                    "zero_point": zero_point,
                 }
-                for (signature, _), quantisers in self.ports.items()
-                for name, quantiser in quantisers.items()
-            ],
-        }
+
+    def _coverage(self) -> Iterator[Coverage]:
+        if self.unreached:
+            names = listing(layer.name for layer in self.unreached)
+            case = f"the branches that no input takes, with {names}"
+            yield {"case": case, "handling": "kept wide", "error": None}
+        for case in self.missed:
+            yield {"case": case, "handling": "not covered", "error": None}
+        for probe, (errors, _) in self.last.items():
+            if probe not in (self.split.held_out, self.split.rest):
+                case, error = probe.description, float(errors.worst())
+                is_bounded = case in self.trials.planner.outgrown and self.recipe.integer_io
+                yield {
+                    "case": case,
+                    "handling": "bounded" if is_bounded else "probed",
+                    "error": error,
+                }
+        if not self.split.calibration.counted and not self.recipe.integer_io:
+            case = "features of any scale, by equalising the weights that read them"
+            yield {"case": case, "handling": "bounded", "error": None}
 
     def _layer(self, layer: Layer, precision: str) -> LayerReport:
-        first = layer.choices[0]
+        first, planner = layer.choices[0], self.trials.planner
         facts: LayerReport = {
             "name": layer.name,
             "source": layer.source,
             "weights": layer.size,
             "precision": precision,
-            "error": self.planner.error(layer, precision),
-            "error_as_asked": self.planner.error(layer, first),
+            "error": planner.error(layer, precision),
+            "error_as_asked": planner.error(layer, first),
             "reason": layer.reason,
             "chosen_by": "limit" if layer.reason else "precision",
         }

@@ -1,33 +1,58 @@
 """Writing a model in chosen precisions, and measuring its error on the format's own runtime."""
 
+import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from jax2tf.backends.common.interface import Runtime, Samples, Written, in_sequence
+import numpy as np
+
+from jax2tf.backends.common.interface import Runtime, Sample, Samples, Written, in_sequence
 from jax2tf.backends.common.quantising import QuantisingBackend
-from jax2tf.exporting import memory, verification
-from jax2tf.exporting.quantised.budget import Budget, Errors
+from jax2tf.errors import ExportError
+from jax2tf.exporting import memory
+from jax2tf.exporting.quantised.budget import Budget
 from jax2tf.exporting.quantised.datasets import Dataset
-from jax2tf.exporting.samples import leading_to
+from jax2tf.exporting.quantised.errors import Errors, OutputKey
+from jax2tf.exporting.verify.cases import Cases
+from jax2tf.exporting.verify.compare import accept_nan
+from jax2tf.exporting.verify.samples import calls_up_to, has_nan
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.quantise.candidates import Layer, Precisions
 from jax2tf.quantise.planner import Planner
+from jax2tf.quantise.recipe import FULL
 from jax2tf.quantise.result import QuantisedPorts
-from jax2tf.quantise.search import Score, Trial
+from jax2tf.quantise.search import Score, Solution, search
 
-_CALLS_IN_A_QUICK_TRIAL = 12
+_CALLS_IN_A_QUICK_TRIAL, _DATASETS_IN_A_QUICK_TRIAL = 12, 2
+# An error that grew by more than this over the second half of a stream is taken to grow on as it
+# did, and has to stay within the budget for a stream four times as long.
+_STILL_GROWING, _MOST_GROWTH = 1.25, 2.0
+
+
+class Measurement(NamedTuple):
+    errors: Errors
+    score: Score
+
+
+Measurements = dict[Dataset, Measurement]
+
+
+def worst_score(measurements: Iterable[Measurement]) -> Score:
+    return Score(*map(max, zip(*(each.score for each in measurements))))
 
 
 @dataclass
 class Trials:
     backend: QuantisingBackend
-    entries: Sequence[Entry]
-    samples: Samples
+    cases: Cases
     planner: Planner
     ports: QuantisedPorts
+    logits: Collection[OutputKey]
+    budget: Budget
     path: Path
 
     def write(self, precisions: Precisions, isolated: Sequence[Layer] = ()) -> Written:
@@ -35,12 +60,12 @@ class Trials:
         shutil.rmtree(self.path) if self.path.is_dir() else self.path.unlink(missing_ok=True)
         model = self.planner.quantise(precisions, isolated)
         model.ports = self.ports
-        written = self.backend.write_as(self.entries, self.samples, self.path, model)
+        written = self.backend.write_as(self.cases.entries, self.cases.samples, self.path, model)
         memory.release()
         return written
 
-    def measure(self, runtime: Runtime, data: Dataset, errors: Errors) -> Errors:
-        """Run what was last written, and add its errors to `errors`."""
+    def run(self, runtime: Runtime, calls: Samples) -> Iterator[tuple[Sample, Feeds]]:
+        """Run what was last written from its initial state. Its results come as floats."""
 
         def call(entry: Entry, feeds: Feeds) -> Feeds:
             taken, given = (self.ports.get((entry.name, x), {}) for x in ("inputs", "outputs"))
@@ -48,18 +73,66 @@ class Trials:
             results = runtime.run(entry, self.backend.as_stored(entry, feeds) | quantised)
             return results | {name: each.dequantise(results[name]) for name, each in given.items()}
 
-        counted = set(map(id, data.counted))
-        for sample, got in in_sequence(data.calls, call, holds_state=self.entries[0].state.held):
-            if id(sample) in counted:
-                errors.add(
-                    sample, verification.with_nan_accepted(leading_to(sample, data.calls), got)
-                )
-        return errors
+        if is_held := (reset := self.cases.entries[-1]).state.held:
+            runtime.run(reset, {})
+        return in_sequence(calls, call, holds_state=is_held)
 
-    def scorer(self, runtime: Runtime, data: Dataset, budget: Budget) -> Trial:
+    def measure(self, runtime: Runtime, datasets: Sequence[Dataset]) -> Measurements:
+        """The errors of what was last written. Datasets with the same sequence share one run."""
+        found: Measurements = {}
+        for calls in {id(data.calls): data.calls for data in datasets}.values():
+            sharing = [data for data in datasets if data.calls is calls]
+            late, early = ({data: Errors(self.logits) for data in sharing} for _ in range(2))
+            pools = {id(x): (data, late[data]) for data in sharing for x in data.counted}
+            pools |= {id(x): (data, early[data]) for data in sharing for x in data.earlier}
+            for sample, got in self.run(runtime, calls):
+                if id(sample) in pools:
+                    data, errors = pools[id(sample)]
+                    got = accept_nan(calls_up_to(sample, calls), got) if has_nan(got) else got
+                    rows, names = data.rows.get(id(sample), ()), sample.entry.own_outputs
+                    pair = (
+                        {n: np.asarray(x[n][rows]) for n in names} for x in (got, sample.expected)
+                    )
+                    errors.add(sample.entry.name, *pair)
+            for data in sharing:
+                growth = late[data].worst() / (early[data].worst() or math.inf)
+                factor = min(growth, _MOST_GROWTH) ** 2 if growth > _STILL_GROWING else 1
+                found[data] = Measurement(late[data], self.budget.score(late[data], factor))
+        return found
+
+    def screen(self, runtime: Runtime, probes: Sequence[Dataset]) -> Measurements:
+        """Measure what was last written on each probe that the float32 model passes.
+
+        It does not where the model is chaotic, or where the runtime cannot run the probe at all.
+        """
+
+        def attempt(probe: Dataset) -> Measurement:
+            try:
+                return self.measure(runtime, [probe])[probe]
+            except ExportError:
+                return Measurement(Errors(), Score(math.inf, math.inf))
+
+        found = {probe: attempt(probe) for probe in probes}
+        if failed := [probe for probe in probes if found[probe].score.excess > 1]:
+            self.write(dict.fromkeys(self.planner.layers, FULL))
+            for probe in failed:
+                if attempt(probe).score.excess > 1:
+                    del found[probe]
+        return found
+
+    def search(self, runtime: Runtime, first: Measurements) -> tuple[Solution, Measurements]:
+        """Find precisions that meet the budget on the datasets in `first`, and measure them."""
+        failing = [data for data in first if first[data].score.excess > 1]
+        failing.sort(key=lambda data: -first[data].score.excess)
+        quick = [x.shortened(_CALLS_IN_A_QUICK_TRIAL) for x in failing[:_DATASETS_IN_A_QUICK_TRIAL]]
+        last = dict(first)
+
         def trial(precisions: Precisions, isolated: Sequence[Layer] | None) -> Score:
             self.write(precisions, isolated or ())
-            used = data if isolated is None else data.shortened(_CALLS_IN_A_QUICK_TRIAL)
-            return budget.score(self.measure(runtime, used, Errors()))
+            if isolated is not None:
+                return worst_score(self.measure(runtime, quick).values())
+            last.update(self.measure(runtime, list(first)))
+            return worst_score(last.values())
 
-        return trial
+        progress = self.backend.settings.progress
+        return search(self.planner, worst_score(first.values()), trial, progress), last

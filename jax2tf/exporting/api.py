@@ -11,7 +11,7 @@ from jax2tf.backends.common import interrupts
 from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
 from jax2tf.exporting import html, memory, options, reporting, weights
-from jax2tf.exporting.quantised import write_quantised
+from jax2tf.exporting.quantised import check_recipe, write_quantised
 from jax2tf.exporting.reference import with_format_options
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.verify.cases import Cases, make_cases
@@ -26,7 +26,7 @@ from jax2tf.frontend.state import State
 from jax2tf.frontend.tracing import trace_all
 from jax2tf.frontend.trees import Function, Tree
 from jax2tf.loading.signatures import as_functions
-from jax2tf.quantise.recipe import Recipe, as_recipe, check_names
+from jax2tf.quantise.recipe import Recipe, as_recipe
 
 
 @with_format_options
@@ -163,7 +163,7 @@ def _run_in_jax(
     settings = backend.settings
     backend.buckets.check(entries)
     if settings.quantize:
-        check_names(settings.quantize, entries[0].parameters.names)
+        check_recipe(settings.quantize, entries)
     plans = plan_inputs(entries, backend)
     nan_weights = weights.check_weights(entries)
     if found := [obstacle for entry in entries for obstacle in backend.obstacles(entry)]:

@@ -23,7 +23,7 @@ from jax2tf.frontend.source import Source
 from jax2tf.frontend.trees import Function, Tree
 
 # One of JAX's objects that has no public type, or not the same one in every version.
-JaxObject = Any  # type: ignore[explicit-any]
+JaxObject = Any
 Jaxpr = JaxObject  # Open or closed: JAX 0.12 no longer tells them apart.
 Aval = JaxObject
 HloSharding = JaxObject

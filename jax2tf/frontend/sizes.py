@@ -11,7 +11,7 @@ from jax2tf.errors import InputError
 from jax2tf.frontend import compat
 
 # An int, or a scalar that the runtime will compute; it has Python's operators.
-Scalar = Any  # type: ignore[explicit-any]
+Scalar = Any
 
 _BUT = ", but its size is"
 _RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}

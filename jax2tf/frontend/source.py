@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CALL_TF = os.path.join(OUR_FOLDER, "interop", "calling_tf.py")
-_Traceback = Any  # type: ignore[explicit-any]
+_Traceback = Any
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
 
 

@@ -13,8 +13,8 @@ from jax.tree_util import PyTreeDef
 from jax2tf.errors import InputError
 
 # A pytree, and a function of the user's or of JAX's that takes and returns them.
-Tree = Any  # type: ignore[explicit-any]
-Function = Callable[..., Tree]  # type: ignore[explicit-any]
+Tree = Any
+Function = Callable[..., Tree]
 _MAX_DEPTH = 100
 
 

@@ -10,7 +10,7 @@ from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Function, Tree
 
 # A model, or another object, of an optional library that has no types for us to name.
-LibraryObject = Any  # type: ignore[explicit-any]
+LibraryObject = Any
 # From the inputs' values, the (args, kwargs) of a call.
 BuildArguments = Callable[[Sequence[Tree]], tuple[tuple[Tree, ...], dict[str, Tree]]]
 

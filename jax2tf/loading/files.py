@@ -101,16 +101,13 @@ def _read_npy(stream: IO[bytes], file: Path) -> np.ndarray:
 
 
 def _read_npz(file: Path) -> dict[str, np.ndarray]:
-    arrays = {}
     with zipfile.ZipFile(file) as archive:
-        if any(name.endswith(".pkl") for name in archive.namelist()):
+        names = archive.namelist()
+        if any(name.endswith(".pkl") for name in names):
             raise _pickle_error(file)
-        for name in archive.namelist():
-            if not name.endswith(".npy"):
-                raise InputError(f"{file} is a zip archive, but not an npz file; unpack it first")
-            with archive.open(name) as stream:
-                arrays[name.removesuffix(".npy")] = _read_npy(stream, file)
-    return arrays
+        if not all(name.endswith(".npy") for name in names):
+            raise InputError(f"{file} is a zip archive, but not an npz file; unpack it first")
+        return {name.removesuffix(".npy"): _read_npy(archive.open(name), file) for name in names}
 
 
 def _read_array_sequence(file: Path, start: int) -> UnnamedArrays:

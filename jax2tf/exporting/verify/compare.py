@@ -24,9 +24,6 @@ class Difference(NamedTuple):
     relative: float = 0.0
     absolute: float = 0.0
 
-    def merged(self, other: "Difference") -> "Difference":
-        return largest([self, other])
-
 
 def largest(differences: Iterable[Difference]) -> Difference:
     return Difference(*map(max, zip(Difference(), *differences)))

@@ -34,14 +34,6 @@ _MAX_SWEEPS, _MAX_INTERVALS, _MAX_POINTS = 12, 8, 256
 _FEW_ELEMENTS, _MAX_ROUNDS = 8, 3
 
 
-class ProbeInput(NamedTuple):
-    label: str
-    feeds: Feeds
-    is_typical: bool  # Whether it could be a real input, as far as is known.
-    # Whether it holds thresholds exactly, so that moving it by a rounding error excuses nothing.
-    is_on_thresholds: bool
-
-
 class _Sampler:
     """Draws values for one input. A method returns None if it does not apply to this input.
 
@@ -142,25 +134,26 @@ class _Sampler:
         return np.asarray(values).astype(self.dtype)
 
 
-class _Strategy(NamedTuple):
+class Strategy(NamedTuple):
+    """A way to draw each input's values."""
+
     label: str
     draw: Callable[[_Sampler], np.ndarray | None]
-    is_typical: bool = True
+    is_typical: bool = True  # Whether they could be real inputs, as far as is known.
+    # Whether they are thresholds exactly, so that moving them by a rounding error excuses nothing.
     is_on_thresholds: bool = False
 
 
-def _strategies(inputs: list[_Sampler]) -> Iterator[_Strategy]:
+def _strategies(inputs: list[_Sampler]) -> Iterator[Strategy]:
     """Yield the kinds of strategy interleaved, since a slow model has time only for a few."""
     needed = max(-(-len(x.edges) // max(x.size, 1)) for x in inputs)
     sweeps = range(min(needed + 1, _MAX_SWEEPS))
     intervals = range(min(max(len(x.edges) for x in inputs), _MAX_INTERVALS))
     rounds = min(-(-_FEW_ELEMENTS // max(max(x.size for x in inputs), 1)), _MAX_ROUNDS)
     where = "the model's thresholds and tables"
-    across = [
-        _Strategy(f"inputs across {where}", partial(_Sampler.across, sweep=n)) for n in sweeps
-    ]
+    across = [Strategy(f"inputs across {where}", partial(_Sampler.across, sweep=n)) for n in sweeps]
     magnitudes = [
-        _Strategy(
+        Strategy(
             f"{['', 'positive ', 'negative '][sign]}inputs of magnitude {size:g}",
             partial(_Sampler.of_magnitude, size=size, sign=sign, integers=integers),
             is_typical=_MIN_TYPICAL <= size <= _MAX_TYPICAL,
@@ -168,11 +161,11 @@ def _strategies(inputs: list[_Sampler]) -> Iterator[_Strategy]:
         for size, sign, integers in _MAGNITUDES * rounds
     ]
     at = [
-        _Strategy(f"inputs at {where}", partial(_Sampler.at_points, sweep=n), is_on_thresholds=True)
+        Strategy(f"inputs at {where}", partial(_Sampler.at_points, sweep=n), is_on_thresholds=True)
         for n in sweeps
     ]
     inside = [
-        _Strategy(f"inputs between {where}", partial(_Sampler.inside, sweep=n)) for n in intervals
+        Strategy(f"inputs between {where}", partial(_Sampler.inside, sweep=n)) for n in intervals
     ]
     return filter(None, itertools.chain(*itertools.zip_longest(across, magnitudes, at, inside)))
 
@@ -190,9 +183,9 @@ class InputGenerator:
     def typical(self, sizes: Assignment, seed: int) -> Iterator[Feeds]:
         """Yield random inputs, then others that could be real, for a model that refuses those."""
         yield from (random_feeds(self._entry, sizes, seed, gentle) for gentle in (False, True))
-        yield from (probe.feeds for probe in self.probes(sizes) if probe.is_typical)
+        yield from (feeds for strategy, feeds in self.probes(sizes) if strategy.is_typical)
 
-    def probes(self, sizes: Assignment) -> Iterator[ProbeInput]:
+    def probes(self, sizes: Assignment) -> Iterator[tuple[Strategy, Feeds]]:
         """Yield the inputs for the probes of values."""
         entry, rng = self._entry, np.random.default_rng(0)
         inputs = {n: _Sampler(n, entry, found, sizes, rng) for n, found in self._thresholds.items()}
@@ -201,9 +194,9 @@ class InputGenerator:
             feeds = {name: inputs[name].cast(x) for name, x in drawn.items() if x is not None}
             if not feeds:
                 continue
-            label = strategy.label
-            if all(not dtypes.is_inexact(x.dtype) for x in feeds.values()) and "magnitude" in label:
-                label = "larger integers"
+            has_floats = any(dtypes.is_inexact(x.dtype) for x in feeds.values())
+            if "magnitude" in strategy.label and not has_floats:
+                strategy = strategy._replace(label="larger integers")
             if len(feeds) < len(inputs):
                 feeds = random_feeds(entry, sizes, 2 + number, gentle=number % 2 == 1) | feeds
-            yield ProbeInput(label, feeds, strategy.is_typical, strategy.is_on_thresholds)
+            yield strategy, feeds

@@ -62,12 +62,12 @@ def value_probes(
     deadline, held, count = time.perf_counter() + seconds_for_probes(reference.run_seconds), 0, 0
     usual_input = compare.input_scale(random[0])
     tails = {name: _TAIL * compare.scale(x) for name, x in random[0].expected.items()}
-    for label, feeds, _, is_on_thresholds in generator.probes(sizes):
+    for strategy, feeds in generator.probes(sizes):
         if count >= MIN_VALUE_PROBES and (time.perf_counter() > deadline or held > _MAX_BYTES_HELD):
             return
-        if calls := _run(reference, buckets, label, [feeds]):
+        if calls := _run(reference, buckets, strategy.label, [feeds]):
             is_small = compare.input_scale(calls[0]) < _SMALL_INPUT * usual_input
-            yield Probe(calls, None, is_on_thresholds, {} if is_small else tails)
+            yield Probe(calls, None, strategy.is_on_thresholds, {} if is_small else tails)
             held += sum(x.nbytes for x in (*feeds.values(), *calls[0].expected.values()))
             count += 1
 

@@ -26,7 +26,7 @@ from jax2tf.ir.graph import Graph, Node, Value
 
 _MAX_FORMS, _MAX_POINTS = 8, 256
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "lt_to", "le_to", "max", "min", "clamp", "sort"}
-_VALUE_PRESERVING = MOVES | {
+_KEEPS_VALUES = MOVES | {
     *("convert_element_type", "floor", "ceil", "round", "max", "min", "clamp", "sort"),
     *("reduce_max", "reduce_min", "reduce_window_max", "cummax", "cummin", "real", "reshard"),
 }
@@ -139,7 +139,7 @@ class _ThresholdFinder:
             return self._forms_of(*inputs[1:])
         if op == "dynamic_update_slice":
             return self._forms_of(*inputs[:2])
-        if op in _VALUE_PRESERVING:
+        if op in _KEEPS_VALUES:
             return self._forms_of(*inputs)
         if op in ("neg", "abs"):
             return [x.then(-1) for x in self._forms_of(*inputs)] + self._forms_of(*inputs) * (

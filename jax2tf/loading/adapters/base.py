@@ -147,15 +147,11 @@ def named_weights(tree: Tree) -> tuple[dict[str, Tree], Callable[[dict[str, Tree
     with_paths, structure = jax.tree.flatten_with_path(tree)
     names = ["/".join(split_key(path_name(path))) or "value" for path, _ in with_paths]
     leaves = [leaf for _, leaf in with_paths]
-    weights = {name: leaf for name, leaf in zip(names, leaves) if _is_array(leaf)}
-    if len(weights) != sum(map(_is_array, leaves)):
+    arrays = [(name, x) for name, x in zip(names, leaves) if is_weight(x) or compat.key_impl(x)]
+    if len(weights := dict(arrays)) != len(arrays):
         raise InputError("two of the model's weights have names that differ only in / and .")
 
     def rebuild(values: dict[str, Tree]) -> Tree:
         return jax.tree.unflatten(structure, map(values.get, names, leaves))
 
     return weights, rebuild
-
-
-def _is_array(leaf: object) -> bool:
-    return is_weight(leaf) or bool(compat.key_impl(leaf))

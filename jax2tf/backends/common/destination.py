@@ -49,7 +49,13 @@ class Destination:
     @property
     def staged_name(self) -> str:
         """The name to write the export under. A file has its own, which its sidecars' follow."""
-        return self._resolved().name if self.form.suffix else "export"
+        if not self.is_file:
+            return "export"
+        return (path if self.form.is_file(path := self._resolved()) else self.path).name
+
+    @property
+    def is_file(self) -> bool:
+        return self.form.is_file(self.path)
 
     def put(self, staged: Path) -> Path:
         """Moves a finished export into place. Returns its path, which has a version if any."""
@@ -119,7 +125,7 @@ class Destination:
             )
         if not self.overwrite:
             raise InputError(f"{path} holds an export; replace it with overwrite=True")
-        if remote.is_remote(path) and bool(held.last_file) != bool(self.form.last_file):
+        if remote.is_remote(path) and path.is_dir() == self.is_file:
             raise InputError(
                 f"{path} holds a {held.title}, and a store cannot swap a file and a folder; delete "
                 "it, or choose another destination"
@@ -127,7 +133,7 @@ class Destination:
 
     def _is_vacant(self, folder: Path) -> bool:
         """Whether a folder is empty, or holds only what a killed upload left."""
-        if self.form.last_file is None:
+        if self.form.last_file is None or self.is_file:
             return False
         if not remote.is_remote(folder):
             return not any(folder.iterdir())

@@ -53,6 +53,10 @@ class Format:
     # Whether each export is a new numbered folder under the path.
     versioned: bool = False
 
+    def is_file(self, path: Path) -> bool:
+        """Whether an export at `path` is a file. For a format that has both, the suffix decides."""
+        return self.last_file is None or path.suffix.lower() == self.suffix
+
     def missing(self) -> str | None:
         """Returns what to install to write this format, or None if all is there."""
         absent = (way for module, way in self.needs if not is_installed(module))

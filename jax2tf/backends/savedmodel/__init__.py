@@ -12,12 +12,6 @@ from jax2tf.errors import InputError
 
 
 def _check_path(path: Path) -> None:
-    if path.suffix.lower() in (".onnx", ".ort"):
-        raise InputError(
-            f"{path.name} would be a SavedModel, since jax2tf writes no ONNX; export one under "
-            "another name, then run: python -m tf2onnx.convert --saved-model FOLDER --output "
-            "model.onnx"
-        )
     if re.search(r"\[.+\]", str(path)):
         raise InputError(
             f"TensorFlow reads the brackets in {path} as a pattern, and could not load a model "

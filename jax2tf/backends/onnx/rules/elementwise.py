@@ -1,0 +1,105 @@
+"""Rules for elementwise ops."""
+
+import functools
+
+from jax import lax
+
+from jax2tf import dtypes
+from jax2tf.backends.common.subgraph import Tensor, constant
+from jax2tf.backends.onnx.emitter import OnnxEmitter
+from jax2tf.ir.graph import Node
+from jax2tf.ir.table import Table
+from jax2tf.ir.target import Target
+
+RULES = Table()
+rule = RULES.add
+
+# Ops that are one operator each, as op:Operator.
+_DIRECT = """
+    neg:Neg abs:Abs floor:Floor ceil:Ceil exp:Exp log:Log sqrt:Sqrt logistic:Sigmoid tanh:Tanh sin:Sin cos:Cos
+    tan:Tan asin:Asin acos:Acos atan:Atan erf:Erf add:Add sub:Sub mul:Mul small_mul:Mul div:Div
+    trunc_div:Div floor_mod:Mod pow:Pow maximum:Max minimum:Min eq:Equal lt:Less le:LessOrEqual
+    gt:Greater ge:GreaterOrEqual select:Where
+    not:BitwiseNot and:BitwiseAnd or:BitwiseOr xor:BitwiseXor"""
+_LOGICAL = "not:Not and:And or:Or xor:Xor"
+
+
+def _gives_bool(node: Node, target: Target) -> bool:
+    return node.output.dtype == dtypes.BOOL
+
+
+def direct(opcode: str, ctx: OnnxEmitter, *operands: Tensor) -> Tensor:
+    return ctx.op(opcode, *operands)
+
+
+for _table, _when in ((_DIRECT, None), (_LOGICAL, _gives_bool)):
+    for _op, _opcode in (entry.split(":") for entry in _table.split()):
+        rule(_op, when=_when)(functools.partial(direct, _opcode))
+
+
+@rule("square")
+def square(ctx: OnnxEmitter, x: Tensor) -> Tensor:
+    return ctx.op("Mul", x, x)
+
+
+@rule("rsqrt")
+def rsqrt(ctx: OnnxEmitter, x: Tensor) -> Tensor:
+    return ctx.op("Reciprocal", ctx.step("Sqrt", x, shape=x.shape))
+
+
+@rule("rem")
+def remainder(ctx: OnnxEmitter, x: Tensor, y: Tensor) -> Tensor:
+    return ctx.op("Mod", x, y, fmod=1)
+
+
+@rule("floor_div")
+def floor_div(ctx: OnnxEmitter, x: Tensor, y: Tensor) -> Tensor:
+    """Div rounds toward zero, so it is given a multiple of the divisor."""
+    shape = ctx.result.shape
+    return ctx.op("Div", ctx.step("Sub", x, ctx.step("Mod", x, y, shape=shape), shape=shape), y)
+
+
+@rule("round")
+def round_to_even(ctx: OnnxEmitter, x: Tensor, *, rounding_method: lax.RoundingMethod) -> Tensor:
+    return ctx.op("Round", x)
+
+
+@rule("ne")
+def not_equal(ctx: OnnxEmitter, x: Tensor, y: Tensor) -> Tensor:
+    return ctx.op("Not", ctx.step("Equal", x, y, shape=ctx.result.shape, dtype=dtypes.BOOL))
+
+
+@rule("select", when=_gives_bool)
+def select_bool(ctx: OnnxEmitter, which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """ONNX Runtime has no Where on booleans."""
+    yes, no = (ctx.cast(x, dtypes.INT32) for x in (yes, no))
+    picked = ctx.step("Where", which, yes, no, shape=ctx.result.shape, dtype=dtypes.INT32)
+    return ctx.cast(picked, dtypes.BOOL)
+
+
+@rule("cast")
+def cast(ctx: OnnxEmitter, x: Tensor) -> Tensor:
+    return ctx.cast(x, ctx.target.physical(ctx.result.dtype))
+
+
+def shift(direction: str, ctx: OnnxEmitter, x: Tensor, count: Tensor) -> Tensor:
+    """A logical shift. BitShift takes only unsigned integers."""
+    operands = (ctx.cast(y, dtypes.unsigned(x.dtype)) for y in (x, count))
+    shifted = ctx.step("BitShift", *operands, shape=ctx.result.shape, direction=direction)
+    return ctx.cast(shifted, x.dtype)
+
+
+rule("left_shift")(functools.partial(shift, "LEFT"))
+rule("right_shift")(functools.partial(shift, "RIGHT"))
+
+
+@rule("right_shift", when=lambda node, _: not dtypes.is_unsigned(node.output.dtype))
+def arithmetic_shift(ctx: OnnxEmitter, x: Tensor, count: Tensor) -> Tensor:
+    """A logical shift, with the bits of a negative number inverted before and after."""
+    is_negative = ctx.step("Less", x, constant(0, x.dtype), shape=x.shape, dtype=dtypes.BOOL)
+
+    def inverted(y: Tensor) -> Tensor:
+        complement = ctx.step("Sub", constant(-1, y.dtype), y, shape=y.shape)
+        return ctx.step("Where", is_negative, complement, y, shape=y.shape, dtype=y.dtype)
+
+    return inverted(shift("RIGHT", ctx, inverted(x), count))

@@ -66,7 +66,7 @@ class Buckets:
         inputs = {name for entry in entries for name in entry.inputs}
         if unknown := sorted(set(self.pad_values) - inputs):
             raise InputError(f"pad_values names {unknown}, and the inputs are {sorted(inputs)}")
-        if self and entries[0].state.initial:
+        if self and entries[0].state.names:
             raise InputError("padding would reach the state; give fixed sizes in place of buckets")
         for entry in entries:
             self._check_entry(entry)

@@ -18,7 +18,7 @@ from jax2tf.frontend.input_ranges import parse_ranges
 from jax2tf.frontend.inputs import Feeds, Inputs
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.sizes import Sizes, axes_of, constraints_hold
-from jax2tf.frontend.state import RESET_SIGNATURE, State, output_name
+from jax2tf.frontend.state import RESET_SIGNATURE, State, checked_update, output_name
 from jax2tf.frontend.trees import Function, Tree
 from jax2tf.ir.builder import Builder, TensorType
 from jax2tf.ir.graph import Graph, Origin, prune
@@ -44,8 +44,9 @@ class Entry:
     """A signature traced to a jaxpr.
 
     The jaxpr takes `inputs` and then the weights, and returns `outputs`. Both end with the state;
-    `own_inputs` and `own_outputs` are the function's own, without it. With `track_changes`, the
-    jaxpr also returns the new values of the weights whose indices are in `changed`.
+    `own_outputs` are without it, and `own_inputs` have only the parts that are given as specs. With
+    `track_changes`, the jaxpr also returns the new values of the weights whose indices are in
+    `changed`.
     """
 
     def __init__(
@@ -64,15 +65,19 @@ class Entry:
 
     def _read_inputs(self) -> None:
         signature, state = self.signature, self.state
-        self.own_inputs = own = Inputs(signature.inputs, signature.constraints)
+        self.own_inputs = own = Inputs(signature.inputs, signature.constraints, state.specs)
         self.ranges = parse_ranges({} if signature.ranges is None else signature.ranges, own.types)
         self._by_name = takes_keywords(signature.fn, own.trees.arguments, state.given is not None)
-        trees.check_distinct([*own.types, *state.initial], "inputs and parts of the state")
-        state_types = {name: (x.shape, x.dtype) for name, x in state.initial.items()}
-        self.inputs: dict[str, TensorType] = own.types | state_types
+        trees.check_distinct(
+            names := [*own.trees.leaves, *state.names], "inputs and parts of the state"
+        )
+        types = own.types | {name: (x.shape, x.dtype) for name, x in state.initial.items()}
+        self.inputs: dict[str, TensorType] = {name: types[name] for name in names}
         # NumPy makes 64-bit arrays unasked, so only a spec can ask for more than JAX computes in.
+        # State cannot, since it has to come in as it goes out.
         self.declared_dtypes = {name: dtype for name, (_, dtype) in self.inputs.items()}
-        self.declared_dtypes |= {n: x.dtype for n, x in own.specs.items() if x.example is None}
+        specs = {name: own.specs[name] for name in own.trees.leaves}
+        self.declared_dtypes |= {n: x.dtype for n, x in specs.items() if x.example is None}
         self.given_arrays = {n: x.example for n, x in own.specs.items() if x.example is not None}
         self.input_shapes = [shape for shape, _ in self.inputs.values()]
         self.dynamic_dims = [n for s in self.input_shapes for n in s if not dims.is_static(n)]
@@ -93,14 +98,15 @@ class Entry:
             with recording_comparisons(self.dynamic_dims) as comparisons:
                 self.jaxpr, (results, *_) = trace_flat(traced, [abstract, self.parameters.arrays])
         except Exception as error:
-            arguments = self.own_inputs.abstract()
+            leaves = self.own_inputs.abstract_leaves()
+            arguments = self.own_inputs.abstract() | {n: leaves[n] for n in self.state.specs}
             if explained := trace_errors.explain(error, self.name, arguments, self._traces):
                 raise explained from error
             raise
         self.comparisons = list(dict.fromkeys(comparisons))
         # In the jaxpr's order, which has a dict's keys sorted.
         self.own_outputs = trees.output_names(results)
-        self.state_outputs = list(map(output_name, self.state.initial))
+        self.state_outputs = list(map(output_name, self.state.names))
         trees.check_distinct(names := self.own_outputs + self.state_outputs, "outputs")
         self.outputs = dict(zip(names, map(physical, self.jaxpr.out_avals)))
         self.outputs_as_written = [names[index] for index in order] + self.state_outputs
@@ -130,7 +136,9 @@ class Entry:
         values |= {name: jax.sharding.reshard(values[name], x) for name, x in shardings.items()}
         arrays = [values[state.found[i]] if i in state.found else x for i, x in enumerate(arrays)]
         params = parameters.with_arrays(arrays)
-        arguments = self.own_inputs.trees.nested(values[name] for name in self.own_inputs.types)
+        arguments = self.own_inputs.trees.nested(
+            values[name] for name in self.own_inputs.trees.leaves
+        )
         old = state.trees.nested(values[name] for name in state.trees.leaves)
 
         before = mutation.snapshot(params)
@@ -143,24 +151,31 @@ class Entry:
         results = trees.with_field_names(results)
         if (new or changed) and not jax.tree.leaves(results):
             results = _placeholder_output()
-        return results, [state.checked(name, x, self.name) for name, x in new.items()], changed
+        updates = [checked_update(name, values[name], x, self.name) for name, x in new.items()]
+        return results, updates, changed
 
     def _call(self, params: Tree, state: dict[str, Tree], arguments: dict[str, Tree]) -> Tree:
         args, kwargs = ((), arguments) if self._by_name else (arguments.values(), {})
         return self.signature.fn(params, *state.values(), *args, **kwargs)
 
     def _traces(self, arguments: dict[str, Tree]) -> bool:
-        """Whether the function traces on these abstract arguments."""
+        """Whether the function traces on these abstract arguments, and specs of the state."""
+        specs = {name: arguments[name] for name in self.state.specs}
+        arguments = {name: arguments[name] for name in self.own_inputs.trees.arguments}
 
         def run(arrays: Sequence[ArrayLike], state: Tree, values: list[Tree]) -> None:
             self._call(self.parameters.with_arrays(arrays), state, dict(zip(arguments, values)))
 
-        state = self.state.trees.nested(self.state.trees.leaves.values())
+        state = self.state.nested(specs)
         try:
             jax.eval_shape(run, self.parameters.arrays, state, list(arguments.values()))
         except Exception:
             return False
         return True
+
+    def in_order(self, feeds: Feeds) -> list[np.ndarray]:
+        """The inputs and the state of one call, in the order in which the jaxpr takes them."""
+        return [feeds[name] for name in self.inputs]
 
     def meets_constraints(self, sizes: Mapping[str, int]) -> bool:
         return constraints_hold(self.constraints, sizes)

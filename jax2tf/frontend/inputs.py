@@ -1,6 +1,7 @@
 """A signature's inputs: pytrees to the user's function, and flat named arrays in a file."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 
 import jax
 import numpy as np
@@ -54,9 +55,18 @@ class NamedTrees:
 
 
 class Inputs:
-    """The `inputs` of a signature, parsed. `specs` and `types` are by flat name."""
+    """The `inputs` of a signature, parsed. `specs` and `types` are by flat name.
 
-    def __init__(self, given: Mapping[str, Tree], constraints: Sequence[str] = ()) -> None:
+    Those end with the parts of the state that are given as specs. These share the inputs' dynamic
+    dimensions, and like the inputs, they have no value until a caller gives one.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[str, Tree],
+        constraints: Sequence[str] = (),
+        state_specs: Mapping[str, Tree] = MappingProxyType({}),
+    ) -> None:
         if not isinstance(given, Mapping):
             raise InputError(
                 'inputs must map names to specs, as in {"image": "float32[b,224,224,3]"}, '
@@ -66,7 +76,7 @@ class Inputs:
             check_input_name(name)
             _refuse_bare_shape(name, tree)
         self.trees = NamedTrees(given, "inputs")
-        leaves = self.trees.leaves
+        self.leaves = leaves = {**self.trees.leaves, **state_specs}
         self.key_impls = {name: impl for name, x in leaves.items() if (impl := compat.key_impl(x))}
         self.shardings = explicit_shardings(leaves)
         keys = {name: jax.ShapeDtypeStruct(*physical(leaves[name])) for name in self.key_impls}
@@ -77,18 +87,22 @@ class Inputs:
             for name, spec in self.specs.items()
         }
 
-    def abstract(self) -> dict[str, Tree]:
-        """The inputs as the function gets them, as trees of `ShapeDtypeStruct`s."""
-        return self.trees.nested(
-            jax.ShapeDtypeStruct(self.trees.leaves[name].shape, self.trees.leaves[name].dtype)
+    def abstract_leaves(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The types of the arrays that the function gets, by flat name."""
+        return {
+            name: jax.ShapeDtypeStruct(self.leaves[name].shape, self.leaves[name].dtype)
             if name in self.key_impls
             else jax.ShapeDtypeStruct(*result)
             for name, result in self.types.items()
-        )
+        }
+
+    def abstract(self) -> dict[str, Tree]:
+        """The inputs as the function gets them, as trees of `ShapeDtypeStruct`s."""
+        return self.trees.nested(map(self.abstract_leaves().get, self.trees.leaves))
 
     def flat_example(self, example: object) -> Mapping[str, Tree]:
         """Flatten an example, which may be nested as the inputs are or use their flat names."""
-        if isinstance(example, Mapping) and set(example) == set(self.types):
+        if isinstance(example, Mapping) and set(example) in ({*self.types}, {*self.trees.leaves}):
             return example
         if not isinstance(example, Mapping) or set(example) != set(self.trees.arguments):
             found = list(example) if isinstance(example, Mapping) else type(example).__name__

@@ -1,8 +1,9 @@
 """Choosing sizes for an entry's dynamic dimensions, and random inputs of those sizes."""
 
+import itertools
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from jax2tf.dims import Dim
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.sizes import shape_at
+from jax2tf.frontend.sizes import Sizes, axes_of, shape_at
 
 # A size for each dynamic dimension, by name.
 Assignment = dict[str, int]
@@ -36,7 +37,7 @@ def inner_dims(entry: Entry, prefixes: tuple[str, ...] = ("",)) -> list[Dim]:
 
 
 def _assignments(
-    entry: Entry, rng: random.Random, *, ones_first: bool = False
+    entry: Entry, rng: random.Random, *, ones_first: bool = False, fixed: Assignment | None = None
 ) -> Iterator[Assignment]:
     """Sizes that meet the constraints and leave no array empty, small ones first."""
     names = dims.variables(entry.dynamic_dims)
@@ -57,6 +58,7 @@ def _assignments(
                 sizes = {n: rng.randint(1, 3) if n in small else rng.choice(pool) for n in names}
                 if limit == 3:
                     sizes |= {n: rng.randint(5, 12) for n in names if n not in leading}
+                sizes |= fixed or {}
                 if not allowed(sizes, smallest_array):
                     continue
                 for name in names if ones_first else ():
@@ -85,6 +87,24 @@ def two_sizes(entry: Entry) -> list[Assignment]:
         if all(best[name] != first[name] for name in first):
             break
     return [first, best]
+
+
+def sizes_fitting(
+    entry: Entry, arrays: Feeds, preferred: Sequence[Assignment]
+) -> Assignment | None:
+    """Valid sizes at which some inputs have the shapes of `arrays`; None if none are found.
+
+    The dimensions that those leave open are taken from `preferred`, if possible.
+    """
+    declared = {name: entry.inputs[name][0] for name in arrays}
+    axes = (axis for name, x in arrays.items() for axis in axes_of(name, declared[name], x.shape))
+    known = Sizes(axes, partial=True).values
+    others = _assignments(entry, random.Random(0), fixed=known)
+    for sizes in itertools.chain((each | known for each in preferred), others):
+        fits = all(shape_at(declared[name], sizes) == x.shape for name, x in arrays.items())
+        if fits and entry.meets_constraints(sizes):
+            return sizes
+    return None
 
 
 def random_feeds(entry: Entry, sizes: Assignment, seed: int, gentle: bool = False) -> Feeds:

@@ -58,9 +58,14 @@ class Condition(NamedTuple):
 
 
 class Sizes:
-    """Solves for the dynamic dimensions. `values` has each as an int if known, else as a scalar."""
+    """Solves for the dynamic dimensions. `values` has each as an int if known, else as a scalar.
 
-    def __init__(self, axes: Iterable[Axis], functions: dims.Functions = dims.ON_INTS) -> None:
+    With `partial`, it is no error if the axes leave some of them unknown.
+    """
+
+    def __init__(
+        self, axes: Iterable[Axis], functions: dims.Functions = dims.ON_INTS, partial: bool = False
+    ) -> None:
         self.values: dict[str, Scalar] = {}
         self._origins: dict[str, Axis] = {}
         self._axes, self._functions = list(axes), functions
@@ -68,7 +73,8 @@ class Sizes:
         ordered = sorted(self._axes, key=lambda axis: not isinstance(axis.size, int))
         while any([self._solve(axis) for axis in ordered]):  # noqa: C419 (each must be tried)
             pass
-        if unknown := set(dims.variables(axis.spec for axis in ordered)) - set(self.values):
+        unknown = set(dims.variables(axis.spec for axis in ordered)) - set(self.values)
+        if unknown and not partial:
             raise InputError(
                 f"the dynamic dimensions {sorted(unknown)} cannot be worked out from the input "
                 "shapes; each has to appear in some dimension as 'k*name + c', beside known names"

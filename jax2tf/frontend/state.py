@@ -1,6 +1,6 @@
 """State that lives between calls: what the user passes, and what a module is found to change."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import jax
 import numpy as np
@@ -23,10 +23,11 @@ def output_name(name: str) -> str:
 
 
 class State:
-    """The arrays that are kept between calls. `initial` has their first values, by flat name.
+    """The arrays that are kept between calls, whose flat `names` are the same in each signature.
 
     They are the leaves of the user's `state`, then the weights that a call was found to change.
-    `found` maps the index of each such weight to its name as state.
+    `found` maps the index of each such weight to its name as state. `initial` has the first values
+    of those given as arrays. The others are `specs`, whose first values come from the caller.
     """
 
     def __init__(
@@ -46,11 +47,23 @@ class State:
             check_distinct([*values, *names], "parts of the state")
             self.found = dict(zip(found, names))
             values |= {name: parameters.arrays[index] for index, name in self.found.items()}
+        self.names = list(values)
+        self.specs = {name: values.pop(name) for name in self.names if _is_spec(values[name])}
+        if self.specs and not explicit:
+            raise InputError(
+                f"{next(iter(self.specs))} is given as a spec, and an export can hold only state "
+                "of a fixed size and a known initial value; set explicit_state=True and pass the "
+                "state to each call, or give its value, such as jnp.zeros(shape)"
+            )
         self.key_impls = {name: impl for name, x in values.items() if (impl := compat.key_impl(x))}
         self.shardings = explicit_shardings(values)
         self.initial: Feeds = {name: _initial_array(name, value) for name, value in values.items()}
         # Whether the export stores the state, as opposed to taking and returning it.
         self.held = bool(self.initial) and not explicit
+
+    def nested(self, specs: Mapping[str, Tree]) -> dict[str, Tree]:
+        """The user's state as the function's argument, by its name, with these `specs` in it."""
+        return self.trees.nested(specs.get(name, x) for name, x in self.trees.leaves.items())
 
     def split(self, returned: Tree, signature: str) -> tuple[Tree, dict[str, Tree]]:
         """Split what a function returned into its outputs and its new state, by flat name."""
@@ -69,26 +82,32 @@ class State:
                 f"({summary(error):.300}); return (outputs, new_state)"
             ) from None
 
-    def checked(self, name: str, value: Tree, signature: str) -> Tree:
-        """Return the new value of a part of the state, if it has the old shape and dtype."""
-        old = self.initial[name]
-        if isinstance(value, int | float) and np.can_cast(type(value), old.dtype, "same_kind"):
-            value = np.asarray(value, old.dtype)
-        is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
-        new = dims.spec_text(*physical(jax.typeof(value))) if is_array else type(value).__name__
-        if new != (wanted := dims.spec_text(old.shape, old.dtype)):
-            raise InputError(
-                f"{name} starts as {wanted}, and {signature} returns it as {new}; state keeps one "
-                "fixed shape and dtype, so start it as it ends, or cast the new value"
-            )
-        return value
+
+def checked_update(name: str, old: Tree, value: Tree, signature: str) -> Tree:
+    """Return the new value of a part of the state, if it has the old one's shape and dtype."""
+    shape, dtype = physical(jax.typeof(old))
+    if isinstance(value, int | float) and np.can_cast(type(value), dtype, "same_kind"):
+        value = np.asarray(value, dtype)
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    new = dims.spec_text(*physical(jax.typeof(value))) if is_array else type(value).__name__
+    if new != (wanted := dims.spec_text(shape, dtype)):
+        raise InputError(
+            f"{name} starts as {wanted}, and {signature} returns it as {new}; state keeps one "
+            "shape and dtype, so start it as it ends, or cast the new value. An array that grows "
+            "has to be an ordinary input and output"
+        )
+    return value
+
+
+def _is_spec(value: object) -> bool:
+    return isinstance(value, str) or (hasattr(value, "shape") and not hasattr(value, "__array__"))
 
 
 def _initial_array(name: str, value: object) -> np.ndarray:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
         raise InputError(
             f"state holds the initial arrays, and {name} is a {type(value).__name__}; "
-            "give its value, such as jnp.zeros(shape)"
+            "give its value, such as jnp.zeros(shape), or a spec such as float32[b,64]"
         )
     if compat.key_impl(value):
         return np.asarray(physical_array(value, jax.typeof(value)))

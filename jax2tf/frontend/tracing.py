@@ -1,6 +1,7 @@
 """Tracing all the signatures of an export, and finding the state that they share."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from jax2tf.errors import InputError
 from jax2tf.frontend import compat
@@ -24,8 +25,11 @@ def trace_all(
     ]
     if any(entry.changed for entry in entries):
         found = _stateful_weights(entries)
-        state = State(state.given, explicit=state.explicit, parameters=parameters, found=found)
-        entries = [Entry(e.name, e.signature, parameters, state) for e in entries]
+        with_found = partial(State, explicit=state.explicit, parameters=parameters, found=found)
+        entries = [
+            Entry(e.name, e.signature, parameters, with_found(e.state.given)) for e in entries
+        ]
+        state = entries[0].state
     if not state.held:
         return entries
     if RESET_SIGNATURE in signatures:

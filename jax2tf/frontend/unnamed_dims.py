@@ -16,6 +16,7 @@ from jax2tf import dims
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.specs import InputSpec
+from jax2tf.frontend.state import State
 
 # The name of each unnamed dimension, by input and axis.
 Naming = Mapping[tuple[str, int], str]
@@ -35,16 +36,15 @@ def separate_unnamed_dims(entry: Entry) -> Entry:
             naming = trial
     if naming == shared:
         return entry
-    inputs = entry.own_inputs
-    specs = _renamed_specs(entry, naming)
-    leaves = (
-        x if dims.is_static(*specs[n].shape) else specs[n] for n, x in inputs.trees.leaves.items()
-    )
+    inputs, state = entry.own_inputs, entry.state
+    specs = {n: x for n, x in _renamed_specs(entry, naming).items() if not dims.is_static(*x.shape)}
+    leaves = (specs.get(name, x) for name, x in inputs.trees.leaves.items())
     # The constraints are in the dimensions' scope by now.
     signature = dataclasses.replace(
         entry.signature, inputs=inputs.trees.nested(leaves), constraints=()
     )
-    return Entry(entry.name, signature, entry.parameters, entry.state, track_changes=True)
+    state = State(state.nested(specs).get("state"), explicit=state.explicit)
+    return Entry(entry.name, signature, entry.parameters, state, track_changes=True)
 
 
 def _shared_and_separate(entry: Entry) -> tuple[Naming, Naming]:

@@ -9,6 +9,7 @@ import jax
 from jax2tf.frontend.binding import takes_keywords
 from jax2tf.frontend.entry import Signature
 from jax2tf.frontend.inputs import Inputs
+from jax2tf.frontend.state import State
 from jax2tf.frontend.trees import Function, Tree, in_order_of
 from jax2tf.loading import calling
 from jax2tf.loading.adapters import adapter_for, model_and_method
@@ -36,9 +37,10 @@ def as_functions(
         return dict(signatures), params
 
     def request(signature: Signature) -> Request:
-        inputs = Inputs(signature.inputs, signature.constraints).abstract()
-        if state is not None:
-            inputs = {"state": in_order_of(state, jax.eval_shape(lambda x: x, state)), **inputs}
+        parts = State(state, explicit=True)
+        own = Inputs(signature.inputs, signature.constraints, parts.specs)
+        types = jax.eval_shape(lambda x: x, parts.nested(own.abstract_leaves()))
+        inputs = {**{name: in_order_of(state, x) for name, x in types.items()}, **own.abstract()}
         name = getattr(first.fn, "__name__", "fn") if model is None else type(model).__name__
         method = model_and_method(signature.fn)[1]
         return Request(name, inputs, note, checkpoint, method=method)

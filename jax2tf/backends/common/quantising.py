@@ -78,5 +78,5 @@ class QuantisingBackend(Backend):
         return [
             place
             for place, (name, (_, dtype)) in enumerate(entry.inputs.items())
-            if stored[name][1] == np.float32 != dtype and name not in entry.state.initial
+            if stored[name][1] == np.float32 != dtype and name not in entry.state.names
         ]

@@ -112,6 +112,8 @@ def _save_inputs(calls: Samples) -> str:
             # `np.savez` cannot take an input named "file", and does not know bfloat16.
             with zipfile.ZipFile(file, "w") as archive:
                 for name, x in call.feeds.items():
+                    if number > 1 and name in call.entry.state.specs:
+                        continue  # An example that gives the state would start a new sequence.
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, x.astype(np.float32) if x.dtype.kind == "V" else x)
     except OSError as error:
@@ -133,7 +135,7 @@ def _with_state(calls: Samples, cases: Cases) -> Sample:
         return cases.references[entry].run(feeds).outputs
 
     collections.deque(in_sequence(calls, run), maxlen=0)
-    return calls[-1]._replace(feeds=last[0])
+    return calls[-1]._replace(feeds={name: last[0][name] for name in calls[-1].entry.inputs})
 
 
 def _first_divergence(

@@ -84,5 +84,5 @@ def _jax_gradient(
 
     upstream = {name: x.conj() for name, x in cotangents.items()}
     with jax.default_matmul_precision("highest"), compat.raising_checks():
-        found = jax.jit(gradients)([*feeds.values()], entry.parameters.arrays, upstream)
+        found = jax.jit(gradients)(entry.in_order(feeds), entry.parameters.arrays, upstream)
     return [np.asarray(x).conj() for x in found]

@@ -124,5 +124,5 @@ def _run(
             if has_no_finite_float([sample]):
                 break
             calls.append(sample)
-            state = {name: result.outputs[output_name(name)] for name in state}
+            state = {name: result.outputs[output_name(name)] for name in entry.state.names}
     return calls

@@ -81,7 +81,7 @@ class Reference:
     ) -> JaxRun:
         """Run the entry once. With `noise`, each op makes other rounding errors than JAX's."""
         entry, (seed, extreme) = self.entry, noise or Noise(0)
-        arrays = [*feeds.values(), *(weights or self.weights)]
+        arrays = [*entry.in_order(feeds), *(weights or self.weights)]
         options = np.int32(max_iterations), np.uint32(seed * 0x9E3779B1 % 2**32), np.bool_(extreme)
         with jax.default_matmul_precision("highest"), _catching_checks():
             program, start = self._program(feeds), time.perf_counter()
@@ -142,7 +142,7 @@ class Reference:
             ) from error
 
     def _program(self, feeds: Feeds) -> "_Program":
-        if (shapes := tuple(x.shape for x in feeds.values())) not in self._programs:
+        if (shapes := tuple(x.shape for x in self.entry.in_order(feeds))) not in self._programs:
             self._programs[shapes] = _Program(_jaxpr_for(self.entry, feeds))
         return self._programs[shapes]
 
@@ -164,7 +164,7 @@ def _jaxpr_for(entry: Entry, feeds: Feeds) -> compat.Jaxpr:
     # at that size shows. And an accelerator multiplies exactly only if asked while tracing.
     if not entry.dynamic_dims and jax.default_backend() == "cpu":
         return entry.jaxpr
-    jaxpr, (results, _) = entry.retrace(feeds.values())
+    jaxpr, (results, _) = entry.retrace(entry.in_order(feeds))
     if (names := output_names(results)) != entry.own_outputs:
         raise InputError(f"{entry.name} returns {names}, and when traced {entry.own_outputs}")
     return jaxpr

@@ -12,7 +12,7 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.backends.common.interface import Backend, Sample, Samples, samples_of
-from jax2tf.errors import InputError
+from jax2tf.errors import InputError, listing, summary
 from jax2tf.exporting import memory
 from jax2tf.exporting.verify import size_limits
 from jax2tf.exporting.verify.probe_inputs import InputGenerator
@@ -22,8 +22,10 @@ from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.entry import Entry, Reset
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.overflow import check_range
-from jax2tf.frontend.random_inputs import Assignment, sizes_text, two_sizes
+from jax2tf.frontend.random_inputs import Assignment, sizes_fitting, sizes_text, two_sizes
+from jax2tf.frontend.sizes import shape_at
 from jax2tf.frontend.state import output_name
+from jax2tf.frontend.trees import Tree
 
 # A larger state is compared only where a sequence ends, since each sample would hold a copy.
 _MAX_STATE_BYTES_KEPT = 2**20
@@ -52,7 +54,7 @@ def _plan(entry: Entry, backend: Backend) -> InputPlan:
     if sizes := two_sizes(entry):
         padded = (sizes[0] | each for each in backend.buckets.needing_padding(entry))
         sizes += list(filter(entry.meets_constraints, padded))
-    given = [entry.sizes_of(feeds) for _, feeds in examples]
+    given = [entry.sizes_of(_with_start(entry, feeds, sizes)) for _, feeds in examples]
     if not sizes and not given:
         raise InputError(
             "found no sizes of the dynamic dimensions that meet the constraints; check them, or "
@@ -66,8 +68,10 @@ def _plan(entry: Entry, backend: Backend) -> InputPlan:
 
 
 def _checked_example(entry: Entry, given: object) -> Feeds:
-    example, feeds = entry.own_inputs.flat_example(given), {}
+    example, feeds = _flat_example(entry, given), {}
     for name, (shape, dtype) in entry.own_inputs.types.items():
+        if name not in example:
+            continue
         value = example[name]
         array = np.asarray(jax.random.key_data(value) if compat.key_impl(value) else value)
         feeds[name] = array.astype(dtype, copy=False) if array.dtype.kind in "biufcV" else array
@@ -78,6 +82,36 @@ def _checked_example(entry: Entry, given: object) -> Feeds:
                 f"its spec {dtype}{list(shape)}"
             )
     return feeds
+
+
+def _flat_example(entry: Entry, given: object) -> Mapping[str, Tree]:
+    """An example by flat name. It may have a "state", for the parts that are given as specs."""
+    own, state = entry.own_inputs, entry.state
+    has_state = state.specs and "state" not in own.trees.arguments
+    if not (has_state and isinstance(given, Mapping) and "state" in given):
+        return own.flat_example(given)
+    try:
+        parts = state.trees.flat({"state": given["state"]})
+    except ValueError as error:
+        raise InputError(
+            f"an example's state is nested otherwise than `state`: {summary(error):.300}"
+        ) from None
+    return {**own.flat_example({n: x for n, x in given.items() if n != "state"}), **parts}
+
+
+def _with_start(entry: Entry, feeds: Feeds, preferred: Sequence[Assignment]) -> Feeds:
+    """Complete real inputs with zeros for the parts of the state that are given as specs."""
+    missing = {name: entry.inputs[name] for name in entry.state.specs if name not in feeds}
+    if not missing:
+        return feeds
+    if (sizes := sizes_fitting(entry, feeds, preferred)) is None:
+        shapes = (
+            f"{n} is {list(x.shape)} for {list(entry.inputs[n][0])}" for n, x in feeds.items()
+        )
+        raise InputError(
+            f"an example does not fit the specs or constraints of {entry.name}: {listing(shapes)}"
+        )
+    return feeds | {n: np.zeros(shape_at(x, sizes), dtype) for n, (x, dtype) in missing.items()}
 
 
 def _refuse_nan(entry: Entry, examples: Sequence[Feeds]) -> None:
@@ -97,17 +131,19 @@ def make_samples(
     """Run JAX on each entry's examples and on random inputs.
 
     With state, the examples are one sequence of calls. In a second one, the entries take turns on
-    random inputs, three times; without examples, they first do so once.
+    random inputs, three times; without examples, they first do so once. State with dynamic
+    dimensions gets three turns at each of two sizes.
     """
     recorder = _Recorder(plans, references, buckets)
     for entry, plan in plans.items():
         recorder.add_examples(entry)
-        for number in range(0 if entry.state.initial else len(plan.sizes)):
+        for number in range(0 if entry.state.names else len(plan.sizes)):
             recorder.add_random(entry, number)
-    if next(iter(plans)).state.initial:
-        for rounds in [3] if recorder.samples else [1, 3]:
+    if (state := next(iter(plans)).state).names:
+        sequences = [range(3)] if recorder.samples else [range(1), range(3)]
+        for numbers in [range(3), range(3, 6)] if state.specs else sequences:
             recorder.reset_state()
-            for number, entry in itertools.product(range(rounds), plans):
+            for number, entry in itertools.product(numbers, plans):
                 recorder.add_random(entry, number)
         recorder.reset_state()
     for entry in plans:
@@ -132,14 +168,20 @@ class _Recorder:
     ) -> None:
         self._plans, self._references, self._buckets = plans, references, buckets
         self._state = self._initial_state = next(iter(plans)).state.initial
+        # The values with which this sequence started, for the state that is given as specs.
+        self._start: Feeds = {}
         self._is_fresh = True
         self.samples: list[Sample] = []
         # By entry, why JAX last refused a generated input.
         self.errors: dict[Entry, FailedCheck | EndlessLoop] = {}
 
     def add_examples(self, entry: Entry) -> None:
-        for number, (raw, feeds) in enumerate(self._plans[entry].examples, 1):
-            label = f"example {number}"
+        plan = self._plans[entry]
+        for number, (raw, feeds) in enumerate(plan.examples, 1):
+            if feeds.keys() & self._start.keys():
+                self.reset_state()
+            self._reset_unless_fitting(entry, feeds, plan.sizes)
+            label, feeds = f"example {number}", _with_start(entry, feeds | self._start, plan.sizes)
             try:
                 result = self._references[entry].run_example(feeds | self._state)
             except FailedCheck as error:
@@ -153,10 +195,12 @@ class _Recorder:
             return
         sizes, arrays = plan.sizes[number % len(plan.sizes)], {} if number else entry.given_arrays
         given = {name: x.astype(entry.inputs[name][1]) for name, x in arrays.items()}
-        all_given = bool(given) and len(given) == len(entry.own_inputs.types)
+        all_given = bool(given) and len(given) == len(entry.own_inputs.trees.leaves)
+        sizes = self._reset_unless_fitting(entry, {}, [sizes, *plan.sizes]) or sizes
+        start = self._start or (_with_start(entry, given, [sizes]) if all_given else {})
         found = None
         for attempt, feeds in enumerate(plan.generator.typical(sizes, seed=number)):
-            feeds = self._buckets.without_padding(feeds) | given
+            feeds = self._buckets.without_padding(feeds) | given | start
             try:
                 found = feeds, self._references[entry].run_random(feeds | self._state)
             except (FailedCheck, EndlessLoop) as error:
@@ -178,14 +222,26 @@ class _Recorder:
             else:
                 final = {output_name(name): x for name, x in self._state.items()}
                 self.samples[-1].expected.update(final)
-        self._state, self._is_fresh = self._initial_state, True
+        self._state, self._start, self._is_fresh = self._initial_state, {}, True
+
+    def _reset_unless_fitting(
+        self, entry: Entry, feeds: Feeds, preferred: Sequence[Assignment]
+    ) -> Assignment | None:
+        """Return sizes that fit `feeds` and the state's dynamic dimensions, or end the sequence."""
+        if not self._start:
+            return None
+        if (sizes := sizes_fitting(entry, feeds | self._start, preferred)) is None:
+            self.reset_state()
+        return sizes
 
     def _add(
         self, sample: Sample, result: JaxRun, raw: Feeds | None = None, given_by_user: bool = False
     ) -> None:
         sample = sample._replace(raw=raw, given_by_user=given_by_user, fresh=self._is_fresh)
         self.samples.append(sample)
-        self._state = {name: result.outputs[output_name(name)] for name in self._state}
+        state = sample.entry.state
+        self._state = {name: result.outputs[output_name(name)] for name in state.names}
+        self._start = {name: sample.feeds[name] for name in state.specs}
         self._is_fresh = False
         memory.release()
 
@@ -201,7 +257,7 @@ def as_sample(entry: Entry, label: str, feeds: Feeds, result: JaxRun) -> Sample:
 
 def calls_up_to(sample: Sample, samples: Samples) -> Samples:
     """The calls since the state was last reset, ending with `sample`."""
-    if not sample.entry.state.initial:
+    if not sample.entry.state.names:
         return [sample]
     end = next(i for i, other in enumerate(samples) if other is sample)
     return samples[max(i for i in range(end + 1) if samples[i].fresh) : end + 1]

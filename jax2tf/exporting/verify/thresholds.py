@@ -56,7 +56,8 @@ def find_thresholds(entry: Entry) -> dict[str, Thresholds]:
     """The thresholds of each input, by name."""
     graph = import_jaxpr(entry.jaxpr)
     finder = _ThresholdFinder(dict(zip(graph.inputs[len(entry.inputs) :], entry.parameters.arrays)))
-    finder.forms |= {x: [_Affine(name)] for name, x in zip(entry.own_inputs.types, graph.inputs)}
+    inputs = dict(zip(entry.inputs, graph.inputs))
+    finder.forms |= {inputs[name]: [_Affine(name)] for name in entry.own_inputs.types}
     with np.errstate(all="ignore"):
         finder.visit(graph)
     return {name: finder.found[name] for name in entry.own_inputs.types}

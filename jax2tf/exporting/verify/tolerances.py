@@ -104,7 +104,7 @@ def _default_tolerances(entries: Sequence[Entry]) -> _ByOutput:
         # State carries one signature's rounding errors to every other.
         inputs = dict(zip(entry.inputs, graph.inputs))
         outputs = dict(zip(entry.outputs, graph.outputs))
-        for name in entry.state.initial:
+        for name in entry.state.names:
             readers[outputs[output_name(name)]].append(name)
             readers[name].append(inputs[name])
     found: dict[object, float] = {}

@@ -1,12 +1,19 @@
 """The ops that passes fuse, for targets and dtypes with no kernel for them."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jax2tf.decompose.common import like, reshape
+from jax2tf.decompose.convolution import _im2col, _pad_spatial
+from jax2tf.decompose.windows import Padding
+from jax2tf.dims import Shape
 from jax2tf.frontend.kernel import kernel
+from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
+from jax2tf.ir.target import Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -24,6 +31,32 @@ def bias_add(x: Array, bias: Array) -> Array:
 @decomposition("batch_norm")
 def batch_norm(x: Array, scale: Array, offset: Array, mean: Array) -> Array:
     return (x - _per_channel(mean, x)) * _per_channel(scale, x) + _per_channel(offset, x)
+
+
+@decomposition("avg_pool")
+def average_pool(x: Array, *, sizes: Sequence[int], strides: Sequence[int], padding: str) -> Array:
+    def total(y: Array) -> Array:
+        return lax.reduce_window(y, 0.0, lax.add, (1, *sizes, 1), (1, *strides, 1), padding)
+
+    return total(x) / total(jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
+
+
+def _lacks_float64_kernel(node: Node, target: Target) -> bool:
+    return node.output.dtype == np.float64 and not target.supports("conv2d", node.output.dtype)
+
+
+@decomposition("convolution", when=_lacks_float64_kernel)
+def convolution_as_matmul(
+    x: Array,
+    weights: Array,
+    *,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    spacing: Sequence[int],
+    padding: Padding,
+    out_shape: Shape,
+) -> Array:
+    return _im2col(_pad_spatial(x, padding, spacing), weights, strides, dilations, out_shape)
 
 
 @decomposition("gelu")

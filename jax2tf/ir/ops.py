@@ -128,6 +128,14 @@ _LAYERS = {
         "conv3d depthwise_conv2d",
         Schema(_TWO, _ONE, {**_CONVOLUTION, "padding": _Padding}, fits=s.windowed),
     ),
+    # Of any rank and with any groups. `spacing` dilates the input.
+    "convolution": Schema(
+        _TWO,
+        _ONE,
+        {**_CONVOLUTION, "spacing": _Ints, "padding": _Edges},
+        fits=s.windowed,
+        typed=False,
+    ),
     "conv2d_transpose": Schema(
         _TWO, _ONE, {"strides": _Ints, "padding": _Padding}, fits=s.windowed
     ),
@@ -202,6 +210,14 @@ _CONTROL = {
     # The first region runs if the predicate holds.
     "if": Schema([_BOOL], None, regions=2, fits=s.branch, typed=False),
     "while": Schema(None, None, regions=2, fits=s.while_loop, typed=False),
+    "scan": Schema(
+        None,
+        None,
+        {"length": AnyDim, "reverse": bool, "num_carry": int},
+        regions=1,
+        fits=s.scan,
+        typed=False,
+    ),
     CALL_TF: Schema(None, None, {"callee": object}, typed=False),
     # Fails if the predicate holds, with the message that the index stands for.
     "check": Schema([_BOOL, _INDEX], [], {"messages": Sequence[tuple[int, str]]}, typed=False),
@@ -248,12 +264,6 @@ _WINDOW = {
 }
 # Made by one pass, and gone after a later one.
 _INTERMEDIATE = {
-    "scan": Schema(
-        None, None, {"length": AnyDim, "reverse": bool, "num_carry": int}, regions=1, fits=s.scan
-    ),
-    "convolution": Schema(
-        _TWO, _ONE, {**_CONVOLUTION, "spacing": _Ints, "padding": _Edges}, fits=s.windowed
-    ),
     **_each("average_window average_inside_window", Schema(_ONE, _ONE, _WINDOW)),
     "write_row": Schema([_DATA, _INDEX, _DATA], _ONE, fits=s.keeps_shape),
     **_each("upper_half lower_half", Schema(_ONE, [_OTHER], fits=s.broadcasts)),

@@ -1,6 +1,7 @@
 """Sinking transposes and reshapes, until they cancel or leave kernels next to each other."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from jax2tf import dtypes
 from jax2tf.dims import Shape
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, broadcast_shape
-from jax2tf.ir.graph import Node, Value
+from jax2tf.ir.graph import Node, Param, Value
 from jax2tf.passes.axes import non_unit_axes
 from jax2tf.passes.fold import is_own_constant
 
@@ -29,6 +30,19 @@ def _is_free_to_untranspose(value: Value, order: tuple[int, ...]) -> bool:
     return moved == sorted(moved)
 
 
+def params_before_transpose(node: Node, order: Sequence[int]) -> dict[str, Param]:
+    """The parameters with which `op(x)` works on the same axes as `op(transpose(x, order))`."""
+    params = dict(node.params)
+    for name, value in () if node.op in ops.ELEMENTWISE else node.params.items():
+        if name in _PER_AXIS_PARAMS:
+            params[name] = tuple(value[axis] for axis in np.argsort(order))
+        elif name in ("axis", "dimension"):
+            params[name] = order[value]
+        elif name in ("axes", "dimensions"):
+            params[name] = tuple(sorted(order[axis] for axis in value))
+    return params
+
+
 @LAYOUT.on(*ops.ELEMENTWISE, "concatenate", "slice", "pad_edges", "split", "rev")
 def sink_transpose(b: Builder, node: Node) -> list[Value] | None:
     """op(transpose(x), transpose(y)) -> transpose(op(x, y))."""
@@ -39,15 +53,7 @@ def sink_transpose(b: Builder, node: Node) -> list[Value] | None:
     if order is None or not all(_is_free_to_untranspose(x, order) for x in node.inputs):
         return None
     inverse = np.argsort(order).tolist()
-    params = dict(node.params)
-    if node.op not in ops.ELEMENTWISE:
-        for name, value in node.params.items():
-            if name in _PER_AXIS_PARAMS:
-                params[name] = tuple(value[axis] for axis in inverse)
-            elif name in ("axis", "dimension"):
-                params[name] = order[value]
-            elif name == "dimensions":
-                params[name] = tuple(order[axis] for axis in value)
+    params = params_before_transpose(node, order)
     inputs = [b.transpose(x, inverse) if x.shape else x for x in node.inputs]
     results = [(tuple(y.shape[axis] for axis in inverse), y.dtype) for y in node.outputs]
     outputs = b.add(node.op, inputs, results, params, primitive=node.primitive)
@@ -60,7 +66,7 @@ def reduce_before_transpose(b: Builder, node: Node) -> Value | None:
     if not (inner := node.inputs[0].made_by("transpose")):
         return None
     x, order = inner.inputs[0], inner.params["permutation"]
-    axes = tuple(sorted(order[axis] for axis in node.params["axes"]))
+    axes = params_before_transpose(node, order)["axes"]
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     reduced = b.reduce(node.op, x, axes)
     return b.transpose(reduced, (kept.index(axis) for axis in order if axis not in axes))
@@ -109,6 +115,16 @@ def reduce_before_reshape(b: Builder, node: Node) -> Value | None:
     if not 0 < source.ndim < x.ndim or source.shape[-1] != x.shape[-1]:
         return None
     return b.reshape(b.reduce(node.op, source, [source.ndim - 1]), node.output.shape)
+
+
+@LAYOUT.on("layer_norm", "rms_norm")
+def norm_before_reshape(b: Builder, node: Node) -> Value | None:
+    """norm(reshape(x)) -> reshape(norm(x)), along a last axis that both share."""
+    x, *vectors = node.inputs
+    source = view.inputs[0] if (view := x.made_by("reshape")) else x
+    if not 0 < source.ndim < x.ndim or source.shape[-1] != x.shape[-1]:
+        return None
+    return b.reshape(b.copy(node, [source, *vectors], [(source.shape, x.dtype)])[0], x.shape)
 
 
 @LAYOUT.on("transpose")

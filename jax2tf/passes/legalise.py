@@ -71,7 +71,7 @@ class _Legaliser:
         if node.op == "refused":
             return None
         if node.op == "scan":
-            return lower_scan(b, node)
+            return None if self.target.has_kernel_for(node) else lower_scan(b, node)
         self.enclosing.append(node.op)
         try:
             return self._legal_form(b, node)

@@ -40,7 +40,7 @@ _COMPOSITES = {
 # Legalised first, so that the passes after them see the transposes and reshapes around each kernel.
 _LAYERS = frozenset(
     """dot_general conv_general_dilated convolution reduce_window_max average_window
-    average_inside_window pad""".split()  # noqa: SIM905
+    average_inside_window pad attention""".split()  # noqa: SIM905
 )
 
 

@@ -26,7 +26,7 @@ from jax2tf.passes.legalise import legalise
 # Called with each value and its array, on every step of a loop.
 Observer = Callable[[Value, np.ndarray], None]
 # Takes a node's operands and parameters. Several results come as a list.
-_Op = Callable[..., object]  # type: ignore[explicit-any]
+_Op = Callable[..., object]
 _IMAGES = ("NHWC", "HWIO", "NHWC")
 _EXACT = lax.Precision.HIGHEST
 

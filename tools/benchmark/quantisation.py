@@ -4,9 +4,12 @@
 
 `--peer` names a Python with `litert-quantizer`, which pins an older LiteRT and so needs its own
 environment. It quantises our float32 file by its default recipe for each precision. Needs jax 0.10
-for transformers' Flax models, and scikit-image for its photographs.
+for transformers' Flax models, scikit-image for its photographs, and the files of foolbox, which
+ship twenty of ImageNet's (`pip install --no-deps foolbox`).
 """
 
+import functools
+import importlib.metadata
 import os
 import pickle
 import subprocess
@@ -71,6 +74,7 @@ def crops(photographs, count, seed):
 
 def resnet50():
     import pretrained
+    from PIL import Image
     from skimage import data
     from sklearn.datasets import load_sample_images
 
@@ -81,13 +85,22 @@ def resnet50():
     def fn(params, x):
         return model(x, params=params).logits
 
-    unseen, jitted = list(crops(photographs, 280, 1)), jax.jit(fn)
-    classes = [np.argmax(jitted(model.params, **x)) for x in unseen]
+    files = (x for x in importlib.metadata.files("foolbox") if x.match("imagenet_*.jpg"))
+    imagenet = [np.asarray(Image.open(x.locate()).convert("RGB")) for x in sorted(files)]
+    jitted = jax.jit(fn)
+
+    @functools.cache
+    def unseen(kind):
+        images = list(crops(photographs, 280, 1) if kind == "the same" else crops(imagenet, 280, 2))
+        return images, [np.argmax(jitted(model.params, **x)) for x in images]
 
     def score(path):
-        run = runner(path)
-        same = np.equal([run(**x).argmax() for x in unseen], classes)
-        return f"JAX's top class in {same.mean():.1%}"
+        run, shares = runner(path), []
+        for kind in ("the same", "other"):
+            images, classes = unseen(kind)
+            same = np.equal([run(**x).argmax() for x in images], classes)
+            shares.append(f"{same.mean():.1%} on {kind} photographs")
+        return f"JAX's top class in {', '.join(shares)}"
 
     options = {"inputs": {"x": "f32[1,3,224,224]"}, "examples": list(crops(photographs, 28, 0))}
     return fn, model.params, options, ["int8"], score

@@ -91,7 +91,7 @@ def _meet_budget(summary: Summary, probes: list[Dataset]) -> Written:
             for probe in probes
             if probe not in summary.first
         ]
-        summary.solution, summary.last = trials.search(quickest, summary.first)
+        summary.solution, summary.last = trials.search(quickest, summary.first, summary.split)
         written = trials.write(summary.solution.precisions)
         measured = list(summary.last.values())
         real = {id(sample) for data in examples for sample in data.calls}

@@ -51,8 +51,8 @@ def calibrate(
     for key, name, value in ports:
         if not (quantiser := planner.port_quantiser(value)):
             raise InputError(
-                f"{name} of {key[0]} holds infinities or masks, or has no real example, and cannot "
-                "be quantised; give examples without those, or drop integer_io"
+                f"{name} of {key[0]} has no real example, or holds numbers beyond a million, and "
+                "cannot be quantised; scale it, keep masks out of it, or drop integer_io"
             )
         quantisers.setdefault(key, {})[name] = quantiser
     return quantisers

@@ -180,9 +180,10 @@ class Prober:
         entry, examples = self._entry, self._examples
         steps = int(np.clip(_WEIGHTS_READ // (weight_count + 1), _SHORTEST_STREAM, _LONGEST_STREAM))
         is_ordered = any(_is_position([x[name] for x in examples]) for name in examples[0])
-        if len(examples) >= steps:
+        if len(examples) >= _LONGEST_STREAM:
             return
-        if is_ordered and steps < _LONGEST_STREAM:  # A large decoder only fills its cache again.
+        # A large decoder would only fill its cache again.
+        if len(examples) >= steps or (is_ordered and steps < _LONGEST_STREAM):
             self._add(f"a stream of more than {len(examples)} calls", [])
             return
         # In a random order, since a periodic input does not stir up the state's slow modes.

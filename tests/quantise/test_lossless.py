@@ -56,11 +56,10 @@ def test_integers_times_a_scale(name, to, tmp_path):
     weights, fn, bytes_each = SCALED[name]
     report = jax2tf.export(fn, weights, tmp_path / "m", inputs={"x": "f32[b,512]"}, to=to)
     assert report.tolerance == 1e-3 and report.max_error < 1e-4
-    if to == "tfjs":
-        assert any("larger" in text and weights.dtype.name in text for text in report.warnings)
-    else:
-        assert not report.warnings
-        assert report.size_bytes < W.size * (1.3 if to == "savedmodel" else bytes_each + 0.05)
+    assert not report.warnings
+    # Only LiteRT has a dtype of four bits.
+    most = {"savedmodel": 1.3, "tflite": bytes_each + 0.05, "tfjs": 1.15}
+    assert report.size_bytes < W.size * most[to]
 
 
 @pytest.mark.needs("tflite")

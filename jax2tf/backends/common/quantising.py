@@ -64,7 +64,9 @@ class QuantisingBackend(Backend):
                 target, rewrites=Rewrites(UNSTACK_EXPERTS, target.rewrites)
             )
         graph = round_inputs(self.frozen(entry), self._passed_as_float32(entry))
-        return lossless.lower_with_float_weights(graph, target, halves=recipe is not None)
+        return lossless.lower_with_float_weights(
+            graph, target, self.policy, quantising=bool(recipe)
+        )
 
     def _arithmetic(self, recipe: Recipe) -> Arithmetic:
         if recipe.integer_io:

@@ -64,7 +64,7 @@ def _float_ports(
     for entry in entries:
         graph = graphs[entry.name]
         for side, names, values in (
-            ("inputs", entry.own_inputs.types, graph.inputs),
+            ("inputs", entry.own_inputs.trees.leaves, graph.inputs),
             ("outputs", entry.own_outputs, graph.outputs),
         ):
             floats = ((n, x) for n, x in zip(names, values) if dtypes.is_float(x.dtype))

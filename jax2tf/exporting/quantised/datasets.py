@@ -58,13 +58,15 @@ def run_in_jax(reference: Reference, label: str, inputs: Iterable[Feeds]) -> Ite
     """Samples for made-up inputs, as one sequence. It ends where JAX gives no answer, or NaN."""
     entry, state = reference.entry, reference.entry.state.initial
     for number, feeds in enumerate(inputs):
+        if any(feeds[name].shape != x.shape for name, x in state.items() if name in feeds):
+            continue  # The state's dynamic dimensions keep their sizes throughout a sequence.
         try:
             result = reference.run_probe(feeds | state)
         except Exception:  # A check, an endless loop, or the user's code at an unusual size.
             return
         if has_nan(outputs := {name: result.outputs[name] for name in entry.own_outputs}):
             return
-        state = {name: result.outputs[output_name(name)] for name in state}
+        state = {name: result.outputs[output_name(name)] for name in entry.state.names}
         yield Sample(entry, label, feeds, outputs, fresh=not number, reached=result.reached)
 
 
@@ -75,6 +77,12 @@ def is_placeholder(examples: Sequence[Feeds]) -> bool:
     if any(x.size > 1 for x in arrays):
         return all((x == x.flat[0]).all() for x in arrays)
     return len({x.item() for x in arrays}) < 2
+
+
+def _are_placeholders(samples: Samples) -> bool:
+    """As `is_placeholder`, leaving out the state, which starts as zeros in real use too."""
+    names = samples[0].entry.own_inputs.trees.leaves
+    return is_placeholder([{name: sample.feeds[name] for name in names} for sample in samples])
 
 
 class Split:
@@ -108,7 +116,7 @@ class Split:
             )
         every = [sample for own in self.typical.values() for sample in own]
         places = {id(sample): place for place, sample in enumerate(cases.samples)}
-        sequence = cases.samples if cases.entries[0].state.initial else []
+        sequence = cases.samples if cases.entries[0].state.names else []
         sequence = sequence[: 1 + max(places.get(id(sample), 0) for sample in every)]
         self.calibration = Dataset("", self._calibrating, sequence)
         self.held_out = Dataset(self._description(), self._held_out, sequence, self._rows)
@@ -120,9 +128,9 @@ class Split:
     def _typical(self, entry: Entry, stable: list[Sample]) -> list[Sample]:
         given = [x for x in stable if x.given_by_user]
         examples = [x for x in given if x.label.startswith("example")]
-        if (real := examples or given[:1]) and not is_placeholder([x.feeds for x in real]):
+        if (real := examples or given[:1]) and not _are_placeholders(real):
             keys = (tuple(map(ArrayKey, x.feeds.values())) for x in real)
-            return real if entry.state.initial else list(dict(zip(keys, real)).values())
+            return real if entry.state.names else list(dict(zip(keys, real)).values())
         if examples and entry.own_inputs.types:
             self.warnings.append(
                 f"the examples of {entry.name} hold one value throughout, so they do not "
@@ -133,7 +141,7 @@ class Split:
                 f"JAX's own answers for {entry.name} change with a rounding error on random "
                 "inputs, so the cost of quantising cannot be measured; give examples"
             )
-        if entry.state.initial or not entry.own_inputs.types:
+        if entry.state.names or not entry.own_inputs.types:
             return made_up
         elements, sizes = max(
             (sum(y.size for y in x.expected.values()), [*entry.sizes_of(x.feeds).items()])
@@ -145,7 +153,7 @@ class Split:
 
     def _divide(self, own: list[Sample]) -> bool:
         """Share out one signature's samples; False for a lone example that cannot be divided."""
-        if not own[0].given_by_user or is_placeholder([x.feeds for x in own]):
+        if not own[0].given_by_user or _are_placeholders(own):
             self._held_out += own
         elif len(own) > 1:
             is_held = _every_few(len(own))
@@ -182,7 +190,7 @@ def _divide_rows(sample: Sample, reference: Reference) -> tuple[Sample, Rows] | 
     """
     outputs = [sample.expected[name] for name in sample.entry.own_outputs]
     axis = next((i for i, size in enumerate(outputs[0].shape) if size > 1), None)
-    if axis is None or sample.entry.state.initial:
+    if axis is None or sample.entry.state.names:
         return None
     lead, before = outputs[0].shape[: axis + 1], (slice(None),) * axis
     divided = {name: x for name, x in sample.feeds.items() if x.shape[: axis + 1] == lead}

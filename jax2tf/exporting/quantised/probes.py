@@ -51,7 +51,7 @@ class Prober:
             self._probe_values(name, thresholds[name])
             self._probe_without_padding(name)
             self._probe_other_than_zeros(name)
-        if entry.state.initial:
+        if entry.state.names:
             self._probe_stream(weight_count)
 
     def _answers(self, inputs: Sequence[Feeds]) -> list[Sample]:
@@ -61,7 +61,7 @@ class Prober:
         description = f"{self._entry.name} with {case}"
         if samples:
             self.probes.append(
-                Dataset(description, samples, samples * bool(self._entry.state.initial))
+                Dataset(description, samples, samples * bool(self._entry.state.names))
             )
         else:
             self.missed.append(description)
@@ -131,7 +131,7 @@ class Prober:
         reached = {branch for sample in self._typical for branch in sample.reached}
         # A value that takes no new branch may still choose in a `where`, or be a longer length.
         may_choose = is_whole and not thresholds.table_lengths
-        may_choose &= dtype == dtypes.BOOL or not self._entry.state.initial or len({*seen}) == 1
+        may_choose &= dtype == dtypes.BOOL or not self._entry.state.names or len({*seen}) == 1
         spare = _MOST_VALUES_KEPT * may_choose
         is_complete = reached.issuperset(self._reference.branches)
         for value in sorted(values, reverse=True)[: spare if is_complete else _MOST_VALUES_TRIED]:

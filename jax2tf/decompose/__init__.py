@@ -17,6 +17,7 @@ from jax2tf.decompose import (
     domains,
     dot,
     elementwise,
+    float_bits,
     fourier,
     gamma,
     generators,
@@ -45,8 +46,8 @@ from jax2tf.ir.target import Target
 
 # Where two modules have the same primitive, the later one is asked first.
 _MODULES = (
-    *(bits, casts, collectives, transcendental, complex, convolution, dot, elementwise, fourier),
-    *(gamma, generators, incomplete, indexing, integers, layers, random, reductions),
+    *(bits, casts, float_bits, collectives, transcendental, complex, convolution, dot, elementwise),
+    *(fourier, gamma, generators, incomplete, indexing, integers, layers, random, reductions),
     *(rounding, scatter, shapes, sorting, special, windows, uint32_halves, complex_pairs, domains),
     *(cholesky, eig, householder, jacobi, lu, schur, solves),
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Every graph is checked against the op set after every pass, in subprocesses too.
 os.environ["JAX2TF_VERIFY"] = "1"
 # JAX spends most of its time here on compiling small programs that then run once.

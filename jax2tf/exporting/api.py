@@ -86,7 +86,8 @@ def export(
       preprocess: A tf.function with an input_signature, from raw inputs to the model's.
       postprocess: A TensorFlow function from the model's outputs to the signature's.
       state: The initial value of a pytree that lives between calls. Every signature is then
-        `fn(params, state, *inputs) -> (outputs, new_state)`.
+        `fn(params, state, *inputs) -> (outputs, new_state)`. In explicit state, a spec such as
+        "float32[b,64]" may take the place of an array.
       explicit_state: Make the state pairs of inputs and outputs. By default the export holds it,
         and a signature "reset" restores it.
       html_report: A file to which the report is written as a page, with a plot of error by layer.

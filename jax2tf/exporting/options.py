@@ -87,7 +87,7 @@ def _check_state(form: Format, signatures: Mapping[str, Signature], state: State
     if state.held:
         selection.check_capability(form, "state")
     steps = (step for each in signatures.values() for step in (each.preprocess, each.postprocess))
-    if state.explicit and state.initial and any(step is not None for step in steps):
+    if state.explicit and state.names and any(step is not None for step in steps):
         raise InputError(
             "preprocess and postprocess need the state in the export; drop explicit_state"
         )

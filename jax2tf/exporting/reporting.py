@@ -46,7 +46,7 @@ def _state_specs(backend: Backend, entry: Entry) -> dict[str, dict[str, str]]:
     return {
         name: {"spec": dims.spec_text(*inputs[name])}
         | ({} if entry.state.held else {"input": name, "output": output_name(name)})
-        for name in entry.state.initial
+        for name in entry.state.names
     }
 
 

@@ -44,7 +44,8 @@ class Sample(NamedTuple):
 
     entry: Entry
     label: str
-    # The inputs, without the state: that comes from the samples before this one.
+    # The inputs. The state comes from the samples before this one; for the parts of it that are
+    # given as specs, these also have the values with which the sequence starts.
     feeds: Feeds
     expected: Feeds
     # The inputs before preprocessing, if the signature has any.
@@ -77,7 +78,8 @@ def in_sequence(
         if sample.fresh and not holds_state:
             state = sample.entry.state.initial
         results = run(sample.entry, sample.feeds | state)
-        state = {name: results[output_name(name)] for name in state}
+        names = () if holds_state else sample.entry.state.names
+        state = {name: results[output_name(name)] for name in names}
         yield sample, results
 
 

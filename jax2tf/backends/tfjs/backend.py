@@ -17,9 +17,11 @@ from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, weights
 from jax2tf.backends.tensorflow.sizes import run_after, sizes_of
 from jax2tf.backends.tfjs import runtime, webgl, writer
 from jax2tf.backends.tfjs.checks import require
+from jax2tf.backends.tfjs.integer_weights import expand_at_loading
 from jax2tf.backends.tfjs.passes import NEVER_EMPTY
 from jax2tf.backends.tfjs.policy import POLICY
 from jax2tf.backends.tfjs.target import OPS, TARGET
+from jax2tf.backends.tfjs.weights import EXACT_INTEGERS
 from jax2tf.errors import ExportError
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
@@ -52,11 +54,13 @@ class Tfjs(QuantisingBackend):
         self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
         (entry,) = entries
-        function, arrays = self._trace(entry, precision.graphs[entry.name])
+        graph, whole_numbers = expand_at_loading(precision.graphs[entry.name])
+        function, arrays = self._trace(entry, graph)
         stored_as: dict[Hashable, str] = {
             ArrayKey(np.asarray(x.const), dtypes.FLOAT32): dtype
             for x, dtype in precision.constants.items()
         }
+        stored_as |= {ArrayKey(array): EXACT_INTEGERS for array in whole_numbers}
         counts = writer.write(function, path, arrays, stored_as)
         arrays.clear()
         if foreign := sorted(set(counts) - OPS):

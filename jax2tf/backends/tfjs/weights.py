@@ -9,6 +9,8 @@ from jax2tf.ir import arrays
 from jax2tf.quantise.rounding import Quantiser
 
 SHARD_BYTES = 4 * 2**20
+# Among the dtypes to store a weight in: the smallest that holds its whole numbers exactly.
+EXACT_INTEGERS = "integers"
 # In elements.
 _SMALLEST_NARROWED = 1024
 
@@ -31,9 +33,10 @@ def write(
 
     for name, array in weights.items():
         entries.append({"name": name, "shape": list(array.shape), "dtype": array.dtype.name})
-        if narrowed and (kind := narrowed.get(arrays.ArrayKey(array))):
+        kind = narrowed.get(arrays.ArrayKey(array)) if narrowed else None
+        if kind and kind != EXACT_INTEGERS:
             array, entries[-1]["quantization"] = _quantise(array, kind)
-        elif array.dtype == np.int32 and (narrow := _narrow_integers(array)):
+        elif (kind or array.dtype == np.int32) and (narrow := _narrow_integers(array)):
             array, entries[-1]["quantization"] = narrow
         for block in arrays.blocks(array):
             pending += block
@@ -45,13 +48,13 @@ def write(
 
 
 def _narrow_integers(array: np.ndarray) -> tuple[np.ndarray, dict[str, object]] | None:
-    """Like `_quantise`, but exact: for int32 values that span no more than 8 or 16 bits."""
+    """Like `_quantise`, but exact: for whole numbers that span no more than 8 or 16 bits."""
     if array.size < _SMALLEST_NARROWED:
         return None
     low = int(array.min())
     if (dtype := np.min_scalar_type(int(array.max()) - low)).itemsize > 2:
         return None
-    details = {"dtype": dtype.name, "original_dtype": "int32", "min": low, "scale": 1}
+    details = {"dtype": dtype.name, "original_dtype": array.dtype.name, "min": low, "scale": 1}
     return (array - low).astype(dtype), details
 
 

@@ -16,7 +16,7 @@ from jax2tf.backends.common.options import FormatOptions, Option
 from jax2tf.errors import InputError, InputTypeError, MissingDependencyError
 from jax2tf.quantise.recipe import CALIBRATED, Recipe, precisions_in
 
-_OTHER_MODELS = (".onnx", ".h5", ".keras", ".pb", ".pt", ".pth", ".mlmodel", ".mlpackage", ".gguf")
+_OTHER_MODELS = (".ort", ".h5", ".keras", ".pb", ".pt", ".pth", ".mlmodel", ".mlpackage", ".gguf")
 
 
 def default_format() -> Format:

@@ -89,7 +89,7 @@ def export(
         `fn(params, state, *inputs) -> (outputs, new_state)`. In explicit state, a spec such as
         "float32[b,64]" may take the place of an array.
       explicit_state: Make the state pairs of inputs and outputs. By default the export holds it,
-        and a signature "reset" restores it.
+        and a signature "reset" restores it; a format that cannot may imply this option.
       html_report: A file to which the report is written as a page, with a plot of error by layer.
       progress: Called with a line of text as each step begins.
     """
@@ -113,9 +113,10 @@ def export(
         postprocess=postprocess,
     )
     wanted = options.all_signatures(default, signatures or {})
-    initial = State(state, explicit=explicit_state)
+    initial = State(state, explicit=explicit_state or form.state_is_explicit)
     options.check_limits(tolerance, time_limit)
     options.check_format_fits(form, wanted, initial, settings.quantize)
+    destination.check_signatures(len(wanted))
 
     with interrupts.guarded() as guard, notices.collecting() as warnings:
         settings = dataclasses.replace(settings, progress=guard.before(settings.progress))

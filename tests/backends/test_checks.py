@@ -9,6 +9,7 @@ import tensorflow as tf
 from helpers import assert_trees_close, needing, normal, written
 from jax import lax
 from jax.experimental import checkify
+from runtimes import run_onnx
 
 import jax2tf
 from jax2tf.errors import ExportError
@@ -63,6 +64,8 @@ def calls(request, tmp_path):
         if to == "tfjs":
             node = request.getfixturevalue("node")
             return [lambda b=b, **xs: node.run(path, xs, b) for b in node.backends]
+        if to == "onnx":
+            return [lambda **xs: run_onnx(path, xs)]
         return [signatures(path, to)["serving_default"]]
 
     return calls
@@ -93,6 +96,7 @@ def form(to, *, slow=False, **options):
         form("tflite"),
         form("tflite", delegate="gpu", slow=True),
         form("tfjs"),
+        form("onnx"),
     ],
 )
 def test_a_failed_check_fails_the_call_wherever_it_stands(to, options, calls):
@@ -106,7 +110,7 @@ def test_a_failed_check_fails_the_call_wherever_it_stands(to, options, calls):
 
 
 @pytest.mark.any_jax
-@pytest.mark.parametrize("to", [needing("tflite"), needing("tfjs")])
+@pytest.mark.parametrize("to", [needing("tflite"), needing("tfjs"), needing("onnx")])
 def test_inputs_that_break_their_specs_get_no_answer(to, calls):
     def fn(_, x, y):
         return x[:, :8].sum() + y.mean()
@@ -121,14 +125,16 @@ def test_inputs_that_break_their_specs_get_no_answer(to, calls):
     ]
     for call in calls(fn, inputs, to, constraints=["t <= 2"]):
         for shape, rows, message in cases:
-            with pytest.raises((*FAILURES, ValueError), match=message if to == "tfjs" else None):
+            with pytest.raises((*FAILURES, ValueError), match=None if to == "tflite" else message):
                 call(x=normal(*shape), y=normal(rows))
             x, y = normal(3, 8), normal(3)
             assert_trees_close(call(x=x, y=y)["output"], jax.jit(fn)(None, x, y))
 
 
 @pytest.mark.any_jax
-@pytest.mark.parametrize(("to", "op"), [needing("tflite", "TANH"), needing("tfjs", "Tanh")])
+@pytest.mark.parametrize(
+    ("to", "op"), [needing("tflite", "TANH"), needing("tfjs", "Tanh"), needing("onnx", "Tanh")]
+)
 def test_a_dynamic_batch_or_a_check_of_weights_costs_no_op(to, op, tmp_path):
     def fn(scale, x):
         checkify.check(scale.min() > 0, "the scale is positive")

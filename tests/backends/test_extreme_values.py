@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import needing, normal, written
+from helpers import needing, normal, slow_on_onnx, written
 from jax import lax
+from runtimes import run_onnx
 
 import jax2tf
 
@@ -19,7 +20,7 @@ SPOILED = normal(5, 8, 8, 2)
 SPOILED[range(4), 3, 3, 1] = NAN, INF, -INF, -3.4e38
 
 
-@pytest.fixture(params=["savedmodel", "xla", needing("tflite"), needing("tfjs")])
+@pytest.fixture(params=["savedmodel", "xla", needing("tflite"), needing("tfjs"), slow_on_onnx()])
 def answers(request, tmp_path):
     """For each runtime and output: a label, the export's answer and JAX's."""
 
@@ -34,6 +35,8 @@ def answers(request, tmp_path):
                 runs = {name: runtime.run(entry, feeds) for name, runtime in runtimes.items()}
         elif to == "tflite":
             runs = {"LiteRT": request.getfixturevalue("litert").run(path, entry.name, feeds)}
+        elif to == "onnx":
+            runs = {"ONNX Runtime": run_onnx(path, feeds)}
         else:
             node = request.getfixturevalue("node")
             runs = {name: node.run(path, feeds, name) for name in node.backends}

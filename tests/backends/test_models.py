@@ -24,7 +24,7 @@ def built(name):
 # The formats on which a model is tried without --slow.
 QUICK = {
     "linen_cnn": ["savedmodel", "tflite", "tfjs"],
-    "nnx_attention": ["savedmodel", "tflite", "tfjs"],
+    "nnx_attention": ["savedmodel", "tflite", "tfjs", "onnx"],
     "unet": ["tflite", "tfjs"],
     "bilstm": ["tflite"],
     "graph_network": ["savedmodel", "tfjs"],

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import needing, normal, written
+from helpers import needing, normal, slow_on_onnx, written
 from jax import lax
+from runtimes import run_onnx
 
 import jax2tf
 from jax2tf.errors import UnsupportedError
@@ -21,7 +22,7 @@ FLOATS = np.float32([0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-6, 100, -1e4, INF, -INF, N
 INTEGERS = np.int32([0, 1, -1, 7, -7, 33, 2**24 + 1, -(2**24) - 3, 2**31 - 1, -(2**31)])
 
 
-@pytest.fixture(params=[needing("tfjs"), needing("tflite")])
+@pytest.fixture(params=[needing("tfjs"), needing("tflite"), slow_on_onnx()])
 def to(request):
     return request.param
 
@@ -43,6 +44,8 @@ def check(to, tmp_path, request):
         feeds = backend.as_stored(entry, feeds)
         if to == "tflite":
             runs = {"LiteRT": request.getfixturevalue("litert").run(path, entry.name, feeds)}
+        elif to == "onnx":
+            runs = {"ONNX Runtime": run_onnx(path, feeds)}
         else:
             node = request.getfixturevalue("node")
             runs = {name: node.run(path, feeds, name) for name in node.backends}
@@ -91,14 +94,14 @@ def test_orders_with_nan_infinity_and_signed_zero(check):
 def test_top_k_with_nan_of_either_sign_is_exact_or_refused(check, to):
     x = np.float32([[INF, NAN, -NAN, -INF, 3, -0.0, 0]])
     refusal = pytest.raises(UnsupportedError, match="leave assume_finite on")
-    with refusal if to == "tfjs" else contextlib.nullcontext():
+    with refusal if to != "tflite" else contextlib.nullcontext():
         check(lambda x: lax.top_k(x, 7), x)
 
 
 def test_top_k_of_masked_values_takes_one_pass(check):
     x = np.float32([[-INF, -0.0, 0, -INF, 3, -1, 3, -INF]])
     counts = check(lambda x: lax.top_k(x, 7), x, assume_finite=True)
-    assert counts.get("TopKV2", counts.get("TOPK_V2")) == 1
+    assert sum(counts.get(op, 0) for op in ("TopKV2", "TOPK_V2", "TopK")) == 1
 
 
 def test_integers_are_exact_over_their_whole_range(check):

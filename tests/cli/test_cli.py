@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jax2tf import __version__
-from jax2tf.cli.values import named_literals
 from jax2tf.cli.main import main
+from jax2tf.cli.values import named_literals
 
 pytestmark = pytest.mark.any_jax
 
@@ -214,7 +214,7 @@ def test_check_names_what_stands_in_the_way(capsys):
         ("models.py:broken -i x=f32[1] --example weights.npz", "holds kernel, bias"),
         ("models.py:subtract -i first=f32[1]", "nothing is given for second"),
         ("models.py:linen -i x=f32[1]", "--build features=VALUE"),
-        ("models.py:broken -i x=f32[1] --to onnx", "invalid choice"),
+        ("models.py:broken -i x=f32[1] --to coreml", "invalid choice"),
         ("models.py:broken -i x=f32[1] --tolerance nan", "at least 0"),
         ("models.py:broken -i x=f32[1]", f"models.py:{line_of('(7, 7)')}"),
         ("models.py:branching -i x=f32[1]", f"models.py:{line_of('x.sum()')}"),

@@ -68,7 +68,7 @@ def arguments_in(text):
 def test_no_message_for_python_names_a_flag():
     """Write `name=value`, or `name` in backticks, and the command shows its flag."""
     found = [(module, x) for module, x in messages_in(command=False) if flags_in(x)]
-    assert [pair for pair in found if "tf2onnx" not in pair[1]] == []
+    assert found == []
 
 
 def test_no_message_of_the_command_names_an_argument():

@@ -334,7 +334,7 @@ def test_a_frozen_export_refuses_to_be_differentiated(export):
         ({"examples": [{"x": X[0]}]}, "does not fit"),
         ({"examples": [{"x": X[:, :3]}]}, "dimension 1 of x"),
         ({"examples": [{"x": X}], "constraints": ["b <= 4"]}, "does not hold"),
-        ({"to": "onnx"}, "choose one of"),
+        ({"to": "coreml"}, "choose one of"),
         ({"jit_compile": "yes"}, "True, False or 'auto'"),
         ({"tolerance": -1}, "0 or more"),
         ({"quantize": "int8"}, "tflite takes"),

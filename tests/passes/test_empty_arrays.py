@@ -5,9 +5,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 import tensorflow as tf
-from helpers import assert_trees_close, needing, normal, written
+from helpers import assert_trees_close, needing, normal, slow_on_onnx, written
 from jax import lax
 from litert_files import export
+from runtimes import run_onnx
 
 from jax2tf.frontend import compat
 
@@ -55,6 +56,8 @@ def answers(request, tmp_path):
         if to == "tflite":
             litert = request.getfixturevalue("litert")
             return lambda x: [litert.run(path, entry.name, {"x": x})["output"]]
+        if to == "onnx":
+            return lambda x: [run_onnx(path, {"x": x})["output"]]
         if to == "tfjs":
             node = request.getfixturevalue("node")
             return lambda x: [node.run(path, {"x": x}, each)["output"] for each in node.backends]
@@ -68,7 +71,8 @@ def answers(request, tmp_path):
 @pytest.mark.parametrize("axis", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(
     ("to", "name"),
-    [needing("tflite", name) for name in CASES] + [needing("tfjs", name) for name in CASES],
+    [needing(to, name) for to in ("tflite", "tfjs") for name in CASES]
+    + [slow_on_onnx(name) for name in CASES],
 )
 def test_it_gives_jaxs_answer(to, name, axis, answers):
     def fn(x):

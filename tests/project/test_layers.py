@@ -31,7 +31,7 @@ LAYERS = [
     "__init__ cli __main__",
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
-FORMAT_NAMES = re.compile(r"saved.?model|serving|tf\.?js|tf.?lite|litert", re.IGNORECASE)
+FORMAT_NAMES = re.compile(r"saved.?model|serving|tf\.?js|tf.?lite|litert|onnx", re.IGNORECASE)
 
 
 def part(module):

@@ -98,12 +98,18 @@ def needing(to, *values):
     return pytest.param(to, *values, marks=pytest.mark.needs(to))
 
 
+def slow_on_onnx(*values):
+    """For a test of other formats, where tests/backends/onnx has one of its kind by default."""
+    return pytest.param("onnx", *values, marks=[pytest.mark.needs("onnx"), pytest.mark.slow])
+
+
 def each_format():
     """Only TFLite, the quickest to verify, is tried with every version of JAX."""
     return [
         pytest.param("savedmodel", marks=pytest.mark.any_jax),
         needing("tflite"),
         pytest.param("tfjs", marks=[pytest.mark.needs("tfjs"), pytest.mark.any_jax]),
+        pytest.param("onnx", marks=[pytest.mark.needs("onnx"), pytest.mark.any_jax]),
     ]
 
 

@@ -1,10 +1,15 @@
 """What tests need of the machine. With --require-runtimes, as in CI, a missing one is a failure."""
 
+import atexit
+import functools
 import shutil
 
 from places import ROOT
 
 from jax2tf.backends import FORMATS
+from jax2tf.backends.common.format import is_installed
+from jax2tf.backends.onnx.origin import model_path
+from jax2tf.backends.onnx.runtime import OnnxRuntime
 from jax2tf.backends.tfjs import runtime as tfjs
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
@@ -24,5 +29,18 @@ MISSING = {
     "serving": FORMATS["serving"].missing,
     "tfjs": tfjs.missing,
     "tflite": FORMATS["tflite"].missing,
+    "onnx": FORMATS["onnx"].missing,
+    "openvino": lambda: None if is_installed("openvino") else "install the test-openvino extra",
     "browser": _browser,
 }
+
+
+@functools.cache
+def _onnx_runtime():
+    atexit.register((runtime := OnnxRuntime()).stop)
+    return runtime
+
+
+def run_onnx(path, feeds, signature="serving_default"):
+    """The outputs of an export, once it has passed ONNX's checker. All tests share one process."""
+    return _onnx_runtime().run(model_path(path, signature), feeds)

@@ -32,6 +32,14 @@ class Destination:
             if not self.form.versioned:
                 self._check_contents(path)
 
+    def check_signatures(self, count: int) -> None:
+        """Raises if they need the format's folder, and the path names a file."""
+        if count > 1 and self.is_file and self.form.last_file:
+            raise InputError(
+                f"{self.path.name} can hold only one signature; export to a folder such as "
+                f"{self.path.stem}, with to={self.form.name!r}, for a file each over shared weights"
+            )
+
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """Gives a hidden folder on the destination's file system, removed whatever happens."""

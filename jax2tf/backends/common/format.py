@@ -33,6 +33,8 @@ class Format:
     needs: tuple[tuple[str, str], ...]
     options: type[FormatOptions] = FormatOptions
     capabilities: frozenset[Capability] = frozenset()
+    # Whether state is always passed as inputs and outputs, without `explicit_state`.
+    state_is_explicit: bool = False
     # The values of `quantize`.
     quantizations: tuple[str, ...] = ()
 
@@ -41,6 +43,7 @@ class Format:
     # Raises for a path that only this format cannot use.
     check_path: Callable[[Path], None] = lambda path: None
 
+    # A format may be a file or a folder, or declare both: then a file holds only one signature.
     # For an export that is a file: its suffix, and the names of the files beside it to which it
     # refers, such as external weights.
     suffix: str | None = None

@@ -12,6 +12,7 @@ ONNX = Format(
     backend=f"{__name__}.backend:Onnx",
     options=OnnxOptions,
     capabilities=frozenset({"signatures"}),
+    state_is_explicit=True,
     quantizations=("float16", "dynamic", "int4", "int8"),
     suffix=origin.SUFFIX,
     sidecars=origin.sidecars,

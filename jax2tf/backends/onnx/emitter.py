@@ -1,14 +1,18 @@
 """The emitter's hooks for ONNX, and the operators that many of its rules need."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
 from jax2tf import dims, dtypes
 from jax2tf.backends.common.emitter import Emitter
-from jax2tf.backends.common.subgraph import Tensor, constant
+from jax2tf.backends.common.interface import Ports
+from jax2tf.backends.common.subgraph import EntryPoint, Tensor, constant
+from jax2tf.backends.onnx.sensitivity import Sensitive, sensitive_values
 from jax2tf.backends.onnx.target import OnnxTarget
 from jax2tf.dims import Dim, Shape
+from jax2tf.ir.graph import Graph
 
 _LONGEST_NAME = 1000
 
@@ -17,6 +21,22 @@ class OnnxEmitter(Emitter):
     target: OnnxTarget
     size_dtype = dtypes.INT64
     regions_see_outer_tensors = True
+    # Of the whole signature.
+    sensitive: Sensitive
+
+    def entry_point(self, graph: Graph, ports: Ports) -> EntryPoint:
+        self.sensitive = sensitive_values(graph)
+        entry_point = super().entry_point(graph, ports)
+        # ONNX Runtime begins with what the last node needs, so a check speaks before an op fails.
+        operators = self.subgraph.operators
+        checks = [operator for operator in reversed(operators) if operator.is_check]
+        self.subgraph.operators = [x for x in operators if not x.is_check] + checks
+        return entry_point
+
+    def nested(self, label: str) -> Self:
+        inner = super().nested(label)
+        inner.sensitive = self.sensitive
+        return inner
 
     def measure(self, x: Tensor, axis: int) -> Tensor:
         if self.target.opset >= 15:
@@ -55,16 +75,18 @@ class OnnxEmitter(Emitter):
             return Tensor(shape, x.dtype, x.data.reshape(shape), x.value)
         if x.shape == shape:
             return x
-        if dims.may_be_empty(shape):
-            return self.step("Reshape", x, self.vector(shape), shape=shape, allowzero=1)
-        # Reshape copies the size at a 0 and infers the one at a -1, so those need no computing.
-        sizes = [
-            0 if not dims.is_static(size) and x.shape[axis : axis + 1] == (size,) else size
-            for axis, size in enumerate(shape)
-        ]
-        if dynamic := [axis for axis, size in enumerate(sizes) if not dims.is_static(size)]:
-            sizes[dynamic[0]] = -1
-        return self.step("Reshape", x, self.vector(sizes), shape=shape)
+        # Reshape infers the size at a -1 and copies the one at a 0, so those need no computing.
+        # It cannot do both for an empty batch.
+        dynamic = [axis for axis, size in enumerate(shape) if not dims.is_static(size)]
+        is_copied = all(x.shape[axis : axis + 1] == (shape[axis],) for axis in dynamic)
+        if not dims.is_empty(shape) and (len(dynamic) == 1 or is_copied):
+            mark = -1 if len(dynamic) == 1 else 0
+            sizes = (mark if axis in dynamic else size for axis, size in enumerate(shape))
+            return self.step("Reshape", x, self.vector(sizes), shape=shape)
+        if self.target.opset < 14:
+            sizes = (size if dims.at_least(size, 1) else -1 for size in shape)
+            return self.step("Reshape", x, self.vector(sizes), shape=shape)
+        return self.step("Reshape", x, self.vector(shape), shape=shape, allowzero=1)
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         """`x` with its axes in another order. A constant needs no operator for that."""

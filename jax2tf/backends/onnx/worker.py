@@ -1,12 +1,17 @@
 """The worker that runs models on ONNX Runtime's CPU provider, with its default optimisers."""
 
+import os
+
 import onnx
-import onnxruntime
 
 from jax2tf.backends.common import protocol
 
 
 def load(path: str) -> protocol.LoadedModel:
+    # By default it would report on the user's model to Microsoft. It reads this on import.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
     # ONNX Runtime accepts some files that are against the specification, and others would not.
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

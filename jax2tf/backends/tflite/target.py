@@ -1,12 +1,8 @@
 """What LiteRT runs with JAX's answer, on its own kernels and on XNNPACK's alike."""
 
-from collections.abc import Callable
-
 from jax2tf import dims, dtypes
 from jax2tf.backends.tflite.passes import FOR_LITERT
-from jax2tf.frontend.trees import Tree
-from jax2tf.ir import ops
-from jax2tf.ir.extensions import USERS_DECOMPOSITIONS, USERS_RULES
+from jax2tf.interop.user_code import translate_tensorflow
 from jax2tf.ir.graph import Node
 from jax2tf.ir.target import CARRIED_IN_32_BITS, Feature, Target, kernels
 
@@ -20,19 +16,6 @@ def _update_fits(node: Node, target: Target) -> bool:
     """Whether the update always fits. The kernel checks that even in a loop of no steps."""
     x, _, update = node.inputs
     return x.ndim <= _MOST_AXES_UPDATED and all(map(dims.at_least, x.shape, update.shape))
-
-
-def _translate_tensorflow(node: Node, target: Target) -> Callable[..., Tree] | None:
-    """The TensorFlow code in a `call_tf` or in a user's rule, as JAX code."""
-    has_rule = any(USERS_RULES.matching(node, target))
-    if node.op != ops.CALL_TF and (
-        not has_rule or any(USERS_DECOMPOSITIONS.matching(node, target))
-    ):
-        return None
-    # Only a program that uses TensorFlow itself gets here.
-    from jax2tf.interop.translation import in_jax
-
-    return in_jax(node, target)
 
 
 TARGET = Target(
@@ -56,6 +39,6 @@ TARGET = Target(
     carriers=CARRIED_IN_32_BITS,
     max_rank=4,
     rewrites=FOR_LITERT,
-    translate=_translate_tensorflow,
+    translate=translate_tensorflow,
     larger_format="SavedModel",
 )

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from jax2tf import dtypes
-from jax2tf.backends.common.subgraph import Tensor
+from jax2tf.backends.common.subgraph import Attribute, Tensor, constant
 from jax2tf.backends.onnx.emitter import OnnxEmitter
+from jax2tf.dims import Dim
 from jax2tf.ir.table import Table
 
 RULES = Table()
@@ -36,6 +37,36 @@ def while_(ctx: OnnxEmitter, *state: Tensor) -> list[Tensor]:
     step = inner.finish([*inner.run(condition, results), *results])
     inputs = [None, *ctx.run(condition, state), *state, *ctx.share_captures(inner)]
     return ctx.add("Loop", inputs, ctx.result_tensors(), body=step)
+
+
+@rule("scan")
+def scan(
+    ctx: OnnxEmitter, *operands: Tensor, length: Dim, reverse: bool, num_carry: int
+) -> list[Tensor]:
+    (body,), captured = ctx.regions("body")
+    sequences, results = len(operands) - num_carry, ctx.result_tensors()
+    backward: dict[str, Attribute] = {
+        f"scan_{side}_directions": (1,) * count
+        for side, count in (("input", sequences), ("output", len(results) - num_carry))
+        if reverse and count
+    }
+    inputs = [*operands, *captured]
+    return ctx.add("Scan", inputs, results, body=body, num_scan_inputs=sequences, **backward)
+
+
+@rule("scan", when=lambda node, _: len(node.inputs) == node.params["num_carry"])
+def counted_loop(
+    ctx: OnnxEmitter, *state: Tensor, length: Dim, reverse: bool, num_carry: int
+) -> list[Tensor]:
+    """Scan needs a sequence, so a scan over none is a Loop with a trip count."""
+    inner = _loop_body(ctx, state)
+    _, goes_on, *old = inner.subgraph.inputs
+    step = inner.finish([goes_on, *inner.run(ctx.node.regions[0], old)])
+    inputs = [ctx.scalar(length), constant(True), *state, *ctx.share_captures(inner)]
+    results = ctx.add("Loop", inputs, ctx.result_tensors(), body=step)
+    for place, y in enumerate(results[num_carry:] if reverse else (), num_carry):
+        results[place] = ctx.apply("rev", y, shape=y.shape, dtype=y.dtype, dimensions=(0,))
+    return results
 
 
 @rule("check")

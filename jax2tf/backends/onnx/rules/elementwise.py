@@ -1,13 +1,18 @@
 """Rules for elementwise ops."""
 
 import functools
+import operator
 
+import numpy as np
 from jax import lax
 
 from jax2tf import dtypes
 from jax2tf.backends.common.subgraph import Tensor, constant
 from jax2tf.backends.onnx.emitter import OnnxEmitter
+from jax2tf.backends.onnx.sensitivity import may_be_minus_zero
+from jax2tf.ir import ops
 from jax2tf.ir.graph import Node
+from jax2tf.ir.pattern import scalar
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Target
 
@@ -16,10 +21,10 @@ rule = RULES.add
 
 # Ops that are one operator each, as op:Operator.
 _DIRECT = """
-    neg:Neg abs:Abs floor:Floor ceil:Ceil exp:Exp log:Log sqrt:Sqrt logistic:Sigmoid tanh:Tanh sin:Sin cos:Cos
+    neg:Neg abs:Abs floor:Floor ceil:Ceil exp:Exp log:Log sqrt:Sqrt sin:Sin cos:Cos
     tan:Tan asin:Asin acos:Acos atan:Atan erf:Erf add:Add sub:Sub mul:Mul small_mul:Mul div:Div
     trunc_div:Div floor_mod:Mod pow:Pow maximum:Max minimum:Min eq:Equal lt:Less le:LessOrEqual
-    gt:Greater ge:GreaterOrEqual select:Where
+    gt:Greater ge:GreaterOrEqual
     not:BitwiseNot and:BitwiseAnd or:BitwiseOr xor:BitwiseXor"""
 _LOGICAL = "not:Not and:And or:Or xor:Xor"
 
@@ -69,6 +74,47 @@ def not_equal(ctx: OnnxEmitter, x: Tensor, y: Tensor) -> Tensor:
     return ctx.op("Not", ctx.step("Equal", x, y, shape=ctx.result.shape, dtype=dtypes.BOOL))
 
 
+@rule("logistic")
+def logistic(ctx: OnnxEmitter, x: Tensor) -> Tensor:
+    """Sigmoid, or `1 / (1 + exp(-x))` where the digits of a result near 0 matter."""
+    if x.dtype == dtypes.FLOAT32 and ctx.result.node not in ctx.sensitive.to_last_digits:
+        return ctx.op("Sigmoid", x)
+    odds = ctx.step("Exp", ctx.step("Neg", x, shape=x.shape), shape=x.shape)
+    return ctx.op("Reciprocal", ctx.step("Add", odds, constant(1, x.dtype), shape=x.shape))
+
+
+@rule("tanh")
+def tanh(ctx: OnnxEmitter, x: Tensor) -> Tensor:
+    """Tanh, clipped where a result beyond 1 would matter."""
+    if ctx.result.node not in ctx.sensitive.to_last_digits:
+        return ctx.op("Tanh", x)
+    bounds = (constant(n, x.dtype) for n in (-1, 1))
+    return ctx.op("Clip", ctx.step("Tanh", x, shape=x.shape), *bounds)
+
+
+def _may_select_minus_zero(node: Node) -> bool:
+    """False for a safe divisor, such as `where(x == 0, 1, x)` or `where(x > 0, x, 1)`."""
+    which, *branches = node.inputs
+    test = which.made_by(*ops.COMPARISONS)
+    if test and (bound := scalar(test.inputs[1])) is not None:
+        unused = int(getattr(operator, test.op)(0, bound))  # The branch that 0 does not take.
+        if branches[unused] is test.inputs[0]:
+            del branches[unused]
+    return any(map(may_be_minus_zero, branches))
+
+
+@rule("select")
+def select(ctx: OnnxEmitter, which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    """Where. If the sign of a zero matters, it is taken from the reciprocals, which keep it."""
+    node = ctx.result.node
+    if node not in ctx.sensitive.to_sign_of_zero or not _may_select_minus_zero(node):
+        return ctx.op("Where", which, yes, no)
+    step = functools.partial(ctx.step, shape=ctx.result.shape, dtype=yes.dtype)
+    picked = step("Where", which, yes, no)
+    inverse = step("Where", which, *(step("Reciprocal", x, shape=x.shape) for x in (yes, no)))
+    return ctx.op("Mul", step("Abs", picked), step("Sign", step("Add", picked, inverse)))
+
+
 @rule("select", when=_gives_bool)
 def select_bool(ctx: OnnxEmitter, which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     """ONNX Runtime has no Where on booleans."""
@@ -80,6 +126,11 @@ def select_bool(ctx: OnnxEmitter, which: Tensor, yes: Tensor, no: Tensor) -> Ten
 @rule("cast")
 def cast(ctx: OnnxEmitter, x: Tensor) -> Tensor:
     return ctx.cast(x, ctx.target.physical(ctx.result.dtype))
+
+
+@rule("bitcast_convert_type")
+def bitcast(ctx: OnnxEmitter, x: Tensor, *, new_dtype: np.dtype) -> Tensor:
+    return ctx.op("BitCast", x, to=ctx.result.dtype)
 
 
 def shift(direction: str, ctx: OnnxEmitter, x: Tensor, count: Tensor) -> Tensor:

@@ -105,10 +105,15 @@ def extreme_rows(
     return scatter(ctx, x, rows, updates, reduction="max" if largest else "min")
 
 
-@rule("segment_product")
-def segment_product(ctx: OnnxEmitter, updates: Tensor, rows: Tensor) -> Tensor:
-    ones = ctx.filled(1, ctx.result.shape, updates.dtype)
-    return scatter(ctx, ones, rows, updates, reduction="mul")
+def segments(
+    reduction: str, identity: int, ctx: OnnxEmitter, updates: Tensor, rows: Tensor
+) -> Tensor:
+    start = ctx.filled(identity, ctx.result.shape, updates.dtype)
+    return scatter(ctx, start, rows, updates, reduction=reduction)
+
+
+rule("segment_sum")(functools.partial(segments, "add", 0))
+rule("segment_product")(functools.partial(segments, "mul", 1))
 
 
 @rule("range")

@@ -94,7 +94,7 @@ def _flat_example(entry: Entry, given: object) -> Mapping[str, Tree]:
         parts = state.trees.flat({"state": given["state"]})
     except ValueError as error:
         raise InputError(
-            f"an example's state is nested otherwise than `state`: {summary(error):.300}"
+            f"an example's state is nested otherwise than the specs: {summary(error):.300}"
         ) from None
     return {**own.flat_example({n: x for n, x in given.items() if n != "state"}), **parts}
 

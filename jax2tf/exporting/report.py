@@ -130,24 +130,9 @@ class Report:
         lines = [f"Exported {self.path} ({self.to}, {size_text(self.size_bytes)})"]
         if self.quantization:
             lines += [f"  to make it smaller: {text}" for text in self.quantization["advice"]]
-        for name, sides in self.signatures.items():
-            inputs, outputs = (", ".join(map(": ".join, side.items())) for side in sides.values())
-            lines.append(f"  {name}({inputs}) -> {outputs}")
-        if held := [f"{n}: {x['spec']}" for n, x in self.state.items() if "input" not in x]:
-            lines.append(f"  state, held in the export: {listing(held)}")
-        elif self.state:
-            pairs = (f"{x['output']} -> {x['input']}" for x in self.state.values())
-            lines.append(f"  state, to pass from each call to the next: {listing(pairs)}")
-        ops = [f"{op} {count}" for op, count in self.op_counts.items()]
-        more = f", and {len(ops) - _MOST_OPS_SHOWN} more" if len(ops) > _MOST_OPS_SHOWN else ""
-        lines.append(f"  ops: {', '.join(ops[:_MOST_OPS_SHOWN]) or 'none'}{more}")
+        lines += [f"  {line}" for line in content_lines(self, _MOST_OPS_SHOWN)]
         if self.min_runtime:
             lines.append(f"  needs {self.min_runtime} or later")
-        if self.timings:
-            times = ", ".join(f"{name} {ms:.2f} ms" for name, ms in self.timings.items())
-            lines.append(
-                f"  timed: {times}; kept {min(self.timings, key=self.timings.__getitem__)}"
-            )
         if self.verified:
             lines.append(f"  verified: {self.verification}")
             if not self.quantization or self.quantization["budget"] != self.tolerance:
@@ -166,6 +151,24 @@ class Report:
             lines.append(f"  {runtime}:{'' if reasons else ' no obstacle'}")
             lines += [f"    - {reason}" for reason in reasons]
         return "\n".join(lines + [f"  warning: {warning}" for warning in self.warnings])
+
+
+def content_lines(report: Report, most_ops: int | None = None) -> Iterator[str]:
+    """Lines on what the export holds: its signatures, state and ops, and any timings."""
+    for name, sides in report.signatures.items():
+        inputs, outputs = (", ".join(map(": ".join, side.items())) for side in sides.values())
+        yield f"{name}({inputs}) -> {outputs}"
+    if held := [f"{name}: {x['spec']}" for name, x in report.state.items() if "input" not in x]:
+        yield f"state, held in the export: {listing(held)}"
+    elif report.state:
+        pairs = (f"{x['output']} -> {x['input']}" for x in report.state.values())
+        yield f"state, to pass from each call to the next: {listing(pairs)}"
+    ops = [f"{op} {count}" for op, count in report.op_counts.items()][:most_ops]
+    hidden = len(report.op_counts) - len(ops)
+    yield f"ops: {', '.join(ops) or 'none'}" + f", and {hidden} more" * bool(hidden)
+    if timings := report.timings:
+        times = ", ".join(f"{name} {ms:.2f} ms" for name, ms in timings.items())
+        yield f"timed: {times}; kept {min(timings, key=timings.__getitem__)}"
 
 
 def size_text(size: int) -> str:

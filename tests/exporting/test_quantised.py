@@ -229,6 +229,7 @@ def test_the_budget_holds_on_tfjs(tmp_path):
             "no weight; there are first",
         ),
         ({"quantize": "int8", "examples": [{"x": SEEN}, {"x": SEEN * np.nan}]}, "example 2 .* NaN"),
+        ({"quantize": Recipe("int4", logits=["scores"])}, "`logits` names 'scores'"),
         ({"quantize": 8}, "name or a jax2tf.Recipe"),
         ({"html_report": __file__, "overwrite": True}, "left alone"),
     ],

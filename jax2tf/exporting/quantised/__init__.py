@@ -1,19 +1,18 @@
 """Quantising an export as far as its error budget allows, on inputs that did not calibrate it."""
 
-import collections
 import shutil
 from collections.abc import Sequence
 
-from jax2tf.backends.common.interface import Backend, Written
+from jax2tf.backends.common.interface import Backend
 from jax2tf.backends.common.quantising import QuantisingBackend
-from jax2tf.exporting import reporting, time_limits
+from jax2tf.exporting import reporting
 from jax2tf.exporting.quantised.budget import Budget
 from jax2tf.exporting.quantised.calibration import calibrate, keep_unreached_in_floats
-from jax2tf.exporting.quantised.datasets import Dataset, Split
+from jax2tf.exporting.quantised.datasets import Split
 from jax2tf.exporting.quantised.logits import check_logits, find_logits
 from jax2tf.exporting.quantised.probes import Prober
 from jax2tf.exporting.quantised.summary import Summary
-from jax2tf.exporting.quantised.trials import Trials, worst_score
+from jax2tf.exporting.quantised.trials import Outcome, Trials
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.verify.cases import Cases
 from jax2tf.exporting.verify.reference import weights_on_device
@@ -66,45 +65,20 @@ def write_quantised(
 
     progress("Rounding the weights")
     budget, path = Budget.of(recipe, tolerance, float_tolerance), workspace.new_path()
-    trials = Trials(backend, cases, planner, ports, find_logits(recipe, entries), budget, path)
-    summary = Summary(
-        recipe, split, trials, Solution(planner.first_choices(), {}), unreached, missed
+    trials = Trials(
+        backend, recipe, cases, planner, ports, find_logits(recipe, entries), budget, path
     )
-    written = trials.write(summary.solution.precisions)
     if verification:
-        written = _meet_budget(summary, probes)
-    report = reporting.describe(in_floats.to, backend, entries, path, written)
-    summary.add_to(report, in_floats.size_bytes)
+        outcome = trials.meet_budget(split, probes)
+    else:
+        outcome = Outcome(
+            Solution(planner.first_choices(), {}), trials.write(planner.first_choices())
+        )
+    report = reporting.describe(in_floats.to, backend, entries, path, outcome.written)
+    missed += [
+        f"{probe.description}, where float32 itself is off by more than the budget, or fails"
+        for probe in probes
+        if verification and probe not in outcome.last
+    ]
+    Summary(recipe, split, trials, outcome, unreached, missed).add_to(report, in_floats.size_bytes)
     return report
-
-
-def _meet_budget(summary: Summary, probes: list[Dataset]) -> Written:
-    """Widen the model that was written until it meets the budget, and fill in the summary."""
-    trials, examples = summary.trials, [summary.split.held_out, summary.split.rest]
-    backend, cases = trials.backend, trials.cases
-    with time_limits.runtimes(backend, trials.path, cases.time_limit) as runtimes:
-        summary.runtimes, quickest = list(runtimes), [*runtimes.values()][-1]
-        backend.settings.progress("Measuring the error")
-        summary.first = trials.measure(quickest, examples) | trials.screen(quickest, probes)
-        summary.missed += [
-            f"{probe.description}, where float32 itself is off by more than the budget, or fails"
-            for probe in probes
-            if probe not in summary.first
-        ]
-        summary.solution, summary.last = trials.search(quickest, summary.first, summary.split)
-        written = trials.write(summary.solution.precisions)
-        measured = list(summary.last.values())
-        real = {id(sample) for data in examples for sample in data.calls}
-        for where, runtime in runtimes.items():
-            backend.settings.progress(f"Verifying the quantised model on {where}")
-            measured += (
-                trials.measure(runtime, examples).values() if runtime is not quickest else ()
-            )
-            # The made-up sizes do not count, but have to run.
-            others = [x for x in cases.samples if id(x) not in real]
-            collections.deque(trials.run(runtime, others), maxlen=0)
-    hardest = max(summary.last, key=lambda data: summary.last[data].score.excess)
-    trials.budget.check(
-        worst_score(measured), hardest.description, summary.solution, summary.recipe
-    )
-    return written

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from jax2tf.exporting.quantised.datasets import Split
+from jax2tf.exporting.quantised.datasets import Dataset, Split
 from jax2tf.exporting.quantised.trials import Measurements
 from jax2tf.quantise.candidates import Layer, Precisions
-from jax2tf.quantise.recipe import BITS, Recipe
+from jax2tf.quantise.recipe import BITS, HALF, Recipe
 from jax2tf.quantise.weights import is_large
 
-MUCH_LARGER = 1.25
-_ENOUGH_EXAMPLES = 16
+_MUCH_LARGER = 1.25
+# Of a batch, or tokens of a sequence.
+_ENOUGH_ROWS = 256
 
 
 def _extra_bits(recipe: Recipe, precisions: Precisions) -> dict[Layer, int]:
@@ -36,7 +37,7 @@ def advise(
     unreached: Sequence[Layer],
 ) -> list[str]:
     """The remedies, for the largest cause first. `first` measured every layer's first choice."""
-    if growth(recipe, precisions) <= MUCH_LARGER:
+    if growth(recipe, precisions) <= _MUCH_LARGER:
         return []
     causes: dict[tuple[str, ...], int] = {}
     by_budget = tuple(_for_the_budget(recipe, split, first))
@@ -56,7 +57,12 @@ def advise(
     return list(dict.fromkeys(text for remedies in ranked for text in remedies))
 
 
+def _rows(data: Dataset) -> int:
+    return sum(max(math.prod(y.shape[:-1]) for y in x.expected.values()) for x in data.counted)
+
+
 def _for_the_budget(recipe: Recipe, split: Split, first: Measurements) -> Iterator[str]:
+    """The remedies for layers that were widened to meet the budget."""
     failing = [data for data in first if first[data].score.excess > 1]
     if not failing:
         return
@@ -68,10 +74,10 @@ def _for_the_budget(recipe: Recipe, split: Split, first: Measurements) -> Iterat
         is_stream = bool(worst.earlier)
         remedy = "let the state forget faster" if is_stream else "add a constraint or `ranges`"
         yield f"{remedy}, if you can: the budget is broken only on {worst.description}"
-    elif not (count := len(split.calibration.counted)):
+    elif not split.calibration.counted:
         yield "give examples of real inputs, to which the rounding is then fitted"
-    elif count < _ENOUGH_EXAMPLES and recipe.precision not in ("float16", "uint8"):
-        yield f"give more examples, to which the rounding is fitted; {count} calibrated"
+    elif _rows(split.calibration) < _ENOUGH_ROWS and recipe.precision not in (HALF, "uint8"):
+        yield "give more examples, so that the rounding fits real inputs better"
     if (error := first[worst].score.error) < 1:
         needed = math.ceil(error / (unit := 10 ** math.floor(math.log10(error + 1e-9) - 1))) * unit
         yield f"a Recipe with a larger budget shrinks the file: {needed:.2g} would widen no layer"

@@ -1,17 +1,16 @@
 """What the report says of a quantised export."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from jax2tf.errors import listing
 from jax2tf.exporting.quantised import advice
 from jax2tf.exporting.quantised.datasets import Split
-from jax2tf.exporting.quantised.trials import Measurements, Trials
+from jax2tf.exporting.quantised.trials import Outcome, Trials
 from jax2tf.exporting.report import Coverage, LayerReport, OutputReport, PortReport, Report
 from jax2tf.exporting.verify.compare import largest
 from jax2tf.quantise.candidates import Layer
 from jax2tf.quantise.recipe import Recipe
-from jax2tf.quantise.search import Solution
 
 
 @dataclass
@@ -19,18 +18,18 @@ class Summary:
     recipe: Recipe
     split: Split
     trials: Trials
-    solution: Solution
+    outcome: Outcome
     # The layers that no input reached, and the cases that could not be probed.
     unreached: Sequence[Layer]
-    missed: list[str]
-    # Of every layer's first choice, and of the solution. Empty if there was no runtime.
-    first: Measurements = field(default_factory=dict)
-    last: Measurements = field(default_factory=dict)
-    runtimes: Sequence[str] = ()
+    missed: Sequence[str]
 
     def add_to(self, report: Report, float_size: int) -> None:
-        recipe, precisions, budget = self.recipe, self.solution.precisions, self.trials.budget
-        remedies = advice.advise(recipe, precisions, self.split, self.first, self.unreached)
+        recipe, precisions, budget = (
+            self.recipe,
+            self.outcome.solution.precisions,
+            self.trials.budget,
+        )
+        remedies = advice.advise(recipe, precisions, self.split, self.outcome.first, self.unreached)
         report.quantization = {
             "precision": recipe.precision,
             "float_size_bytes": float_size,
@@ -38,7 +37,7 @@ class Summary:
             "outputs": list(self._outputs()),
             "layers": [self._layer(*pair) for pair in precisions.items()],
             "codes": list(self._ports()),
-            "measured_on": self.split.held_out.description if self.last else "",
+            "measured_on": self.split.held_out.description if self.outcome.last else "",
             "coverage": list(self._coverage()),
             "advice": remedies,
         }
@@ -51,16 +50,18 @@ class Summary:
             specs = report.signatures[signature][side]
             for name, quantiser in quantisers.items():
                 specs[name] = quantiser.dtype.name + specs[name][specs[name].index("[") :]
-        if self.last:
-            held_out, rest = (self.last[x].errors for x in (self.split.held_out, self.split.rest))
-            where = " and ".join(self.runtimes)
+        if self.outcome.last:
+            held_out, rest = (
+                self.outcome.last[x].errors for x in (self.split.held_out, self.split.rest)
+            )
+            where = " and ".join(self.outcome.runtimes)
             report.verification = f"on {where} against JAX, with {self.split.held_out.description}"
             report.tolerance = budget.error if budget.tolerance is None else budget.tolerance
             relative, report.max_abs_error = largest([held_out.worst_element, rest.worst_element])
             report.max_error = held_out.worst() if budget.tolerance is None else relative
 
     def _outputs(self) -> Iterator[OutputReport]:
-        outputs = self.last[self.split.held_out].errors.outputs if self.last else {}
+        outputs = self.outcome.last[self.split.held_out].errors.outputs if self.outcome.last else {}
         for (signature, name), output in outputs.items():
             yield {
                 "signature": signature,
@@ -89,7 +90,7 @@ class Summary:
             yield {"case": case, "handling": "kept wide", "error": None}
         for case in self.missed:
             yield {"case": case, "handling": "not covered", "error": None}
-        for probe, (errors, _) in self.last.items():
+        for probe, (errors, _) in self.outcome.last.items():
             if probe not in (self.split.held_out, self.split.rest):
                 case, error = probe.description, float(errors.worst())
                 is_bounded = case in self.trials.planner.outgrown and self.recipe.integer_io
@@ -117,7 +118,7 @@ class Summary:
         if layer.is_set_by_recipe:
             facts["chosen_by"] = "recipe"
         elif precision != first:
-            effect = self.solution.sensitivities[layer]
+            effect = self.outcome.solution.sensitivities[layer]
             facts["reason"] = f"in {first} it alone moves the outputs by {effect:.1%}"
             facts["chosen_by"] = "budget"
         return facts

@@ -1,9 +1,10 @@
 """Writing a model in chosen precisions, and measuring its error on the format's own runtime."""
 
+import collections
 import math
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from jax2tf.backends.common.interface import Runtime, Sample, Samples, Written, in_sequence
 from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.errors import ExportError
-from jax2tf.exporting import memory
+from jax2tf.exporting import memory, time_limits
 from jax2tf.exporting.quantised.budget import Budget
 from jax2tf.exporting.quantised.datasets import Dataset, Split
 from jax2tf.exporting.quantised.errors import Errors, OutputKey
@@ -23,7 +24,7 @@ from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.quantise.candidates import Layer, Precisions
 from jax2tf.quantise.planner import Planner
-from jax2tf.quantise.recipe import FULL
+from jax2tf.quantise.recipe import FULL, Recipe
 from jax2tf.quantise.result import QuantisedPorts
 from jax2tf.quantise.search import Score, Solution, search
 
@@ -41,19 +42,54 @@ class Measurement(NamedTuple):
 Measurements = dict[Dataset, Measurement]
 
 
-def worst_score(measurements: Iterable[Measurement]) -> Score:
+@dataclass
+class Outcome:
+    solution: Solution
+    written: Written
+    # Of every layer's first choice, and of the solution. Empty if there was no runtime.
+    first: Measurements = field(default_factory=dict)
+    last: Measurements = field(default_factory=dict)
+    runtimes: Sequence[str] = ()
+
+
+def _worst_score(measurements: Iterable[Measurement]) -> Score:
     return Score(*map(max, zip(*(each.score for each in measurements))))
 
 
 @dataclass
 class Trials:
+    """Writes the model to `path`, again and again, and runs it there."""
+
     backend: QuantisingBackend
+    recipe: Recipe
     cases: Cases
     planner: Planner
     ports: QuantisedPorts
     logits: Collection[OutputKey]
     budget: Budget
     path: Path
+
+    def meet_budget(self, split: Split, probes: Sequence[Dataset]) -> Outcome:
+        """Leave at `path` the narrowest model found within the budget, or raise."""
+        examples, progress = [split.held_out, split.rest], self.backend.settings.progress
+        self.write(self.planner.first_choices())
+        with time_limits.runtimes(self.backend, self.path, self.cases.time_limit) as runtimes:
+            quickest = [*runtimes.values()][-1]
+            progress("Measuring the error")
+            first = self._measure(quickest, examples) | self._screen(quickest, probes)
+            solution, last = self._search(quickest, first, split)
+            written, measured = self.write(solution.precisions), list(last.values())
+            real = {id(sample) for data in examples for sample in data.calls}
+            for where, runtime in runtimes.items():
+                progress(f"Verifying the quantised model on {where}")
+                if runtime is not quickest:
+                    measured += self._measure(runtime, examples).values()
+                # The made-up sizes do not count, but have to run.
+                others = [x for x in self.cases.samples if id(x) not in real]
+                collections.deque(self._run(runtime, others), maxlen=0)
+        hardest = max(last, key=lambda data: last[data].score.excess)
+        self.budget.check(_worst_score(measured), hardest.description, solution, self.recipe)
+        return Outcome(solution, written, first, last, list(runtimes))
 
     def write(self, precisions: Precisions, isolated: Sequence[Layer] = ()) -> Written:
         """Replace what is at `path`."""
@@ -64,7 +100,7 @@ class Trials:
         memory.release()
         return written
 
-    def run(self, runtime: Runtime, calls: Samples) -> Iterator[tuple[Sample, Feeds]]:
+    def _run(self, runtime: Runtime, calls: Samples) -> Iterator[tuple[Sample, Feeds]]:
         """Run what was last written from its initial state. Its results come as floats."""
 
         def call(entry: Entry, feeds: Feeds) -> Feeds:
@@ -77,7 +113,7 @@ class Trials:
             runtime.run(reset, {})
         return in_sequence(calls, call, holds_state=is_held)
 
-    def measure(self, runtime: Runtime, datasets: Sequence[Dataset]) -> Measurements:
+    def _measure(self, runtime: Runtime, datasets: Sequence[Dataset]) -> Measurements:
         """The errors of what was last written. Datasets with the same sequence share one run."""
         found: Measurements = {}
         for calls in {id(data.calls): data.calls for data in datasets}.values():
@@ -85,7 +121,7 @@ class Trials:
             late, early = ({data: Errors(self.logits) for data in sharing} for _ in range(2))
             pools = {id(x): (data, late[data]) for data in sharing for x in data.counted}
             pools |= {id(x): (data, early[data]) for data in sharing for x in data.earlier}
-            for sample, got in self.run(runtime, calls):
+            for sample, got in self._run(runtime, calls):
                 if id(sample) in pools:
                     data, errors = pools[id(sample)]
                     got = accept_nan(calls_up_to(sample, calls), got) if has_nan(got) else got
@@ -100,7 +136,7 @@ class Trials:
                 found[data] = Measurement(late[data], self.budget.score(late[data], factor))
         return found
 
-    def screen(self, runtime: Runtime, probes: Sequence[Dataset]) -> Measurements:
+    def _screen(self, runtime: Runtime, probes: Sequence[Dataset]) -> Measurements:
         """Measure what was last written on each probe that the float32 model passes.
 
         It does not where the model is chaotic, or where the runtime cannot run the probe at all.
@@ -108,7 +144,7 @@ class Trials:
 
         def attempt(probe: Dataset) -> Measurement:
             try:
-                return self.measure(runtime, [probe])[probe]
+                return self._measure(runtime, [probe])[probe]
             except ExportError:
                 return Measurement(Errors(), Score(math.inf, math.inf))
 
@@ -120,7 +156,7 @@ class Trials:
                     del found[probe]
         return found
 
-    def search(
+    def _search(
         self, runtime: Runtime, first: Measurements, split: Split
     ) -> tuple[Solution, Measurements]:
         """Find precisions that meet the budget on the datasets in `first`, and measure them."""
@@ -134,9 +170,9 @@ class Trials:
         def trial(precisions: Precisions, isolated: Sequence[Layer] | None) -> Score:
             self.write(precisions, isolated or ())
             if isolated is not None:
-                return worst_score(self.measure(runtime, quick).values())
-            last.update(self.measure(runtime, list(first)))
-            return worst_score(last.values())
+                return _worst_score(self._measure(runtime, quick).values())
+            last.update(self._measure(runtime, list(first)))
+            return _worst_score(last.values())
 
         progress = self.backend.settings.progress
-        return search(self.planner, worst_score(first.values()), trial, progress), last
+        return search(self.planner, _worst_score(first.values()), trial, progress), last

@@ -15,7 +15,7 @@ from jax2tf.exporting.quantised.datasets import is_placeholder
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import DEFAULT_SIGNATURE, Signature
 from jax2tf.frontend.state import State
-from jax2tf.frontend.trees import check_depth
+from jax2tf.frontend.trees import Tree, check_depth
 from jax2tf.quantise.recipe import Recipe
 
 
@@ -104,7 +104,9 @@ def check_found_state(form: Format, signatures: Mapping[str, Signature], state: 
 
 def _has_real_inputs(signature: Signature) -> bool:
     """Whether there are examples, or arrays of varied values in the place of all the specs."""
-    arrays = [getattr(spec, "example", spec) for spec in jax.tree.leaves(signature.inputs)]
+    arrays: list[Tree] = [
+        getattr(spec, "example", spec) for spec in jax.tree.leaves(signature.inputs)
+    ]
     if signature.examples or not arrays:
         return True
     if not all(hasattr(x, "__array__") or isinstance(x, Number) for x in arrays):

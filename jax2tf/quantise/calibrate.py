@@ -109,7 +109,7 @@ def _patches(node: Node, window: Sequence[int], x: np.ndarray, pixels: np.ndarra
             centres, taps, window, node.params.get("dilations", (1, 1)), x.shape[1:]
         )
     ]
-    return x[image, *places]
+    return np.asarray(x[image, *places])
 
 
 class Statistics:

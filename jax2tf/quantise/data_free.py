@@ -4,7 +4,7 @@ Raw features can differ in scale by many orders of magnitude, and have large off
 tell: tiny ones read large features, and a large bias cancels an offset.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _LARGEST_BIAS = {4: 3, 8: 4, 16: 40}
 
 def _magnitudes(array: np.ndarray, axis: int) -> np.ndarray:
     """The largest magnitude at each index of an axis."""
-    others = tuple(np.delete(np.arange(array.ndim), axis))
+    others = tuple(other for other in range(array.ndim) if other != axis)
     return np.asarray(np.maximum(array.max(others), -array.min(others)), np.float32)
 
 
@@ -73,6 +73,18 @@ def rule_out_offsets(graphs: Sequence[Graph], layers: Iterable[Layer], hidden: s
                 layer.prefer_not(
                     coarse, "its large bias may cancel an offset that no example shows"
                 )
+
+
+def rule_out_sparse(layers: Iterable[Layer], hidden: set[Node], dynamic: Collection[str]) -> None:
+    """Keep a first layer's input in floats if its outputs read different features.
+
+    A feature in large units would take the whole range from those that other outputs depend on.
+    """
+    for layer in layers:
+        if (weight := layer.weight) and not hidden.issuperset(weight.layers):
+            some = np.abs(weight.matrix[:: -(-len(weight.array) // 256)])
+            if np.mean(some < 1e-3 * some.max(1, keepdims=True)) > 0.25:
+                layer.prefer_not(dynamic, "it is sparse, and no example shows its inputs' scales")
 
 
 def rule_out_uneven_stacks(layers: Iterable[Layer]) -> None:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 from scipy import special
 
 from jax2tf import dims
@@ -31,16 +30,6 @@ _IMAGES = ("NHWC", "HWIO", "NHWC")
 _EXACT = lax.Precision.HIGHEST
 
 
-def _matmul(a: np.ndarray, b: np.ndarray, transpose_a: bool, transpose_b: bool) -> np.ndarray:
-    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
-
-
-def _gelu(x: np.ndarray, approximate: bool) -> np.ndarray:
-    if approximate:
-        return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2
-    return x * special.ndtr(x)
-
-
 @functools.partial(jax.jit, static_argnames=("strides", "dilations", "padding"))
 def _convolve(
     x: jax.Array,
@@ -56,33 +45,24 @@ def _convolve(
     )
 
 
-def _depthwise(x: np.ndarray, weights: np.ndarray, **window: object) -> jax.Array:
-    return _convolve(x, weights.reshape(*weights.shape[:2], 1, -1), **window)
-
-
 def _convolve_transposed(
     shape: Sequence[int], x: np.ndarray, weights: np.ndarray, strides: Sequence[int], padding: str
-) -> jax.Array:
-    def forward(y: jax.Array) -> jax.Array:
-        return _convolve(y, weights, strides, (1, 1), padding)
-
-    return jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, x.dtype))(x)[0]
+) -> np.ndarray:
+    forward = functools.partial(
+        _convolve, weights=weights, strides=strides, dilations=(1, 1), padding=padding
+    )
+    return np.asarray(jax.linear_transpose(forward, jax.ShapeDtypeStruct(shape, x.dtype))(x)[0])
 
 
 def _pool(
     start: float,
-    join: Callable[[ArrayLike, ArrayLike], jax.Array],
+    join: _Op,
     x: np.ndarray,
     sizes: Sequence[int],
     strides: Sequence[int],
     padding: str,
-) -> jax.Array:
-    return lax.reduce_window(x, start, join, (1, *sizes, 1), (1, *strides, 1), padding)
-
-
-def _average_pool(x: np.ndarray, **window: object) -> jax.Array:
-    total = functools.partial(_pool, 0.0, lax.add, **window)
-    return total(x) / total(np.ones_like(x))
+) -> np.ndarray:
+    return np.asarray(lax.reduce_window(x, start, join, (1, *sizes, 1), (1, *strides, 1), padding))
 
 
 def _window(starts: np.ndarray, shape: Sequence[int]) -> tuple[slice, ...]:
@@ -101,14 +81,9 @@ def _segment_sum(shape: Sequence[int], updates: np.ndarray, rows: np.ndarray) ->
     return total
 
 
-def _running(
-    function: Callable[[np.ndarray, int], np.ndarray], x: np.ndarray, axis: int, reverse: bool
-) -> np.ndarray:
-    return np.flip(function(np.flip(x, axis), axis), axis) if reverse else function(x, axis)
-
-
-def _reduction(function: _Op, x: np.ndarray, axes: Sequence[int]) -> object:
-    return function(x, tuple(axes))
+def _running(function: _Op, x: np.ndarray, axis: int, reverse: bool) -> object:
+    order = (axis,) * reverse
+    return np.flip(np.asarray(function(np.flip(x, order), axis)), order)
 
 
 _SAME_IN_NUMPY = """
@@ -126,7 +101,7 @@ def _in_numpy(table: str) -> dict[str, _Op]:
 _FUNCTIONS: dict[str, _Op] = {
     **NUMPY_OPS,
     **_in_numpy(_SAME_IN_NUMPY),
-    **{op: functools.partial(_reduction, f) for op, f in _in_numpy(_REDUCTIONS).items()},
+    **{op: lambda x, axes, f=f: f(x, axes) for op, f in _in_numpy(_REDUCTIONS).items()},
     **{op: functools.partial(_running, f) for op, f in _in_numpy("cumsum cumprod").items()},
     "cast": np.asarray,
     "rem": np.fmod,
@@ -140,14 +115,27 @@ _FUNCTIONS: dict[str, _Op] = {
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
     "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
-    "gelu": _gelu,
+    "gelu": lambda x, approximate: (
+        x
+        * (
+            (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))) / 2
+            if approximate
+            else special.ndtr(x)
+        )
+    ),
     **dict.fromkeys(("softmax", "loose_softmax"), lambda x: special.softmax(x, -1)),
-    "matmul": _matmul,
+    "matmul": lambda a, b, transpose_a, transpose_b: (
+        (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+    ),
     "conv2d": _convolve,
     "conv3d": _convolve,
-    "depthwise_conv2d": _depthwise,
+    "depthwise_conv2d": lambda x, w, **window: _convolve(
+        x, w.reshape(*w.shape[:2], 1, -1), **window
+    ),
     "max_pool": functools.partial(_pool, -np.inf, lax.max),
-    "avg_pool": _average_pool,
+    "avg_pool": lambda x, **window: (
+        _pool(0.0, lax.add, x, **window) / _pool(0.0, lax.add, np.ones_like(x), **window)
+    ),
     "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis),
     "update_slice": lambda x, starts, update: _updated(x, _window(starts, update.shape), update),
     "set_rows": _updated,
@@ -243,7 +231,7 @@ class Evaluator:
             self._decompositions[node] = legalise(alone, self._own_target, Rewrites(CANONICAL))
         return self._decompositions[node]
 
-    def _static(self, param: object) -> object:
+    def _static(self, param: dims.Dim) -> object:
         """The parameter, with numbers in the place of dynamic dimensions."""
         if isinstance(param, tuple | list):
             return tuple(map(self._static, param))

@@ -21,7 +21,7 @@ def clip_norms(inputs: np.ndarray) -> np.ndarray:
     """Shorten the few rows, such as a text's first token, that are long enough to decide all."""
     norms = np.sqrt(np.square(inputs).sum((1, 2), keepdims=True)) + 1e-30
     factors = np.minimum(1, _LARGEST_RELATIVE_NORM * np.quantile(norms, 0.75) / norms)
-    return np.multiply(inputs, factors.astype(inputs.dtype))
+    return np.asarray(inputs * factors.astype(inputs.dtype))
 
 
 def sampled_channels(count: int, groups: int) -> slice:
@@ -66,7 +66,7 @@ def _round_dynamically(inputs: np.ndarray, span: Span) -> np.ndarray:
         return round_tensor(inputs, "int8", span)
     spans = inputs.max((1, 2), initial=0) - inputs.min((1, 2), initial=0)
     steps = spans[:, None, None] / 255 + 1e-30
-    return np.multiply(np.rint(inputs / steps), steps)
+    return np.asarray(np.rint(inputs / steps) * steps)
 
 
 def squared_error(

@@ -87,6 +87,7 @@ class Planner:
         data_free.rule_out_offsets(graphs, unseen, hidden)
         if has_floats and data.is_trusted:
             data_free.equalise_inputs(graphs, unseen, hidden)
+        data_free.rule_out_sparse(unseen, hidden, self.policy.dynamic)
         self._integers = IntegerNodes(graphs, self.policy, self._io_dtype)
         if data.run and (is_stale or ports or not set(first.values()).isdisjoint(CALIBRATED)):
             self._fix_ranges(data.run, data.probes, ports)

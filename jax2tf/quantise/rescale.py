@@ -81,7 +81,7 @@ def _sharing_scales(graphs: Sequence[Graph], weights: Sequence[Weight]) -> Itera
 
 def _with_inputs_scaled(array: np.ndarray, groups: int, factors: np.ndarray) -> np.ndarray:
     by_group = array.reshape(groups, -1, array.shape[-1])
-    return (by_group * factors.reshape(groups, 1, -1)).reshape(array.shape)
+    return np.reshape(by_group * factors.reshape(groups, 1, -1), array.shape)
 
 
 def _best_factors(

@@ -114,7 +114,7 @@ def _best_scales(blocks: np.ndarray, energy: np.ndarray, policy: Policy) -> np.n
     for scales in choices:
         errors = _to_int4(blocks / scales) * scales - blocks
         losses.append((np.square(errors, out=errors) * energy).sum(0))
-    return np.take_along_axis(choices, np.argmin(losses, 0)[None], 0)[0]
+    return np.take_along_axis(choices, np.argmin(losses, 0)[None], 0).squeeze(0)
 
 
 def _second_moments(inputs: np.ndarray) -> np.ndarray:
@@ -126,7 +126,7 @@ def _second_moments(inputs: np.ndarray) -> np.ndarray:
     noise = (np.mean(np.square(unit).sum(1) ** 2) - np.square(moments).sum()) / count
     share = noise / (np.square(moments - np.eye(width)).sum() + 1e-30)
     share = np.clip(max(share, width / (width + 8 * count)), _LEAST_DAMPING, 1)
-    return np.multiply((1 - share) * moments + share * np.eye(width), np.outer(sizes, sizes))
+    return np.asarray(((1 - share) * moments + share * np.eye(width)) * np.outer(sizes, sizes))
 
 
 def gptq(matrix: np.ndarray, inputs: np.ndarray, nearest: QuantisedMatrix) -> QuantisedMatrix:

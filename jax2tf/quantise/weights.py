@@ -83,7 +83,7 @@ class Weight:
         """The number of groups of a convolution, and 1 for anything else."""
         if not self.layers or self.layers[0].op == "matmul":
             return 1
-        return self.layers[0].inputs[0].shape[-1] // self.array.shape[-1]
+        return int(self.layers[0].inputs[0].shape[-1] // self.array.shape[-1])
 
     @property
     def names(self) -> list[str]:

@@ -113,6 +113,45 @@ def test_an_offset_that_the_bias_cancels_without_examples(tmp_path):
     assert error_of(report, mlp, params, x=years) < 0.07
 
 
+def test_features_that_go_separate_ways_without_examples(tmp_path):
+    units = np.repeat(np.float32([1e3, 1]), 16)
+    params = {
+        "a": np.kron(np.eye(2, dtype=np.float32), weight(16, 16)),
+        "b": MLP["c"] / units[:, None],
+    }
+
+    def fn(p, x):
+        return relu(x @ p["a"]) @ p["b"]
+
+    report = export(fn, params, tmp_path, SPEC, quantize="dynamic")
+    assert error_of(report, fn, params, x=normal(64, 32) * units) < 0.03
+
+
+@pytest.mark.parametrize("by_position", [False, pytest.param(True, marks=slow)])
+def test_rows_of_a_table_that_no_example_reads(by_position, tmp_path):
+    table = jnp.asarray(normal(512, 32) * np.float32([*[1] * 16, *[30] * 496])[:, None])
+
+    def fn(p, ids):
+        return mlp(p, table[: ids.shape[0]] + ids[:, None] / 512 if by_position else table[ids])
+
+    options = {
+        "examples": [{"ids": np.roll(np.arange(16), i)} for i in range(4)],
+        "constraints": ["t <= 512"],
+    }
+    report = export(fn, MLP, tmp_path, {"ids": "i32[t]"}, quantize="int8", **options)
+    assert error_of(report, fn, MLP, ids=np.arange(300, dtype=np.int32)) < 0.05
+
+
+@slow
+def test_a_loop_of_more_turns_than_in_any_example(tmp_path):
+    def fn(p, x, n):
+        return lax.fori_loop(0, n, lambda i, h: h @ p["a"] + x @ p["b"], x)
+
+    examples = [{"x": normal(4, 32, seed=i), "n": np.int32(3)} for i in range(4)]
+    report = export(fn, RECURRENT, tmp_path, examples[0], quantize="dynamic", examples=examples)
+    assert error_of(report, fn, RECURRENT, x=normal(4, 32), n=np.array(900, np.int32)) < 0.07
+
+
 def running_total(p, x):
     return lax.scan(
         lambda h, x: (h + relu(x @ p["a"]), None), 0 * x[:, 0] @ p["a"], x.swapaxes(0, 1)

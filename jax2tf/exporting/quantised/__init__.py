@@ -51,12 +51,12 @@ def write_quantised(
 
     progress("Making inputs that the examples do not show")
     stable = verification.counted(cases.samples) if verification else cases.samples
-    needs_ranges = not set(precisions_in(recipe)).isdisjoint(CALIBRATED)
+    asked, size = set(precisions_in(recipe)), sum(layer.size for layer in planner.layers)
     with weights_on_device(list(cases.references.values())):
-        split = Split(cases, stable, needs_ranges=needs_ranges)
-        probers = [Prober(cases.references[entry], own) for entry, own in split.typical.items()]
+        split = Split(cases, stable, needs_ranges=not asked.isdisjoint(CALIBRATED))
+        probers = [Prober(cases.references[e], own, size) for e, own in split.typical.items()]
         for prober in probers:
-            prober.run(sum(layer.size for layer in planner.layers))
+            prober.run(shares_scales=not asked.isdisjoint([*CALIBRATED, "uint8"]))
     probes = [probe for prober in probers for probe in prober.probes]
     missed = [case for prober in probers for case in prober.missed]
 

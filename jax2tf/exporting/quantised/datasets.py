@@ -61,7 +61,7 @@ def run_in_jax(reference: Reference, label: str, inputs: Iterable[Feeds]) -> Ite
         if any(feeds[name].shape != x.shape for name, x in state.items() if name in feeds):
             continue  # The state's dynamic dimensions keep their sizes throughout a sequence.
         try:
-            result = reference.run_probe(feeds | state)
+            result = reference.run_random(feeds | state)
         except Exception:  # A check, an endless loop, or the user's code at an unusual size.
             return
         if has_nan(outputs := {name: result.outputs[name] for name in entry.own_outputs}):
@@ -179,7 +179,7 @@ class Split:
 def _every_few(count: int) -> np.ndarray:
     """A mask of those to hold out: every fourth, or of a few every third, and at least one."""
     step = 4 if count >= _MANY else min(3, count)
-    return np.arange(count) % step == step - 1
+    return np.asarray(np.arange(count) % step == step - 1)
 
 
 def _divide_rows(sample: Sample, reference: Reference) -> tuple[Sample, Rows] | None:
@@ -197,11 +197,13 @@ def _divide_rows(sample: Sample, reference: Reference) -> tuple[Sample, Rows] | 
     if not divided or any(y.shape[: axis + 1] != lead for y in outputs):
         return None
     for is_held in (_every_few(lead[-1]), np.sort(_every_few(lead[-1]))):
-        order, kept = np.arange(lead[-1]), (*before, ~is_held)
+        order = np.arange(lead[-1])
         order[is_held] = np.resize(order[~is_held], is_held.sum())
         feeds = sample.feeds | {name: x.take(order, axis) for name, x in divided.items()}
         for copy in run_in_jax(reference, sample.label, [feeds]):
-            pairs = zip(copy.expected.values(), outputs)
-            if all(difference(a[kept], b[kept]).relative < _ROUNDING for a, b in pairs):
+            kept = (
+                [y.compress(~is_held, axis) for y in ys] for ys in (copy.expected.values(), outputs)
+            )
+            if all(difference(*pair).relative < _ROUNDING for pair in zip(*kept)):
                 return copy, (*before, is_held)
     return None

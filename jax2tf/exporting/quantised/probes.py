@@ -18,7 +18,7 @@ from jax2tf.exporting.verify.size_limits import largest_array
 from jax2tf.exporting.verify.thresholds import Thresholds, find_thresholds
 from jax2tf.frontend import compat
 from jax2tf.frontend.entry import Entry
-from jax2tf.frontend.input_ranges import range_of
+from jax2tf.frontend.input_ranges import InputRange, range_of
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.random_inputs import random_feeds, small_sizes
 from jax2tf.frontend.sizes import shape_at
@@ -28,20 +28,23 @@ _EXAMPLES_IN_A_PROBE = 4
 _LONG, _LARGEST_ARRAY = 1024, 2**23
 # A stream has as many steps as read this many weights in all, within these numbers of steps.
 _WEIGHTS_READ, _SHORTEST_STREAM, _LONGEST_STREAM = 2e10, 256, 2048
+_LONG_LOOP = 1000
 _MOST_SIZES_TRIED, _MOST_VALUES_TRIED, _MOST_VALUES_KEPT = 3, 32, 4
 
 
 class Prober:
     """Makes the probes of one signature from its `typical` samples."""
 
-    def __init__(self, reference: Reference, typical: Samples) -> None:
+    def __init__(self, reference: Reference, typical: Samples, weight_count: int) -> None:
+        self._steps = int(_WEIGHTS_READ // (weight_count + 1))
         self._reference, self._entry, self._typical = reference, reference.entry, typical
         self._examples = [sample.feeds for sample in typical]
         self.probes: list[Dataset] = []
         # Descriptions of the cases that could not be probed.
         self.missed: list[str] = []
 
-    def run(self, weight_count: int) -> None:
+    def run(self, *, shares_scales: bool) -> None:
+        """`shares_scales` says that one scale may have to serve all the rows of a table."""
         entry, thresholds = self._entry, find_thresholds(self._entry)
         for name in (summed := _accumulated_dims(entry)):
             self._probe_longer(name)
@@ -49,10 +52,12 @@ class Prober:
             self._probe_shortest(summed[0])
         for name in entry.own_inputs.types:
             self._probe_values(name, thresholds[name])
+            if shares_scales:
+                self._probe_whole_table(name, thresholds[name])
             self._probe_without_padding(name)
             self._probe_other_than_zeros(name)
         if entry.state.names:
-            self._probe_stream(weight_count)
+            self._probe_stream()
 
     def _answers(self, inputs: Sequence[Feeds]) -> list[Sample]:
         return list(run_in_jax(self._reference, "a probe", inputs[:_EXAMPLES_IN_A_PROBE]))
@@ -61,7 +66,7 @@ class Prober:
         description = f"{self._entry.name} with {case}"
         if samples:
             self.probes.append(
-                Dataset(description, samples, samples * bool(self._entry.state.names))
+                Dataset(description, samples, samples if self._entry.state.names else ())
             )
         else:
             self.missed.append(description)
@@ -125,7 +130,7 @@ class Prober:
         step = 1 if is_whole else 0.1 * np.maximum(abs(points), 1)
         values = {0, 1} if dtype == dtypes.BOOL else {*points, *(points + step), *(points - step)}
         if is_whole and any(sample.turns for sample in self._typical):  # It may count a loop.
-            values.add(4 * seen.max(initial=0))
+            values.add(max(4 * seen.max(initial=0), min(self._steps // 10, _LONG_LOOP)))
         low, high = self._entry.ranges.get(name, range_of(dtype))
         values = {round(x) if is_whole else x for x in values if low <= x <= high} - {*seen}
         reached = {branch for sample in self._typical for branch in sample.reached}
@@ -142,6 +147,24 @@ class Prober:
             if new or (samples and spare and is_plausible):
                 reached, spare = reached | new, spare - (not new)
                 self._add(f"{name}={value:g}", samples)
+
+    def _probe_whole_table(self, name: str, thresholds: Thresholds) -> None:
+        """Spread an input that indexes a table, such as tokens, over all of its rows."""
+        lengths = [n for n in thresholds.table_lengths if dims.is_static(n)]
+        if lengths and (dtype := self._examples[0][name].dtype).kind in "iu":
+            whole = InputRange(0, min(*lengths, range_of(dtype).high + 1) - 1)
+            rng, rows = np.random.default_rng(0), self._entry.ranges.get(name, whole)
+            inputs = [
+                x
+                | {
+                    name: np.asarray(
+                        rows.resample_outside(whole.uniform(rng, x[name].shape, True), rng, True),
+                        dtype,
+                    )
+                }
+                for x in self._examples[:_EXAMPLES_IN_A_PROBE]
+            ]
+            self._add(f"{name} from all over its table", self._answers(inputs))
 
     def _probe_without_padding(self, name: str) -> None:
         """If an input is a mask that hides much of each row, fill the rows with their own start."""
@@ -175,10 +198,10 @@ class Prober:
             ]
             self._add(f"random values in {name}", self._answers(inputs))
 
-    def _probe_stream(self, weight_count: int) -> None:
+    def _probe_stream(self) -> None:
         """Make many calls, so that errors can build up in the state. The last ones count."""
         entry, examples = self._entry, self._examples
-        steps = int(np.clip(_WEIGHTS_READ // (weight_count + 1), _SHORTEST_STREAM, _LONGEST_STREAM))
+        steps = min(max(self._steps, _SHORTEST_STREAM), _LONGEST_STREAM)
         is_ordered = any(_is_position([x[name] for x in examples]) for name in examples[0])
         if len(examples) >= _LONGEST_STREAM:
             return
@@ -219,6 +242,9 @@ def _accumulated_dims(entry: Entry) -> list[str]:
             found += [shapes[0][axis] for axis in axes]
         elif name == "dot_general":
             found += [shapes[0][axis] for axis in params["dimension_numbers"][0][0]]
+        elif name in ("slice", "dynamic_slice", "gather"):  # As of a table of positions.
+            ends = params["limit_indices" if name == "slice" else "slice_sizes"]
+            found += [end for end, size in zip(ends, shapes[0]) if dims.is_static(size)]
         elif name == "iota":
             found.append(params["shape"][params["dimension"]])
         elif name in ("scatter-add", "fft"):

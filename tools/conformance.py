@@ -1,12 +1,12 @@
 """Scores jax2tf on the primitive test cases that ship inside the jax wheel.
 
     python tools/conformance.py plain xla native --output results.jsonl
-    python tools/conformance.py savedmodel tfjs tflite --per-group 5
+    python tools/conformance.py savedmodel tfjs tflite onnx --per-group 5
     python tools/conformance.py tflite-exact --group gather sort --shard 1/4
 
-plain, xla and native are the modes of `convert`. savedmodel, tfjs and tflite are written with
+plain, xla and native are the modes of `convert`. savedmodel, tfjs, tflite and onnx are written with
 `export`'s defaults, and tfjs-exact and tflite-exact with assume_finite=False. TF.js and TFLite get
-the float32, int32 and bool cases.
+the float32, int32 and bool cases, and ONNX those of the dtypes that ONNX Runtime has.
 
 A case is ok; refused (an UnsupportedError while converting); wrong (another value, shape or dtype
 than JAX's); or crashed (any other error, or the death of the process). The exit status is 1 if any
@@ -20,6 +20,7 @@ import argparse
 import faulthandler
 import functools
 import random
+import re
 import sys
 import tempfile
 import warnings
@@ -48,7 +49,11 @@ MODES: dict[str, dict[str, Any]] = {
 EXACT = tuple(f"{to}-exact" for to in SMALL_RUNTIMES)
 TARGETS = (*MODES, *FORMATS, *EXACT)
 
-_SMALL_DTYPES = ("float32", "int32", "bool")
+# For a target that is not tried on every case: the dtypes of those that it gets.
+_DTYPES = {
+    **dict.fromkeys((*SMALL_RUNTIMES, *EXACT), re.compile("float32|int32|bool")),
+    "onnx": re.compile("float(16|32|64)|u?int(8|16|32|64)|bool"),
+}
 _SECONDS_PER_CASE = 120
 
 
@@ -114,23 +119,26 @@ def _exported(target: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
     feeds = {name: np.asarray(x, entry.inputs[name][1]) for name, x in feeds.items()}
     feeds = backend.as_stored(entry, feeds)
     with tempfile.TemporaryDirectory() as folder:
-        backend.write([entry], (), path := Path(folder, "case"))
+        backend.write([entry], (), path := Path(folder, f"case.{to}"))
         if to == "tflite":
             runs = {"LiteRT": sweep.litert().run(path, entry.name, feeds)}
+        elif to == "onnx":
+            runs = {"ONNX Runtime": sweep.onnx_runtime().run(path, feeds)}
         elif to == "tfjs":
             runs = {name: sweep.tfjs().run(path, feeds, name) for name in ("cpu", "wasm")}
         else:
             with backend.runtimes(path) as runtimes:
                 runs = {name: runtime.run(entry, feeds) for name, runtime in runtimes.items()}
 
-    def in_jaxs_dtype(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def in_jaxs_dtype(x: np.ndarray, name: str) -> np.ndarray:
         """Casts a stored dtype back, unless that would hide an integer that is out of its range."""
+        dtype, stored = entry.outputs[name][1], backend.ports(entry).outputs[name][1]
         narrow = x.astype(dtype)
         fits = dtype.kind not in "iu" or dtype.itemsize == 4 or np.array_equal(narrow, x)
-        return narrow if fits and x.dtype == backend.target.physical(dtype) else x
+        return narrow if fits and x.dtype == stored else x
 
     return {
-        where: [in_jaxs_dtype(outputs[name], dtype) for name, (_, dtype) in entry.outputs.items()]
+        where: [in_jaxs_dtype(outputs[name], name) for name in entry.outputs]
         for where, outputs in runs.items()
     }
 
@@ -168,7 +176,7 @@ def choose(cases: Sequence[Case], target: str, options: argparse.Namespace) -> l
     groups = defaultdict(list)
     for case in cases:
         wanted = not options.group or case.group in options.group
-        if wanted and (target not in (*SMALL_RUNTIMES, *EXACT) or case.dtype in _SMALL_DTYPES):
+        if wanted and (target not in _DTYPES or _DTYPES[target].fullmatch(case.dtype)):
             groups[case.group].append(case)
     rng = random.Random(options.seed)
     chosen = [

@@ -1,6 +1,6 @@
 """Exports each public function of jax.numpy, jax.nn, jax.scipy, jax.image and jax.random.
 
-    python tools/functions.py savedmodel tfjs tflite --output functions.jsonl
+    python tools/functions.py savedmodel tfjs tflite onnx --output functions.jsonl
     python tools/functions.py tflite --match "linalg|fft" --static
 
 Each goes through `export` with its defaults. The file is then run on other data, of another size
@@ -56,7 +56,7 @@ def _label(name: str) -> str:
 
 
 def _real_parts(y: Any) -> list[Any]:
-    """Splits complex numbers and unwraps keys, which TF.js and TFLite cannot return."""
+    """Splits complex numbers and unwraps keys, which only a SavedModel can return."""
     y = jax.numpy.asarray(y)
     if jax.dtypes.issubdtype(y.dtype, jax.dtypes.prng_key):
         return [jax.random.key_data(y)]
@@ -121,6 +121,8 @@ def difference(got: np.ndarray, want: np.ndarray) -> str | None:
 def _runners(to: str, path: Path) -> dict[str, Callable[[Arrays], Arrays]]:
     if to == "tflite":
         return {"LiteRT": lambda feeds: sweep.litert().run(path, "serving_default", feeds)}
+    if to == "onnx":
+        return {"ONNX Runtime": functools.partial(sweep.onnx_runtime().run, path)}
     if to == "tfjs":
         return {x: functools.partial(sweep.tfjs().run, path, backend=x) for x in ("cpu", "wasm")}
     import tensorflow as tf
@@ -143,7 +145,7 @@ def _differences(names: Sequence[str], to: str, size: int | str, seconds: float)
         faulthandler.dump_traceback_later(seconds, exit=True)
 
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.tflite" if to == "tflite" else "model")
+        path = Path(folder, f"model.{to}")
         jax2tf.export(fn, None, path, inputs=specs, to=to, progress=restart_timeout)
         restart_timeout()
         runners, oracle = _runners(to, path), jax.jit(fn)

@@ -16,7 +16,7 @@ from pathlib import Path
 from conformance import EXACT, MODES, TARGETS
 from sweep import FORMATS, VERDICTS, Result, read_results
 
-_TITLES = {"savedmodel": "SavedModel", "tfjs": "TF.js", "tflite": "TFLite"}
+_TITLES = {"savedmodel": "SavedModel", "tfjs": "TF.js", "tflite": "TFLite", "onnx": "ONNX"}
 _INTRODUCTION = """\
 # What converts
 

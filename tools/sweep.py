@@ -15,11 +15,12 @@ from typing import NamedTuple, Self, TypeVar
 
 import jax
 
+from jax2tf.backends.onnx.runtime import OnnxRuntime
 from jax2tf.backends.tfjs.runtime import TfjsRuntime
 from jax2tf.backends.tflite.runtime import LiteRt
 
 SMALL_RUNTIMES = ("tfjs", "tflite")
-FORMATS = ("savedmodel", *SMALL_RUNTIMES)
+FORMATS = ("savedmodel", *SMALL_RUNTIMES, "onnx")
 VERDICTS = ("ok", "refused", "wrong", "crashed")
 
 # A verdict and its detail.
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 tfjs = functools.cache(lambda: TfjsRuntime(timeout=60))
 litert = functools.cache(LiteRt)
+onnx_runtime = functools.cache(OnnxRuntime)
 
 
 class Result(NamedTuple):

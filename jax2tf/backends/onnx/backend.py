@@ -16,7 +16,7 @@ from jax2tf.backends.common.subgraph import EntryPoint, all_operators
 from jax2tf.backends.onnx import layer_kernels, limits, origin, writer
 from jax2tf.backends.onnx.channels_first import ChannelsFirstEmitter
 from jax2tf.backends.onnx.options import OnnxOptions
-from jax2tf.backends.onnx.policy import POLICY
+from jax2tf.backends.onnx.policy import POLICY, check_recipe
 from jax2tf.backends.onnx.quantise import apply_precision
 from jax2tf.backends.onnx.rules import RULES
 from jax2tf.backends.onnx.runtime import OnnxRuntime
@@ -38,6 +38,7 @@ class Onnx(QuantisingBackend):
     policy = POLICY
 
     def __init__(self, settings: Settings, options: OnnxOptions) -> None:
+        check_recipe(settings.quantize, options.opset)
         self.target = layer_kernels.added_to(target_for(options.opset))
         if settings.quantize:  # Calibration sees into a while loop, and not into a scan.
             kernels = {op: kinds for op, kinds in self.target.kernels.items() if op != "scan"}

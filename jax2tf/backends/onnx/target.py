@@ -1,4 +1,4 @@
-"""What ONNX Runtime runs with JAX's answer, at each opset. `rules/layers.py` adds the layers."""
+"""What ONNX Runtime runs with JAX's answer, at each opset. `layer_kernels.py` adds the layers."""
 
 import functools
 from dataclasses import dataclass

@@ -125,7 +125,7 @@ def test_integers_are_exact_over_their_whole_range(check, dtype):
 
 def test_booleans(check):
     def fn(x, y):
-        logic = ~x, x & y, x | y, x ^ y, jnp.where(x, y, ~y), jnp.pad(x, 1)
+        logic = ~x, x & y, x | y, x ^ y, x == y, x != y, jnp.where(x, y, ~y), jnp.pad(x, 1)
         return logic, x.sum(), x[1:].any(), y[1:].all()
 
     x, y = all_pairs([True, False])

@@ -3,4 +3,4 @@
 from jax2tf.backends.onnx.rules import control, elementwise, layers, reductions, shapes
 from jax2tf.ir.table import Table
 
-RULES = Table(control.RULES, layers.RULES, elementwise.RULES, reductions.RULES, shapes.RULES)
+RULES = Table(control.RULES, elementwise.RULES, reductions.RULES, shapes.RULES, layers.RULES)

@@ -74,6 +74,19 @@ def not_equal(ctx: OnnxEmitter, x: Tensor, y: Tensor) -> Tensor:
     return ctx.op("Not", ctx.step("Equal", x, y, shape=ctx.result.shape, dtype=dtypes.BOOL))
 
 
+def _compares_bools(node: Node, target: Target) -> bool:
+    return node.inputs[0].dtype == dtypes.BOOL
+
+
+# TensorRT has no Equal on booleans.
+rule("ne", when=_compares_bools)(functools.partial(direct, "Xor"))
+
+
+@rule("eq", when=_compares_bools)
+def equal_bools(ctx: OnnxEmitter, x: Tensor, y: Tensor) -> Tensor:
+    return ctx.op("Not", ctx.step("Xor", x, y, shape=ctx.result.shape))
+
+
 @rule("logistic")
 def logistic(ctx: OnnxEmitter, x: Tensor) -> Tensor:
     """Sigmoid, or `1 / (1 + exp(-x))` where the digits of a result near 0 matter."""

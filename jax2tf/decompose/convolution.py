@@ -24,8 +24,9 @@ from jax2tf.decompose.shapes import pad_and_dilate
 from jax2tf.decompose.windows import Padding, is_same_padding
 from jax2tf.dims import Dim, Shape
 from jax2tf.frontend.kernel import kernel
+from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Feature
+from jax2tf.ir.target import Feature, Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -153,6 +154,24 @@ def convolution(
         dilations=tuple(dilations),
         padding=mode,
     )
+
+
+def _lacks_float64_kernel(node: Node, target: Target) -> bool:
+    return node.output.dtype == np.float64 and not target.supports("conv2d", node.output.dtype)
+
+
+@decomposition("convolution", when=_lacks_float64_kernel)
+def convolution_as_matmul(
+    x: Array,
+    weights: Array,
+    *,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    spacing: Sequence[int],
+    padding: Padding,
+    out_shape: Shape,
+) -> Array:
+    return _im2col(_pad_spatial(x, padding, spacing), weights, strides, dilations, out_shape)
 
 
 def _transposed_convolution(

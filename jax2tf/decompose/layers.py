@@ -4,16 +4,11 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, lax, nn
 
 from jax2tf.decompose.common import like, reshape
-from jax2tf.decompose.convolution import _im2col, _pad_spatial
-from jax2tf.decompose.windows import Padding
-from jax2tf.dims import Shape
 from jax2tf.frontend.kernel import kernel
-from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -41,29 +36,31 @@ def average_pool(x: Array, *, sizes: Sequence[int], strides: Sequence[int], padd
     return total(x) / total(jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
 
 
-def _lacks_float64_kernel(node: Node, target: Target) -> bool:
-    return node.output.dtype == np.float64 and not target.supports("conv2d", node.output.dtype)
-
-
-@decomposition("convolution", when=_lacks_float64_kernel)
-def convolution_as_matmul(
-    x: Array,
-    weights: Array,
-    *,
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    spacing: Sequence[int],
-    padding: Padding,
-    out_shape: Shape,
-) -> Array:
-    return _im2col(_pad_spatial(x, padding, spacing), weights, strides, dilations, out_shape)
-
-
 @decomposition("gelu")
 def gelu(x: Array, *, approximate: bool) -> Array:
     if approximate:
         return x * (0.5 + 0.5 * lax.tanh(like(x, np.sqrt(2 / np.pi)) * (x + 0.044715 * x**3)))
     return 0.5 * x * lax.erfc(-x * like(x, np.sqrt(0.5)))
+
+
+@decomposition("leaky_relu")
+def leaky_relu(x: Array, *, slope: float) -> Array:
+    return nn.leaky_relu(x, slope)
+
+
+@decomposition("clip")
+def clip(x: Array, *, low: float, high: float) -> Array:
+    return jnp.clip(x, low, high)
+
+
+@decomposition("resample")
+def resample(x: Array, matrix: Array, *, axis: int) -> Array:
+    return jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ matrix, -1, axis)
+
+
+decomposition("hard_sigmoid")(lambda x: nn.hard_sigmoid(x))
+decomposition("softplus")(lambda x: nn.softplus(x))
+decomposition("log_softmax")(lambda x: nn.log_softmax(x))
 
 
 def _row_mean(x: Array) -> Array:

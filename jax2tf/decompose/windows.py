@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jax2tf import dims, dtypes
 from jax2tf.decompose.common import (
     Binary,
+    Features,
     arange,
     block_offsets,
     dim_value,
@@ -58,6 +59,7 @@ class Window(NamedTuple):
     spacing: Sequence[int]
     dilation: Sequence[int]
     out_shape: Shape
+    features: Features = frozenset()
 
     def padded(self, x: Array, value: ArrayLike) -> Array:
         return pad_and_dilate(x, value, self.padding, self.spacing)
@@ -104,9 +106,10 @@ def _windowed(name: str, when: Condition | None = None) -> Callable[[Pooling], P
             base_dilation: Sequence[int],
             window_dilation: Sequence[int],
             out_shape: Shape,
+            features: Features,
         ) -> Array:
             layout = window_dimensions, window_strides, padding, base_dilation, window_dilation
-            return function(x, Window(*layout, out_shape))
+            return function(x, Window(*layout, out_shape, features))
 
         return function
 
@@ -170,13 +173,21 @@ def fits_pooling_kernel(node: Node) -> bool:
 
 def _pool(name: str, x: Array, w: Window, value: float, skip_padding: bool) -> Array:
     """Pool two neighbouring axes at a time, seen as the height and width of an image."""
-    axes = w.axes()
-    if x.ndim == 4 and axes == [2, 3]:  # Channels first: the kernels are slow with one channel.
-        last = Window._make(tuple(setting[i] for i in (0, 2, 3, 1)) for setting in w)
-        pooled = _pool(name, lax.transpose(x, (0, 2, 3, 1)), last, value, skip_padding)
-        return lax.transpose(pooled, (0, 3, 1, 2))
+    axes, rank = w.axes(), x.ndim
+    # Such a target holds images channels-first, so merging channels with an axis would cost it.
+    at_once = Feature.POOLING_IN_3D in w.features and rank in (4, 5) and 0 not in axes
+    # Channels first: the kernels are slow with one channel.
+    if (rank == 4 and axes == [2, 3]) or (at_once and 1 not in axes and rank - 1 in axes):
+        order = (0, *range(2, rank), 1)
+        moved = (tuple(setting[i] for i in order) for setting in w[:-1])
+        last = Window._make((*moved, w.features))
+        pooled = _pool(name, lax.transpose(x, order), last, value, skip_padding)
+        return lax.transpose(pooled, np.argsort(order).tolist())
     same = skip_padding and is_same_padding(x.shape, w.sizes, w.strides, w.padding)
     x = x if same else pad_edges(x, value, w.padding)
+    run = functools.partial(kernel, name, padding="SAME" if same else "VALID")
+    if at_once and rank - 1 not in axes:
+        return run(x, shape=w.out_shape, sizes=tuple(w.sizes[1:-1]), strides=tuple(w.strides[1:-1]))
     while axes:
         first = axes[0]
         pair = slice(first, first + 1 + (first + 1 in axes))
@@ -186,8 +197,8 @@ def _pool(name: str, x: Array, w: Window, value: float, skip_padding: bool) -> A
             (*setting[pair], 1)[:2] for setting in (x.shape, w.out_shape, w.sizes, w.strides)
         )
         image = reshape(x, math.prod(before), *plane, math.prod(after))
-        shape, padding = (image.shape[0], *out, image.shape[3]), "SAME" if same else "VALID"
-        pooled = kernel(name, image, shape=shape, sizes=sizes, strides=strides, padding=padding)
+        shape = (image.shape[0], *out, image.shape[3])
+        pooled = run(image, shape=shape, sizes=sizes, strides=strides)
         x = reshape(pooled, *before, *w.out_shape[pair], *after)
     return x
 

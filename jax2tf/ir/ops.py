@@ -36,7 +36,7 @@ def _each(names: str, schema: Schema) -> dict[str, Schema]:
 _ELEMENTWISE = {
     **_each(
         """neg square floor ceil exp expm1 log log1p sqrt rsqrt tanh logistic sin cos tan asin acos
-        atan erf erfc not relu relu6 hard_swish""",
+        atan erf erfc not relu relu6 hard_swish hard_sigmoid softplus""",
         Schema(_ONE, _ONE, fits=s.broadcasts),
     ),
     # Right only on the arguments that `decompose/domains.py` gives them.
@@ -59,6 +59,8 @@ _ELEMENTWISE = {
     "is_finite": Schema(_ONE, [_BOOL], fits=s.broadcasts),
     "round": Schema(_ONE, _ONE, {"rounding_method": lax.RoundingMethod}, fits=s.broadcasts),
     "gelu": Schema(_ONE, _ONE, {"approximate": bool}, fits=s.broadcasts),
+    "leaky_relu": Schema(_ONE, _ONE, {"slope": float}, fits=s.broadcasts),
+    "clip": Schema(_ONE, _ONE, {"low": float, "high": float}, fits=s.broadcasts),
     "select": Schema([_BOOL, _DATA, _DATA], _ONE, fits=s.broadcasts),
     # Only of values that the new dtype can hold.
     "cast": Schema(_ONE, [_OTHER], fits=s.broadcasts, typed=False),
@@ -165,6 +167,24 @@ _COMPOSITES = {
     "attention": Schema(
         [*_ONE * 4, _BOOL], _ONE, {"scale": float, "masked_value": float}, fits=s.attention
     ),
+    "log_softmax": Schema(_ONE, _ONE, fits=s.keeps_shape),
+    # The data, then a matrix of [old size, new size] that multiplies one of its axes.
+    "resample": Schema(
+        _TWO,
+        _ONE,
+        {"axis": int},
+        fits=s.infers(lambda x, matrix, axis: (*x[:axis], matrix[1], *x[axis + 1 :])),
+    ),
+}
+
+# A sequence as [steps, batch, features], then the matrices for it and for `h`, with the gates side
+# by side. The results are each step's `h`, and the last state. They may lose a NaN.
+RECURRENT = {
+    # Then the bias, `h` and `c`. The gates are input, output, forget and candidate.
+    "lstm": Schema(_ONE * 6, _ONE * 3, {"reverse": bool}, fits=s.recurrent),
+    # Then the bias, the candidate's bias under the reset gate, and `h`. The gates are update, reset
+    # and candidate.
+    "gru": Schema(_ONE * 6, _TWO, {"reverse": bool}, fits=s.recurrent),
 }
 
 _OTHER_KERNELS = {
@@ -272,7 +292,7 @@ _INTERMEDIATE = {
 }
 
 KERNELS: Mapping[str, Schema] = {
-    **(_ELEMENTWISE | _REDUCTIONS | _MOVES | _LAYERS | _COMPOSITES),
+    **(_ELEMENTWISE | _REDUCTIONS | _MOVES | _LAYERS | _COMPOSITES | RECURRENT),
     **(_OTHER_KERNELS | _CONTROL | _XLA_ONLY),
 }
 SCHEMAS: Mapping[str, Schema] = {**KERNELS, **_INTERMEDIATE}

@@ -134,6 +134,16 @@ def attention(node: Node) -> bool:
     )
 
 
+def recurrent(node: Node) -> bool:
+    (x, weights, state_weights, *_, state), (stacked, *final) = node.inputs, node.outputs
+    gates = weights.shape[1]
+    return (
+        same((*weights.shape, *state_weights.shape), (x.shape[2], gates, state.shape[1], gates))
+        and same(stacked.shape, (*x.shape[:2], state.shape[1]))
+        and all(same(y.shape, stacked.shape[1:]) for y in (state, *final))
+    )
+
+
 def windowed(node: Node) -> bool:
     """A convolution or a pooling: images that keep their batch, with a stride for each axis."""
     rank = len(node.params["strides"]) + 2

@@ -27,6 +27,8 @@ class Feature(enum.Enum):
     EXPLICIT_PADDING = enum.auto()
     # Convolutions that are strided and dilated at once, and depthwise ones with unequal strides.
     ANY_STRIDES = enum.auto()
+    # Pooling over three axes at once.
+    POOLING_IN_3D = enum.auto()
     EXTREMES_KEEP_NAN = enum.auto()
     AVERAGES_KEEP_NAN = enum.auto()
 

@@ -66,6 +66,7 @@ NUMPY_OPS: dict[str, NumpyOp] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+    "relu": lambda x: np.maximum(x, 0),
     "select": np.where,
     "convert_element_type": _convert,
     "transpose": lambda x, permutation: x.transpose(permutation),

@@ -135,12 +135,12 @@ def _constant_leaves(node: Node, depth: int) -> list[Value] | None:
     return leaves
 
 
-def _evaluate_expression(node: Node, known: dict[Value, np.ndarray]) -> list[np.ndarray] | None:
+def evaluate_expression(node: Node, known: dict[Value, np.ndarray]) -> list[np.ndarray] | None:
     """The results of a node that depends only on constants. `known` caches what lies between."""
     arrays = []
     for x in node.inputs:
         if x.node and x not in known:
-            known.update(zip(x.node.outputs, _evaluate_expression(x.node, known) or ()))
+            known.update(zip(x.node.outputs, evaluate_expression(x.node, known) or ()))
         if (array := known.get(x, x.const)) is None:
             return None
         arrays.append(array)
@@ -153,7 +153,7 @@ def fold_expression(b: Builder, node: Node) -> Value | None:
     leaves = _constant_leaves(node, _EXPRESSION_DEPTH)
     if not leaves or leaves == node.inputs or not _replaces(node.outputs, leaves):
         return None
-    results = _evaluate_expression(node, {})
+    results = evaluate_expression(node, {})
     return b.constant(results[0], like=max(leaves, key=lambda x: _bytes([x]))) if results else None
 
 
@@ -168,7 +168,7 @@ def fold_widening(b: Builder, node: Node, wanted: Callable[[Value], bool]) -> Va
         return None
     if leaves != node.inputs and not is_own_constant(weight):
         return None
-    results = _evaluate_expression(node, {})
+    results = evaluate_expression(node, {})
     return b.constant(results[0], like=weight) if results else None
 
 
@@ -192,7 +192,7 @@ def fold_obstacles(graph: Graph, obstacles: Iterable[Obstacle]) -> Graph | None:
         from_constants.update(node.outputs)
         if (node.op, str(node.source)) not in wanted:
             return None
-        if (results := _evaluate_expression(node, known)) is None:
+        if (results := evaluate_expression(node, known)) is None:
             return None
         folded.append(node)
         return [b.constant(y, like=_largest(node.inputs)) for y in results]

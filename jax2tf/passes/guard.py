@@ -120,6 +120,17 @@ def _useful_guards(graph: Graph) -> tuple[list[_Guard], Ranges]:
     return useful, found if len(useful) == len(guards) else _ranges_behind(useful, graph)
 
 
+def is_bounded_on_moderate_inputs(value: Value, nodes: Sequence[Node]) -> bool:
+    """Whether a result of these nodes can be infinite only if an input of the graph is huge."""
+    operands = [value, *(x for node in nodes for x in node.inputs)]
+    inputs = (x for x in operands if not x.node and x.const is None and x.depth == 0)
+    found = {x: _moderate(x) for x in inputs if dtypes.is_float(x.dtype)}
+    for node in nodes:
+        _add_ranges(found, node, {})
+        found |= {y: found[y].within(y.range) for y in node.outputs}
+    return (found.get(value) or ranges.range_of(value)).is_bounded
+
+
 def _is_moderate(value: Value, found: Ranges) -> bool:
     known = found.get(value) or ranges.range_of(value)
     return not known.nan and 0 < ranges.moderate(value.dtype) >= known.magnitude

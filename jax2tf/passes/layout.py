@@ -60,6 +60,19 @@ def sink_transpose(b: Builder, node: Node) -> list[Value] | None:
     return [b.transpose(y, order) for y in outputs]
 
 
+@LAYOUT.on("resample")
+def resample_before_transpose(b: Builder, node: Node) -> Value | None:
+    """resample(transpose(x)) -> transpose(resample(x))."""
+    x, matrix = node.inputs
+    if (order := _permutation(x)) is None:
+        return None
+    inverse = np.argsort(order)
+    shape = tuple(node.output.shape[axis] for axis in inverse)
+    axis = order[node.params["axis"]]
+    resampled = b.op("resample", b.transpose(x, inverse), matrix, shape=shape, axis=axis)
+    return b.transpose(resampled, order)
+
+
 @LAYOUT.on(*ops.REDUCTIONS)
 def reduce_before_transpose(b: Builder, node: Node) -> Value | None:
     """reduce(transpose(x)) -> transpose(reduce(x))."""
@@ -117,7 +130,7 @@ def reduce_before_reshape(b: Builder, node: Node) -> Value | None:
     return b.reshape(b.reduce(node.op, source, [source.ndim - 1]), node.output.shape)
 
 
-@LAYOUT.on("layer_norm", "rms_norm")
+@LAYOUT.on("layer_norm", "rms_norm", "log_softmax")
 def norm_before_reshape(b: Builder, node: Node) -> Value | None:
     """norm(reshape(x)) -> reshape(norm(x)), along a last axis that both share."""
     x, *vectors = node.inputs
@@ -138,6 +151,8 @@ def swap_matmul_operands(b: Builder, node: Node) -> Value | None:
     if not matmul or matmul.output.uses > 1 or order[-1] != rank - 2:
         return None
     left, right = matmul.inputs
+    if b.depth and right.const is not None:  # A recurrent cell's weights stay a layer's.
+        return None
     swapped = b.matmul(
         right, left, not matmul.params["transpose_b"], not matmul.params["transpose_a"]
     )

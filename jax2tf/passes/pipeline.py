@@ -9,6 +9,7 @@ from jax2tf.ir import verifier
 from jax2tf.ir.builder import Rewrites, rewrite
 from jax2tf.ir.graph import Graph
 from jax2tf.ir.target import Target
+from jax2tf.passes import fuse_activations
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.effects import dropping_effects
@@ -17,6 +18,8 @@ from jax2tf.passes.fuse_attention import FUSE_ATTENTION
 from jax2tf.passes.fuse_layers import FUSE_ACTIVATIONS, FUSE_LAYERS
 from jax2tf.passes.fuse_linear import FUSE_LINEAR
 from jax2tf.passes.fuse_norms import FUSE_LAYER_NORM, FUSE_RMS_NORM
+from jax2tf.passes.fuse_recurrent import fusing_cells
+from jax2tf.passes.fuse_resize import FUSE_RESIZE
 from jax2tf.passes.guard import guard_inputs
 from jax2tf.passes.hoist import LAST_STEP, SINK_FENCES, hoisting
 from jax2tf.passes.layout import LAYOUT, WEIGHTS_LAST
@@ -36,6 +39,12 @@ _COMPOSITES = {
     "layer_norm": FUSE_LAYER_NORM,
     "rms_norm": FUSE_RMS_NORM,
     "attention": FUSE_ATTENTION,
+    "resample": FUSE_RESIZE,
+    "clip": fuse_activations.FUSE_CLIP,
+    "hard_sigmoid": fuse_activations.FUSE_HARD_SIGMOID,
+    "leaky_relu": fuse_activations.FUSE_LEAKY_RELU,
+    "log_softmax": fuse_activations.FUSE_LOG_SOFTMAX,
+    "softplus": fuse_activations.FUSE_SOFTPLUS,
 }
 # Legalised first, so that the passes after them see the transposes and reshapes around each kernel.
 _LAYERS = frozenset(
@@ -87,6 +96,7 @@ def _all_passes(target: Target, frozen: bool) -> list[Pass]:
     layers = Rewrites(FUSE_LAYERS, WEIGHTS_LAST, LAST_STEP, hoisting(target))
     layers = Rewrites(layers, PRECOMPUTE) if frozen else layers
     composites = [fusion for op, fusion in _COMPOSITES.items() if target.has(op)]
+    cells = fusing_cells(target)
     layout, last = Rewrites(CLEANUP, LAYOUT), Rewrites(effects, CLEANUP, target.rewrites)
     return [
         Pass("split_complex", partial(split_complex, target=target)),
@@ -96,9 +106,10 @@ def _all_passes(target: Target, frozen: bool) -> list[Pass]:
         Pass("guard_inputs", partial(guard_inputs, target=target), when=frozen),
         Pass("fuse_activations", _applying(FUSE_ACTIVATIONS, needs=["max", "min"])),
         Pass("vectorise_scans", _applying(VECTORISE_SCANS, needs=["scan"]), when=interpreted),
-        Pass("fuse_norms_and_attention", _applying(*composites), when=bool(composites)),
+        Pass("fuse_composites", _applying(*composites), when=bool(composites)),
         Pass("legalise_layers", partial(legalise, target=target, cleanup=layout, only=_LAYERS)),
         Pass("fuse_linear", _applying(FUSE_LINEAR, SINK_FENCES)),
+        Pass("fuse_recurrent", _applying(cells, needs=["scan"]), when=bool(cells["scan"])),
         Pass("merge_matmuls", partial(merge_matmuls, target=target)),
         Pass("unroll_scans", unroll_scans, when=target.slow_loops and frozen),
         Pass("merge_random_draws", partial(merge_random_draws, target=target), when=interpreted),

@@ -14,7 +14,7 @@ _AXIS_PARAM = {
     **dict.fromkeys(("split", "cumsum", "cumprod", "arg_extreme", "take"), "axis"),
 }
 _LAST_AXIS = {
-    *("softmax", "loose_softmax", "bias_add", "layer_norm", "rms_norm"),
+    *("softmax", "loose_softmax", "log_softmax", "bias_add", "layer_norm", "rms_norm"),
     *("top", "fft_last", "rfft", "irfft"),
 }
 

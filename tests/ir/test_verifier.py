@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 from helpers import normal
 
+from jax2tf.backends.onnx import layer_kernels
+from jax2tf.backends.onnx.options import DEFAULT_OPSET
+from jax2tf.backends.onnx.rules import RULES as ONNX_RULES
+from jax2tf.backends.onnx.target import target_for
 from jax2tf.backends.tensorflow.targets import COMPILED, TENSORFLOW, XLA
 from jax2tf.backends.tfjs.target import TARGET as TFJS
 from jax2tf.backends.tflite.rules import RULES as LITERT_RULES
@@ -22,6 +26,7 @@ pytestmark = pytest.mark.any_jax
 
 RULES = {target: target.rules for target in (TENSORFLOW, COMPILED, XLA, TFJS)}
 RULES[TFLITE] = LITERT_RULES
+RULES[layer_kernels.added_to(target_for(DEFAULT_OPSET))] = ONNX_RULES
 FLAGS = {"transpose_a": False, "transpose_b": False}
 
 
@@ -81,5 +86,4 @@ def test_every_kernel_of_a_target_is_declared_and_has_a_rule(target):
 
 def test_every_declared_kernel_is_in_some_target():
     listed = {op for target in RULES for op in target.kernels}
-    # No runtime here has these; tests/passes/test_composites.py declares a target that does.
-    assert listed | {"layer_norm", "rms_norm", "attention"} == set(ops.KERNELS)
+    assert listed == set(ops.KERNELS)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax2tf.backends.common.interface import Backend, Samples, Written
 from jax2tf.frontend.entry import Entry
+from jax2tf.ir import ops
 from jax2tf.ir.builder import Rewrites
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Arithmetic
@@ -58,7 +59,11 @@ class QuantisingBackend(Backend):
 
         if recipe:
             arithmetic = self._arithmetic(recipe)
-            target = dataclasses.replace(target, merging_pays=merging_pays, arithmetic=arithmetic)
+            # The weights of a recurrent layer are quantised as those of its matmuls.
+            kernels = {op: kinds for op, kinds in target.kernels.items() if op not in ops.RECURRENT}
+            target = dataclasses.replace(
+                target, kernels=kernels, merging_pays=merging_pays, arithmetic=arithmetic
+            )
         if recipe and "int4" in precisions_in(recipe):
             target = dataclasses.replace(
                 target, rewrites=Rewrites(UNSTACK_EXPERTS, target.rewrites)

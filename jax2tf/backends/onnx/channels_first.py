@@ -27,7 +27,8 @@ _IMAGE_LAYERS = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "BatchNormal
 # By op, how many of its operands have the layout of its result; None for all of them.
 _IN_ANY_LAYOUT: dict[str, int | None] = {
     **dict.fromkeys([*ops.ELEMENTWISE, *ops.REDUCTIONS, "bias_add", "broadcast", "concatenate"]),
-    **dict.fromkeys(("slice", "split", "pad_edges", "rev", "take", "cumsum", "arg_extreme"), 1),
+    **dict.fromkeys(("slice", "split", "pad_edges", "rev", "take"), 1),
+    **dict.fromkeys(("cumsum", "arg_extreme", "resample"), 1),
 }
 
 

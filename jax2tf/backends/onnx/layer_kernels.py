@@ -14,16 +14,17 @@ from jax2tf.ir.pattern import match, scalar
 from jax2tf.ir.target import Condition, Feature, Target, kernels
 from jax2tf.passes.empty_arrays import SMALL_INPUTS
 from jax2tf.passes.fold import is_own_constant
-from jax2tf.passes.fuse_layers import fuse_relu6
 
 _FLOAT32 = {dtypes.FLOAT32}
 # By the opset from which they hold. The norms take their epsilon in float32, whatever the data.
 _ROWS = {
     13: (
         ("matmul", dtypes.FLOATS | dtypes.SIGNED),
-        ("bias_add relu relu6 logistic softmax max_pool", dtypes.FLOATS),
+        ("bias_add relu relu6 softmax max_pool", dtypes.FLOATS),
         ("conv2d conv3d depthwise_conv2d conv2d_transpose convolution", _FLOAT32),
-        ("avg_pool batch_norm gelu", _FLOAT32),
+        ("avg_pool batch_norm resample lstm gru", _FLOAT32),
+        # Not Elu, which computes `exp(x) - 1` and so loses small values.
+        ("gelu clip leaky_relu hard_sigmoid softplus log_softmax", _FLOAT32),
     ),
     17: (("layer_norm", _FLOAT32),),
     23: (("rms_norm attention", _FLOAT32),),
@@ -32,15 +33,15 @@ _FEATURES = {
     Feature.GROUPED_CONVOLUTION,
     Feature.EXPLICIT_PADDING,
     Feature.ANY_STRIDES,
+    Feature.POOLING_IN_3D,
     Feature.AVERAGES_KEEP_NAN,
 }
 _IMAGE_LAYERS = (ops.PRODUCTS - {"matmul"}) | {"convolution", "max_pool", "avg_pool", "batch_norm"}
-_BETWEEN_LAYERS = ops.ELEMENTWISE | {"bias_add", "concatenate", "slice", "pad_edges"}
+_BETWEEN_LAYERS = ops.ELEMENTWISE | {"bias_add", "concatenate", "slice", "pad_edges", "resample"}
 _MOST_STEPS = 32
 
 # Its pooling divides by zero on an image that is smaller than the window.
 _REWRITES = Rewrites(SMALL_INPUTS)
-_REWRITES.on("min")(fuse_relu6)
 
 
 def added_to(target: OnnxTarget) -> OnnxTarget:

@@ -1,4 +1,4 @@
-"""Rules for convolutions, pooling and batch norm. ONNX's images are channels-first."""
+"""Rules for convolutions, pooling, batch norm and resizing. ONNX's images are channels-first."""
 
 import functools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from jax2tf.ir.target import Target
 RULES = Table()
 rule = RULES.add
 
-# Not 0, which some runtimes take for unset. A power of two, so that `(1 - epsilon) + epsilon` is exact.
+# Not 0, which some runtimes take for unset. `(1 - epsilon) + epsilon` is exactly 1.
 _EPSILON = 2.0**-16
 
 
@@ -201,6 +201,18 @@ def batch_norm(ctx: OnnxEmitter, x: Tensor, scale: Tensor, offset: Tensor, mean:
     """The scale already holds the variance and its epsilon, so the ones given here add up to 1."""
     variance = constant(np.full(scale.shape, 1 - _EPSILON), scale.dtype)
     return _layer(ctx, "BatchNormalization", x, scale, offset, mean, variance, epsilon=_EPSILON)
+
+
+@rule("resample")
+def resample(ctx: OnnxEmitter, x: Tensor, matrix: Tensor, *, axis: int) -> Tensor:
+    """MatMul reaches the last two axes, which are a channels-first image's height and width."""
+    rank = len(x.shape)
+    if axis == rank - 2:
+        return ctx.op("MatMul", ctx.transpose(matrix, (1, 0)), x)
+    order = [*range(axis), *range(axis + 1, rank), axis]
+    shape = tuple(ctx.result.shape[each] for each in order)
+    y = ctx.step("MatMul", ctx.transpose(x, order), matrix, shape=shape)
+    return ctx.transpose(y, np.argsort(order).tolist())
 
 
 def _pools_whole_images(node: Node, target: Target) -> bool:

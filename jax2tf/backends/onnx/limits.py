@@ -57,12 +57,11 @@ def by_runtime(entry_points: Sequence[EntryPoint], opset: int, path: Path) -> di
         for name, x in zip(inputs + outputs, main.inputs + main.outputs)
     }
     on_tensorrt = [*_opset_limit(opset, _TENSORRT_OPSET)]
-    if others := _described(ports, lambda dtype: dtype not in _ALL | {_UINT8}):
+    lacking = (f"{n} is {x.dtype}" for x, n in ports.items() if x.dtype not in _ALL | {_UINT8})
+    if others := listing(dict.fromkeys(lacking)):
         on_tensorrt.append(f"it lacks the dtype of some inputs or outputs: {others}")
     on_tensorrt += _by_source(entry_points, lambda x: _lacks_kernel(x, ports) or _lacks_form(x))
     on_openvino = _by_source(entry_points, _wrong_on_openvino)
-    if wide := _described(ports, lambda dtype: dtype.itemsize == 8):
-        on_openvino.append(f"it computes in 32 bits, and {wide}")
     # Too little of OpenVINO has been tried to say that it has no obstacle.
     return {TENSORRT: on_tensorrt, WEB: on_web} | ({OPENVINO: on_openvino} if on_openvino else {})
 
@@ -70,11 +69,6 @@ def by_runtime(entry_points: Sequence[EntryPoint], opset: int, path: Path) -> di
 def _opset_limit(opset: int, newest: int) -> Iterator[str]:
     if opset > newest:
         yield f"it does not load opset {opset}; export with opset={newest} or lower"
-
-
-def _described(ports: dict[Tensor, str], is_refused: Callable[[np.dtype], bool]) -> str:
-    found = (f"{name} is {x.dtype}" for x, name in ports.items() if is_refused(x.dtype))
-    return listing(dict.fromkeys(found))
 
 
 def _by_source(
@@ -92,6 +86,8 @@ def _by_source(
 def _wrong_on_openvino(operator: Operator) -> str | None:
     if operator.opcode == "BitShift" and operator.attributes["direction"] == "RIGHT":
         return "it gives wrong bits above 2^24, so jax.random's numbers are not JAX's"
+    if any(x.dtype == np.float64 for x in operator.outputs):
+        return "it computes float64 in float32"
     return None
 
 

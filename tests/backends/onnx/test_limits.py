@@ -49,7 +49,7 @@ def test_what_only_tensorrt_refuses(fn, spec, options, reason, tmp_path):
 def test_float64_is_narrowed(tmp_path):
     with jax.enable_x64():
         found = export(lambda _, x: x * x, tmp_path, "f64[3]").limits
-    assert "float64 in float32" in found["TensorRT"][0] and "x is float64" in found["OpenVINO"][0]
+    assert all("float64 in float32" in found[name][0] for name in ("TensorRT", "OpenVINO"))
 
 
 def test_weights_that_fill_the_browsers_memory(tmp_path):

@@ -181,7 +181,8 @@ def test_a_transformers_model_with_a_checkpoint(project):
 def test_check_reports_every_target(capsys):
     assert main(["check", *AFFINE]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert lines == [[target, "converts"] for target in ("savedmodel", "serving", "tfjs", "tflite")]
+    targets = "savedmodel", "serving", "tfjs", "tflite", "onnx"
+    assert lines == [[target, "converts"] for target in targets]
 
 
 def test_check_names_what_stands_in_the_way(capsys):

@@ -349,3 +349,20 @@ def test_a_norms_weights_keep_their_names():
                 value.origin = Origin((name,), value.dtype)
     (norm,) = lower(graph, having("layer_norm"), frozen=True).nodes
     assert [x.origin.names for x in norm.inputs[1:]] == [("scale",), ("bias",)]
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    ("op", "fn"),
+    [
+        ("clip", lambda x: jnp.clip(x, -1, 0.5)),
+        ("leaky_relu", nn.leaky_relu),
+        ("hard_sigmoid", nn.hard_sigmoid),
+        ("softplus", nn.softplus),
+        ("log_softmax", nn.log_softmax),
+        ("resample", lambda x: jax.image.resize(x, (2, 5, 7, 3), "bilinear")),
+    ],
+)
+def test_an_activation_or_a_resize_is_fused_only_for_a_target_that_lists_it(op, fn):
+    assert set(ops_left(fn, "2,3,4,3", ops=(op, "clip"))) == {op}
+    assert not fused(fn, "2,3,4,3").holds(op)

@@ -58,17 +58,19 @@ def test_a_wrong_contender_is_not_timed():
         timing.race_runtimes({"right": np.sin, "wrong": np.cos}, normal(4), 0)
 
 
+@pytest.mark.needs("onnx")
 def test_peers(table):
     rows = table("peers", "networks", *QUICK, "--batch", 1)
-    assert rows[""] == ["jax.jit", "SavedModel", "auto", "LiteRT", "LiteRT int8"]
+    assert rows[""] == ["jax.jit", "SavedModel", "auto", "ONNX", "LiteRT", "LiteRT int8"]
     assert all(rows["tiny, batch 1"])
 
 
 @pytest.mark.slow
+@pytest.mark.needs("onnx")
 def test_peers_on_a_program_with_a_chart(table, tmp_path):
     chart = tmp_path / "chart.png"
     rows = table("peers", "programs", "--model", "mamba", "--seconds", 0, "--chart", chart)
-    assert len(rows["mamba"]) == 4 and chart.exists()
+    assert len(rows["mamba"]) == 5 and chart.exists()
 
 
 def test_guard(table):

@@ -4,8 +4,8 @@
     python -m tools.benchmark peers kernels --tf2onnx VENV/bin/python
     python -m tools.benchmark peers programs
 
-With `--tf2onnx`, which needs onnxruntime here, ONNX Runtime runs our SavedModel as stock tf2onnx
-converts it. Every contender is checked against JAX, and timed in shuffled rounds.
+"ONNX" is our own file on ONNX Runtime. With `--tf2onnx`, the peer "ONNX Runtime" is our SavedModel
+as stock tf2onnx converts it. Every contender is checked against JAX, and timed in shuffled rounds.
 """
 
 import sys
@@ -21,9 +21,14 @@ from .models.programs import PROGRAMS
 from .timing import race_runtimes
 
 SUITES = {"networks": NETWORKS, "kernels": KERNELS, "programs": PROGRAMS}
-FLOAT_EXPORTS = {"SavedModel": {}, "auto": {"jit_compile": "auto"}, "LiteRT": {"to": "tflite"}}
+FLOAT_EXPORTS = {
+    "SavedModel": {},
+    "auto": {"jit_compile": "auto"},
+    "ONNX": {"to": "onnx"},
+    "LiteRT": {"to": "tflite"},
+}
 INT8 = "LiteRT int8"
-COLOURS = dict(zip([*FLOAT_EXPORTS, INT8], ["#b0b7c3", "#6b7689", "#2f6fdf", "#12a37f"]))
+COLOURS = dict(zip([*FLOAT_EXPORTS, INT8], ["#b0b7c3", "#6b7689", "#e08a1e", "#2f6fdf", "#12a37f"]))
 
 
 def time_network(name, model, folder, options):
@@ -55,14 +60,14 @@ def write_chart(rows, compared, path):
     figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
     for place, (label, peers) in enumerate(compared.items()):
         heights = list(tables.ratios(rows, label, peers).values())
-        positions = np.arange(len(rows)) + 0.21 * (place - 1.5)
-        bars = axes.bar(positions, heights, 0.2, color=COLOURS[label], label=label)
-        axes.bar_label(bars, fmt="%.2f", fontsize=6, padding=1)
+        positions = np.arange(len(rows)) + 0.17 * (place - 2)
+        bars = axes.bar(positions, heights, 0.16, color=COLOURS[label], label=label)
+        axes.bar_label(bars, fmt="%.2f", fontsize=5, padding=1)
     axes.axhline(1, color="#444", linewidth=0.8, zorder=0, label="best peer")
     axes.set_xticks(range(len(rows)), [name.replace(", ", "\n") for name in rows])
     axes.set_ylabel("time, over the best peer's")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, ncols=5, loc="outside upper center")
+    figure.legend(frameon=False, ncols=6, loc="outside upper center")
     figure.savefig(path, dpi=110)
 
 

@@ -30,7 +30,10 @@ def in_litert(path):
 
 
 def in_own_runtime(report):
-    """The runner of a SavedModel or TFLite export."""
+    """The runner of a SavedModel, TFLite or ONNX export."""
+    if report.to == "onnx":
+        (file,) = report.path.glob("*.onnx") if report.path.is_dir() else [report.path]
+        return in_onnx_runtime(file)
     return (in_litert if report.to == "tflite" else in_tensorflow)(report.path)
 
 

@@ -345,7 +345,7 @@ RECURRENT = {
 }
 
 
-@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("name", [*list(RECURRENT)[:3], *map(slow, list(RECURRENT)[3:])])
 def test_a_recurrent_layer_is_one_operator(exported, name):
     inputs = SEQUENCE, *with_specials(SEQUENCE), normal(1, 2, 3)
     counts = exported(RECURRENT[name](), *inputs, shape="b,t+1,3", assume_finite=True)
@@ -357,8 +357,8 @@ def test_a_recurrent_layer_is_one_operator(exported, name):
     "fn",
     [
         scanned(functools.partial(joined_lstm, squash=jnp.sin), from_input),
-        scanned(lambda state, x: joined_lstm(state, x + state[1][:, :3]), from_input),
-        scanned(lambda state, x: joined_lstm(state[::-1], x), from_input),
+        slow(scanned(lambda state, x: joined_lstm(state, x + state[1][:, :3]), from_input)),
+        slow(scanned(lambda state, x: joined_lstm(state[::-1], x), from_input)),
         lambda x: scanned(lambda state, _: joined_lstm(state, x[:, 0]), from_input)(x),
         # It stacks `c`.
         scanned(lambda state, x: joined_lstm(state[::-1], x)[::-1], from_input),
@@ -366,6 +366,14 @@ def test_a_recurrent_layer_is_one_operator(exported, name):
 )
 def test_other_cells_stay_loops(exported, fn):
     assert "LSTM" not in exported(fn, SEQUENCE, assume_finite=True)
+
+
+@pytest.mark.parametrize("name", ["flax LSTM", "flax GRU"])
+def test_a_recurrent_layer_is_nan_from_where_jax_has_it(exported, name):
+    x = SEQUENCE.copy()
+    x[0, 2], x[1, 1] = (np.inf, -np.inf, np.inf), 1e30
+    fn = RECURRENT[name]()
+    exported(lambda x: jax.tree.leaves(fn(x))[-1][:, ::3], x, assume_finite=True)
 
 
 def test_a_recurrent_kernel_is_not_given_infinities_that_the_model_makes(exported):
@@ -387,3 +395,38 @@ def test_a_quantised_recurrent_layer_keeps_its_matmuls(tmp_path):
     path, inputs = tmp_path / "m.onnx", {"x": x}
     report = jax2tf.export(lambda _, x: lstm(x), None, path, inputs=inputs, quantize="float16")
     assert "LSTM" not in report.op_counts
+
+
+def random_step(rng, x):
+    """One op of those that may lie between layers, on random axes."""
+    axis, order = int(rng.integers(1, 4)), (0, *(1 + rng.permutation(3)))
+    batch, height, width, channels = x.shape
+    steps = [
+        lambda: x.transpose(order),
+        lambda: x.reshape(batch, height * width, 1, channels),
+        lambda: x.reshape(batch, 1, height, width * channels),
+        lambda: x.reshape(batch, channels, width, height),
+        lambda: x - x.mean(axis, keepdims=True),
+        lambda: x.sum(axis, keepdims=True),
+        lambda: x + jnp.expand_dims(x.argmax(axis), axis),
+        lambda: x * normal(*(n if rng.random() < 0.5 else 1 for n in x.shape[1:])),
+        lambda: jnp.concatenate([jnp.flip(x, axis), jnp.cumsum(x, axis)], axis),
+        lambda: jnp.take(x, np.array([0, -1, 0]), axis),
+        lambda: x.repeat(2, axis),
+        lambda: jnp.pad(x, [(0, 0), *rng.integers(0, 2, (3, 2)).tolist()]),
+        lambda: nn.max_pool(x, tuple(rng.integers(1, 3, 2).tolist()), padding="SAME"),
+        lambda: nn.softmax(x, axis),
+        lambda: conv(x, int(rng.integers(1, 4))),
+    ]
+    return steps[rng.integers(len(steps))]()
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 40))])
+def test_random_ops_between_layers(exported, seed):
+    def model(x):
+        rng, values = np.random.default_rng(seed), [conv(x, 2)]
+        for _ in range(6):
+            values.append(random_step(rng, values[-1]))
+        return conv(values[-1]), values[3]
+
+    exported(model, normal(2, 3, 4, 2), shape="b,3,4,2" if seed % 2 else None, tolerance=1e-4)

@@ -29,9 +29,9 @@ _UINT8 = np.dtype(np.uint8)
 _ROWS = {
     """Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Clip Conv
     ConvTranspose Cos Cosh CumSum Einsum Elu Erf Exp Floor Gemm GlobalAveragePool GlobalMaxPool
-    GroupNormalization HardSigmoid HardSwish InstanceNormalization IsInf LayerNormalization
-    LeakyRelu Log LogSoftmax MatMul MaxPool PRelu Reciprocal Resize RMSNormalization Round Scan
-    Sigmoid Sin Sinh Softmax Softplus Sqrt Tan Tanh""": _FLOATS,
+    GroupNormalization GRU HardSigmoid HardSwish InstanceNormalization IsInf LayerNormalization
+    LeakyRelu Log LogSoftmax LSTM MatMul MaxPool PRelu Reciprocal Resize RMSNormalization Round
+    Scan Sigmoid Sin Sinh Softmax Softplus Sqrt Tan Tanh""": _FLOATS,
     """Abs Add ArgMax ArgMin DepthToSpace Div Equal Gelu Greater GreaterOrEqual IsNaN Less
     LessOrEqual Max Min Mod Mul Neg Pad Pow Range ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum Relu ScatterElements ScatterND Sign SpaceToDepth Sub Sum TopK""": _NUMBERS,

@@ -1,6 +1,7 @@
 """Size and quality of quantised exports of trained models, on data held out from calibration.
 
     python -m tools.benchmark quantisation resnet50 minilm smollm2 --peer VENV/bin/python
+    python -m tools.benchmark quantisation resnet50 minilm --to onnx
 
 `--peer` names a Python with `litert-quantizer`, which pins an older LiteRT and so needs its own
 environment. It quantises our float32 file by its default recipe for each precision. Needs jax 0.10
@@ -43,6 +44,11 @@ tool.quantize(ranges).export_model(goal)
 
 def runner(path):
     """Runs a file on float inputs and returns a float output, even where it has integer ones."""
+    if path.suffix == ".onnx":
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path)
+        return lambda **feeds: session.run(None, feeds)[0]
     call = Interpreter(str(path), num_threads=os.cpu_count()).get_signature_runner(
         "serving_default"
     )
@@ -126,7 +132,7 @@ def minilm():
         return f"cosine {cosines.mean():.4f}, at least {cosines.min():.4f}"
 
     options = {"inputs": dict.fromkeys(names, "i32[8,64]"), "examples": batches[:8]}
-    return fn, params, options, ["dynamic", "int8"], score
+    return fn, params, options, ["dynamic", "int8", "int4"], score
 
 
 def smollm2(context=256):
@@ -163,10 +169,10 @@ def smollm2(context=256):
 MODELS = {each.__name__: each for each in (resnet50, minilm, smollm2)}
 
 
-def measure(name, folder, peer):
+def measure(name, folder, to, peer):
     fn, params, options, precisions, score = MODELS[name]()
-    whole = folder / "float32.tflite"
-    jax2tf.export(fn, params, whole, to="tflite", **options | {"examples": options["examples"][:1]})
+    whole = folder / f"float32.{to}"
+    jax2tf.export(fn, params, whole, **options | {"examples": options["examples"][:1]})
 
     def show(label, path, note=""):
         size = path.stat().st_size
@@ -175,8 +181,8 @@ def measure(name, folder, peer):
 
     show("float32", whole)
     for precision in precisions:
-        path, start = folder / f"{precision}.tflite", time.perf_counter()
-        report = jax2tf.export(fn, params, path, to="tflite", quantize=precision, **options)
+        path, start = folder / f"{precision}.{to}", time.perf_counter()
+        report = jax2tf.export(fn, params, path, quantize=precision, **options)
         print(report, file=sys.stderr)
         show(precision, path, f"{time.perf_counter() - start:.0f} s")
         if peer:
@@ -193,10 +199,12 @@ def measure(name, folder, peer):
 
 def add_arguments(parser):
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--peer", help="a Python that has litert-quantizer")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--to", choices=["tflite", "onnx"], default="tflite")
+    choice.add_argument("--peer", help="a Python that has litert-quantizer")
 
 
 def run(options, folder):
     print_header("precision", "size", "quality", "export")
     for name in options.models:
-        measure(name, folder / name, options.peer)
+        measure(name, folder / name, options.to, options.peer)

@@ -86,6 +86,7 @@ class Report:
         that takes it and the "output" to pass there in the next call.
       limits: By the name of a further runtime, such as a browser's or a GPU's, what keeps the file
         from running wholly there. An empty list means that nothing does.
+      limits_basis: For some of those runtimes, whether that was found by running it or by reading.
       quantization: For a quantised model: its "precision", "budget" and "float_size_bytes"; the
         "outputs", each with its "error" and "top_class_agreement" on the inputs that "measured_on"
         describes, and if it is "logits", their "divergence"; the "layers", each with its "name",
@@ -117,6 +118,7 @@ class Report:
     quantization: Quantization | None = None
     gaps: list[str] = dataclasses.field(default_factory=list)
     min_runtime: str | None = None
+    limits_basis: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, object]:
         fields = dataclasses.asdict(dataclasses.replace(self, path=Path())) | {
@@ -148,7 +150,8 @@ class Report:
             _quantisation_lines(self.quantization, self.size_bytes) if self.quantization else []
         )
         for runtime, reasons in self.limits.items():
-            lines.append(f"  {runtime}:{'' if reasons else ' no obstacle'}")
+            basis = f" ({self.limits_basis[runtime]})" if runtime in self.limits_basis else ""
+            lines.append(f"  {runtime}:{'' if reasons else ' no obstacle'}{basis}")
             lines += [f"    - {reason}" for reason in reasons]
         return "\n".join(lines + [f"  warning: {warning}" for warning in self.warnings])
 

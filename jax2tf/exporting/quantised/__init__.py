@@ -51,17 +51,19 @@ def write_quantised(
 
     progress("Making inputs that the examples do not show")
     stable = verification.counted(cases.samples) if verification else cases.samples
-    asked, size = set(precisions_in(recipe)), sum(layer.size for layer in planner.layers)
+    needs_ranges = not set(precisions_in(recipe)).isdisjoint(CALIBRATED)
+    size = sum(layer.size for layer in planner.layers)
     with weights_on_device(list(cases.references.values())):
-        split = Split(cases, stable, needs_ranges=not asked.isdisjoint(CALIBRATED))
+        split = Split(cases, stable, needs_ranges=needs_ranges)
         probers = [Prober(cases.references[e], own, size) for e, own in split.typical.items()]
         for prober in probers:
-            prober.run(shares_scales=not asked.isdisjoint([*CALIBRATED, "uint8"]))
+            prober.run(needs_ranges=needs_ranges)
     probes = [probe for prober in probers for probe in prober.probes]
     missed = [case for prober in probers for case in prober.missed]
 
     unreached = keep_unreached_in_floats(planner, backend, [split.held_out, split.rest, *probes])
-    ports = calibrate(planner, backend, split, probes)
+    range_probes = [probe for prober in probers for probe in prober.range_probes]
+    ports = calibrate(planner, backend, split, probes + range_probes)
 
     progress("Rounding the weights")
     budget, path = Budget.of(recipe, tolerance, float_tolerance), workspace.new_path()

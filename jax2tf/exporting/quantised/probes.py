@@ -40,11 +40,12 @@ class Prober:
         self._reference, self._entry, self._typical = reference, reference.entry, typical
         self._examples = [sample.feeds for sample in typical]
         self.probes: list[Dataset] = []
+        # Too unlike real inputs to be held to the budget. They only show which ranges do not hold.
+        self.range_probes: list[Dataset] = []
         # Descriptions of the cases that could not be probed.
         self.missed: list[str] = []
 
-    def run(self, *, shares_scales: bool) -> None:
-        """`shares_scales` says that one scale may have to serve all the rows of a table."""
+    def run(self, *, needs_ranges: bool) -> None:
         entry, thresholds = self._entry, find_thresholds(self._entry)
         for name in (summed := _accumulated_dims(entry)):
             self._probe_longer(name)
@@ -52,7 +53,7 @@ class Prober:
             self._probe_shortest(summed[0])
         for name in entry.own_inputs.types:
             self._probe_values(name, thresholds[name])
-            if shares_scales:
+            if needs_ranges:
                 self._probe_whole_table(name, thresholds[name])
             self._probe_without_padding(name)
             self._probe_other_than_zeros(name)
@@ -164,7 +165,10 @@ class Prober:
                 }
                 for x in self._examples[:_EXAMPLES_IN_A_PROBE]
             ]
-            self._add(f"{name} from all over its table", self._answers(inputs))
+            if samples := self._answers(inputs):
+                case = f"{self._entry.name} with {name} from all over its table"
+                sequence = samples if self._entry.state.names else ()
+                self.range_probes.append(Dataset(case, samples, sequence))
 
     def _probe_without_padding(self, name: str) -> None:
         """If an input is a mask that hides much of each row, fill the rows with their own start."""

@@ -99,6 +99,9 @@ class Summary:
                     "handling": "bounded" if is_bounded else "probed",
                     "error": error,
                 }
+        probed = {probe.description for probe in self.outcome.last}
+        for case in sorted(self.trials.planner.outgrown - probed):
+            yield {"case": case, "handling": "bounded", "error": None}
         if not self.split.calibration.counted and not self.recipe.integer_io:
             case = "features of any scale, by equalising the weights that read them"
             yield {"case": case, "handling": "bounded", "error": None}

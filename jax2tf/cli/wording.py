@@ -115,8 +115,12 @@ def report_for_command(report: Report, verbatim: Sequence[str]) -> Report:
     def each(texts: Iterable[str]) -> list[str]:
         return [for_command(text, verbatim) for text in texts]
 
+    if quantization := report.quantization:
+        quantization = quantization.copy()
+        quantization["advice"] = each(quantization["advice"])
     return dataclasses.replace(
         report,
+        quantization=quantization,
         verification=for_command(report.verification, verbatim),
         warnings=each(report.warnings),
         limits={runtime: each(reasons) for runtime, reasons in report.limits.items()},

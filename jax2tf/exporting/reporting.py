@@ -32,6 +32,7 @@ def describe(
         warnings=written.warnings,
         state=_state_specs(backend, entries[0]),
         limits=written.limits,
+        limits_basis=written.limits_basis,
         min_runtime=written.min_runtime,
     )
 

@@ -102,6 +102,8 @@ class Written:
     processed: dict[str, dict[str, dict[str, str]]] = dataclasses.field(default_factory=dict)
     # By the name of another runtime, the reasons why the file does not run wholly on it.
     limits: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # For some of those runtimes, whether that was found by running it or by reading.
+    limits_basis: dict[str, str] = dataclasses.field(default_factory=dict)
     # The oldest release of the format's runtime that runs the file, by name and number.
     min_runtime: str | None = None
 

@@ -79,6 +79,7 @@ class Onnx(QuantisingBackend):
         counts = Counter(operator.opcode for operator in all_operators(entry_points))
         found = limits.by_runtime(entry_points, self.options.opset, path)
         written = Written(dict(counts.most_common()), limits=found)
+        written.limits_basis = {runtime: limits.BASIS[runtime] for runtime in found}
         for entry in entries:
             self._report_renamed_outputs(entry, written)
         return written

@@ -103,7 +103,8 @@ def _sections(report: Report) -> Iterator[tuple[str, list[Markup]]]:
         yield "Layers", [layers.layer_table(facts["layers"])]
     yield "The file", [bullets(_contents(report))]
     for runtime, reasons in report.limits.items():
-        yield runtime, [bullets(reasons or ["no obstacle"])]
+        basis = f" ({report.limits_basis[runtime]})" if runtime in report.limits_basis else ""
+        yield runtime + basis, [bullets(reasons or ["no obstacle"])]
 
 
 def _verification(report: Report) -> Iterator[Markup]:

@@ -19,6 +19,8 @@ def export(fn, folder, spec="f32[b,64]", **options):
 def test_a_network_on_bytes_has_no_obstacle(tmp_path):
     report = export(lambda w, x: jax.nn.gelu((x / 255) @ w).argmax(-1), tmp_path, "u8[b,64]")
     assert report.limits == {"TensorRT": [], "ONNX Runtime Web": []}
+    assert "TensorRT: no obstacle (read in" in str(report)
+    assert "not run" in report.limits_basis["ONNX Runtime Web"]
 
 
 def test_random_bits_are_listed_with_their_line(tmp_path):

@@ -51,10 +51,11 @@ eigenvectors and singular vectors are compared up to sign.
 _DEFAULTS = """\
 ## Primitives, with `export`'s defaults
 
-These are the test cases in the jax wheel; TF.js and TFLite get the float32, int32 and bool ones.
-Integers must be equal, and float32 within 1e-4, or 2e-3 for factorisations and iterative
-functions. Results that are unique only up to sign, order or ties are compared by their invariants.
-TF.js cannot read the sign of a NaN, so its `top_k` is wrong on a negative one: JAX ranks that last.
+These are the test cases in the jax wheel. TF.js and TFLite get the float32, int32 and bool ones,
+and ONNX those of bool, every integer dtype, float16, float32 and float64. Integers must be equal,
+and float32 within 1e-4, or 2e-3 for factorisations and iterative functions. Results that are unique
+only up to sign, order or ties are compared by their invariants. TF.js cannot read the sign of a
+NaN, nor can ONNX before opset 26, so their `top_k` is wrong on a negative one: JAX ranks that last.
 
     python tools/conformance.py {targets} --output results.jsonl
 """

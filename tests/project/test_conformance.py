@@ -21,8 +21,8 @@ import sweep  # noqa: E402
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.large_process]
 
-# The one known fault, which docs/support.md states: TF.js cannot read the sign of a NaN.
-NEGATIVE_NAN = ("tfjs", "top_k_sort_inf_nan_inshape_float32_5_k_5")
+# The one known fault, which docs/support.md states: these cannot read the sign of a NaN.
+NEGATIVE_NAN = [(to, "top_k_sort_inf_nan_inshape_float32_5_k_5") for to in ("tfjs", "onnx")]
 
 
 def score(path, targets, *options):
@@ -34,10 +34,10 @@ def score(path, targets, *options):
 
 def assert_conforms(results, target):
     results = [r for r in results if r.target == target and r.verdict != "skipped"]
-    small = target.removesuffix("-exact") in conformance.SMALL_RUNTIMES
-    allowed = ("ok", "refused") if small else ("ok",)
+    lacks_complex = target.removesuffix("-exact") in (*conformance.SMALL_RUNTIMES, "onnx")
+    allowed = ("ok", "refused") if lacks_complex else ("ok",)
     faults = {(x.target, x.name): x for x in results if x.verdict not in allowed}
-    assert [x for case, x in faults.items() if case != NEGATIVE_NAN] == []
+    assert [x for case, x in faults.items() if case not in NEGATIVE_NAN] == []
     assert Counter(result.verdict for result in results)["ok"] >= 0.9 * len(results) > 0
 
 
@@ -69,7 +69,7 @@ def test_every_case(target, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["savedmodel", *conformance.EXACT])
+@pytest.mark.parametrize("target", ["savedmodel", "onnx", *conformance.EXACT])
 def test_every_case_of_the_other_exports(target, tmp_path):
     if reason := MISSING[target.removesuffix("-exact")]():
         pytest.skip(reason)

@@ -1,8 +1,8 @@
 """Where a graph would magnify the small faults of three of ONNX Runtime's kernels.
 
 Sigmoid is exact only to 1e-7 absolutely, Tanh can exceed 1, and Where can turn -0 into 0. None of
-that shows in a layer, but a logarithm, a root or a division makes it an infinity or a NaN. The
-rules keep the plain operator everywhere else.
+that shows in a layer, but a logarithm, a root or a division makes it an infinity or a NaN, and a
+model's final probability may be tiny. The rules keep the plain operator everywhere else.
 """
 
 from collections import defaultdict
@@ -34,17 +34,22 @@ class Sensitive(NamedTuple):
 def sensitive_values(graph: Graph) -> Sensitive:
     sources = _sources(graph)
 
-    def reaching(users: Mapping[str, int], matters: Callable[[Value], bool]) -> set[Node]:
+    def operands(users: Mapping[str, int]) -> list[Value]:
+        return [node.inputs[users[node.op]] for node in graph.walk() if node.op in users]
+
+    def reaching(pending: list[Value], matters: Callable[[Value], bool]) -> set[Node]:
         found: set[Value] = set()
-        pending = [node.inputs[users[node.op]] for node in graph.walk() if node.op in users]
         while pending:
             if (x := pending.pop()) not in found and dtypes.is_float(x.dtype) and matters(x):
                 found.add(x)
                 pending += sources[x]
         return {x.node for x in found if x.node}
 
+    returned = reaching([*graph.outputs], lambda x: bool(x.made_by("logistic", "cast", *ops.MOVES)))
+    probabilities = {node for node in returned if node.op == "logistic"}
     return Sensitive(
-        reaching(_TO_LAST_DIGITS, lambda x: True), reaching(_TO_SIGN_OF_ZERO, may_be_minus_zero)
+        reaching(operands(_TO_LAST_DIGITS), lambda x: True) | probabilities,
+        reaching(operands(_TO_SIGN_OF_ZERO), may_be_minus_zero),
     )
 
 

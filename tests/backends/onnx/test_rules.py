@@ -87,6 +87,10 @@ def test_sigmoid_and_tanh_before_a_logarithm(check):
     check(fn, np.linspace(-40, 12, 5000, dtype=np.float32))
 
 
+def test_a_tiny_probability_keeps_its_digits(check):
+    check(lambda x: jax.nn.sigmoid(x)[:, 0], normal(9, 1) - 20, atol=0)
+
+
 def test_a_selected_zero_keeps_its_sign(check):
     def fn(x, y):
         return 1 / jnp.where(x > 0, y, x), jnp.arctan2(jnp.where(x[0] == 0, y, 1), -1)

@@ -109,7 +109,7 @@ def check_quantization(form: Format, recipe: Recipe | None, *, has_examples: boo
     for name in precisions_in(recipe) if recipe else ():
         if name not in form.quantizations:
             raise InputError(
-                f"cannot quantize a {form.name} export to {name!r}: {quantization_choices()}"
+                f"cannot quantize to {name!r} for {form.name}: {quantization_choices()}"
             )
         if name in CALIBRATED and not has_examples:
             others = " or ".join(repr(q) for q in form.quantizations if q not in CALIBRATED)

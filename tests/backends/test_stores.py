@@ -103,7 +103,7 @@ def test_a_file_and_its_page_go_to_their_addresses(bucket, tmp_path, monkeypatch
         export(f"{address}/web", to="tfjs", html_report=f"{address}/web/r.html")
     export(f"{address}/m[1].tflite", html_report=page, overwrite=True)
     assert set(contents(other, address)) == {"m[1].tflite", "r[1].html"}
-    assert b"Exported" in other.cat_file(page) and not list(tmp_path.iterdir())
+    assert b"m[1].tflite" in other.cat_file(page) and not list(tmp_path.iterdir())
 
 
 def test_another_jobs_files_are_seen_at_once(bucket):

@@ -115,6 +115,21 @@ CASES = {
         lambda x: (lax.cumsum(x), jax.nn.gelu(x), jax.nn.gelu(x, False)),
         (X,),
     ),
+    "an update that the kernel turns down": (
+        dataclasses.replace(
+            TENSORFLOW,
+            kernels={**TENSORFLOW.kernels, "update_slice": XLA.kernels["update_slice"]},
+            limits={**TENSORFLOW.limits, "update_slice": lambda node, target: False},
+        ),
+        lambda x, y, i: lax.dynamic_update_slice(x, y[:2, :2], (i, i + 1)),
+        (X, Y, np.int32(1)),
+    ),
+    "neighbouring floats": (TENSORFLOW, lambda x, y: (lax.nextafter(x, y) - x) * 2**24, (X, Y)),
+    "bits of floats without a kernel": (
+        TFJS,
+        lambda x, n: (x.view(np.int32), (n + 2**30).view(np.float32)),
+        (X, INTEGERS),
+    ),
     "split with an empty part": (TENSORFLOW, lambda x: lax.split(x, (0, 3)), (X,)),
     "windows": (
         TENSORFLOW,

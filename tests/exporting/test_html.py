@@ -77,7 +77,8 @@ def test_only_a_layer_that_the_budget_widened_is_called_kept_wider(quantised):
     bars = {g.find(".//tspan").text: g[-1].get("class") for g in body(quantised).iter("g")}
     assert bars == {"first": "wider", "mid": "asked", "head": "recipe"}
     by_recipe = [x for x in quantised.quantization["layers"] if x["name"] == "head"]
-    assert "wider" not in text(body(with_facts(quantised, layers=by_recipe, advice=[])))
+    unadvised = dataclasses.replace(quantised, warnings=[])
+    assert "wider" not in text(body(with_facts(unadvised, layers=by_recipe, advice=[])))
 
 
 def test_the_top_class_is_that_of_the_logits_and_names_them(quantised):

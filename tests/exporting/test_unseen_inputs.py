@@ -362,7 +362,7 @@ EXPERTS = {
 @pytest.mark.parametrize(
     "name",
     [
-        x if x in ("batched", "routed", "in Python") else pytest.param(x, marks=slow)
+        x if x in ("batched", "routed", "transposed", "in Python") else pytest.param(x, marks=slow)
         for x in EXPERTS
     ],
 )

@@ -159,7 +159,11 @@ def test_unpacking_that_the_target_cannot_run_is_folded(tmp_path):
 
 def test_a_pruning_mask_folds_into_its_weight():
     weights, mask = floats(256, 256), floats(256, 256) > 0
-    counts = ops(lambda x: x @ (weights * (1 - jnp.asarray(mask, "float32"))), normal(2, 256))
+
+    def pruned(x):
+        return x @ (weights * (1 - lax.convert_element_type(jnp.asarray(mask), "float32")))
+
+    counts = ops(pruned, normal(2, 256))
     assert counts == {"matmul": 1}
 
 

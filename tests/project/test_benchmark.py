@@ -93,6 +93,7 @@ def test_web(table):
     assert rows[""] == ["TF.js", "LiteRT.js"] and all(rows["tiny"])
 
 
+@pytest.mark.slow
 def test_decoder(table, monkeypatch):
     from tools.benchmark import decoder
 

@@ -46,20 +46,16 @@ def target(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=[12, pytest.param(40, marks=pytest.mark.slow)])
-def sample_size(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def sample(sample_size, tmp_path_factory):
+def sample(tmp_path_factory):
     targets = [*conformance.MODES, *(to for to in conformance.SMALL_RUNTIMES if not MISSING[to]())]
     path = tmp_path_factory.mktemp("conformance") / "results.jsonl"
-    return score(path, targets, "--per-group=3", f"--sample={sample_size}")
+    return score(path, targets, "--per-group=3", "--sample=40")
 
 
-def test_a_sample(sample, sample_size, target):
-    assert sum(result.target == target for result in sample) == sample_size
+@pytest.mark.slow
+def test_a_sample(sample, target):
+    assert sum(result.target == target for result in sample) == 40
     assert_conforms(sample, target)
 
 

@@ -87,9 +87,8 @@ def test_a_request_to_a_version_with_a_dynamic_batch(example, tmp_path, capsys):
     assert last_percentage(capsys) > 85
 
 
-@pytest.mark.parametrize(
-    "options", [pytest.param([], marks=pytest.mark.slow), ["--model", "jax", "--fine-tune"]]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--model", "jax", "--fine-tune"]])
 def test_keras_reuse(example, tmp_path, capsys, options):
     quick = ["--steps", str(STEPS), "--epochs", "1"]
     example("keras_reuse").main([*quick, *options, "-o", str(tmp_path)])

@@ -67,6 +67,7 @@ def test_dataset_map(mode):
     assert_trees_close(list(batches), [part - part.mean() for part in (X[:3], X[3:])])
 
 
+@pytest.mark.slow
 def test_on_two_virtual_devices():
     # Both libraries fix their devices when they start, so this needs a process of its own.
     path = os.pathsep.join([str(ROOT), *sys.path])

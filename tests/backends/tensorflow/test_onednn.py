@@ -79,7 +79,8 @@ def test_rows_that_have_no_value_for_one_example_are_not_few():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other builds may have no oneDNN")
-@pytest.mark.parametrize("setting", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", [False, True])
 def test_tensorflow_says_whether_onednn_is_on(setting):
     result = subprocess.run(
         [

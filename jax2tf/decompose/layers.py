@@ -31,7 +31,8 @@ def batch_norm(x: Array, scale: Array, offset: Array, mean: Array) -> Array:
 @decomposition("avg_pool")
 def average_pool(x: Array, *, sizes: Sequence[int], strides: Sequence[int], padding: str) -> Array:
     def total(y: Array) -> Array:
-        return lax.reduce_window(y, 0.0, lax.add, (1, *sizes, 1), (1, *strides, 1), padding)
+        window = (1, *sizes, 1), (1, *strides, 1)
+        return jnp.asarray(lax.reduce_window(y, 0.0, lax.add, *window, padding))
 
     return total(x) / total(jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
 
@@ -58,6 +59,7 @@ def resample(x: Array, matrix: Array, *, axis: int) -> Array:
     return jnp.moveaxis(jnp.moveaxis(x, axis, -1) @ matrix, -1, axis)
 
 
+decomposition("elu")(lambda x: nn.elu(x))
 decomposition("hard_sigmoid")(lambda x: nn.hard_sigmoid(x))
 decomposition("softplus")(lambda x: nn.softplus(x))
 decomposition("log_softmax")(lambda x: nn.log_softmax(x))

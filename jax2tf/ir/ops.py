@@ -36,7 +36,7 @@ def _each(names: str, schema: Schema) -> dict[str, Schema]:
 _ELEMENTWISE = {
     **_each(
         """neg square floor ceil exp expm1 log log1p sqrt rsqrt tanh logistic sin cos tan asin acos
-        atan erf erfc not relu relu6 hard_swish hard_sigmoid softplus""",
+        atan erf erfc not relu relu6 hard_swish hard_sigmoid elu softplus""",
         Schema(_ONE, _ONE, fits=s.broadcasts),
     ),
     # Right only on the arguments that `decompose/domains.py` gives them.

@@ -5,13 +5,16 @@ Half floats are left alone, since JAX rounds each step and a kernel does not.
 
 import math
 
+import numpy as np
+
 from jax2tf import dtypes
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
-from jax2tf.ir.pattern import Bindings, Pattern, match, scalar
+from jax2tf.ir.pattern import Bindings, Pattern, look_through, match, scalar
 
 FUSE_LEAKY_RELU, FUSE_CLIP, FUSE_HARD_SIGMOID = Rewrites(), Rewrites(), Rewrites()
-FUSE_SOFTPLUS, FUSE_LOG_SOFTMAX = Rewrites(), Rewrites()
+FUSE_ELU, FUSE_SOFTPLUS, FUSE_LOG_SOFTMAX = Rewrites(), Rewrites(), Rewrites()
+_SMALLEST_TYPICAL_BIAS = 2.0**-7
 
 
 def _match(node: Node, *patterns: Pattern) -> Bindings:
@@ -30,6 +33,21 @@ def fuse_leaky_relu(b: Builder, node: Node) -> Value | None:
     if not found or not (slope := scalar(found["slope"])) or not math.isfinite(slope):
         return None
     return b.op("leaky_relu", found["x"], slope=slope)
+
+
+@FUSE_ELU.on("select")
+def fuse_elu(b: Builder, node: Node) -> Value | None:
+    """select(x > 0, x, expm1(select(x > 0, 0, x))) -> elu(x), where `x` has a bias added.
+
+    Kernels compute `exp(x) - 1`, which is off by 2^-24. Only a bias keeps that small beside `x`.
+    """
+    is_positive = ("gt", "x", 0.0)
+    found = _match(node, ("select", is_positive, "x", ("expm1", ("select", is_positive, 0.0, "x"))))
+    total = look_through(found["x"], "reshape", "transpose").made_by("add") if found else None
+    biases = [x.const for x in total.inputs if x.const is not None] if total else []
+    if not biases or np.abs(biases[0]).mean() < _SMALLEST_TYPICAL_BIAS:
+        return None
+    return b.op("elu", found["x"])
 
 
 @FUSE_CLIP.on("min")

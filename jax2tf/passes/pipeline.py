@@ -41,6 +41,7 @@ _COMPOSITES = {
     "attention": FUSE_ATTENTION,
     "resample": FUSE_RESIZE,
     "clip": fuse_activations.FUSE_CLIP,
+    "elu": fuse_activations.FUSE_ELU,
     "hard_sigmoid": fuse_activations.FUSE_HARD_SIGMOID,
     "leaky_relu": fuse_activations.FUSE_LEAKY_RELU,
     "log_softmax": fuse_activations.FUSE_LOG_SOFTMAX,

@@ -366,3 +366,9 @@ def test_a_norms_weights_keep_their_names():
 def test_an_activation_or_a_resize_is_fused_only_for_a_target_that_lists_it(op, fn):
     assert set(ops_left(fn, "2,3,4,3", ops=(op, "clip"))) == {op}
     assert not fused(fn, "2,3,4,3").holds(op)
+
+
+@pytest.mark.any_jax
+def test_elu_is_fused_only_behind_a_bias():
+    assert ops_left(lambda x: nn.elu(x + BIAS), "b,8", ops=["elu"]) == {"bias_add": 1, "elu": 1}
+    assert not fused(lambda x: nn.elu(x + 1e-6 * BIAS), "b,8", ops=["elu"]).holds("elu")

@@ -23,8 +23,7 @@ _ROWS = {
         ("bias_add relu relu6 softmax max_pool", dtypes.FLOATS),
         ("conv2d conv3d depthwise_conv2d conv2d_transpose convolution", _FLOAT32),
         ("avg_pool batch_norm resample lstm gru", _FLOAT32),
-        # Not Elu, which computes `exp(x) - 1` and so loses small values.
-        ("gelu clip leaky_relu hard_sigmoid softplus log_softmax", _FLOAT32),
+        ("gelu elu clip leaky_relu hard_sigmoid softplus log_softmax", _FLOAT32),
     ),
     17: (("layer_norm", _FLOAT32),),
     23: (("rms_norm attention", _FLOAT32),),

@@ -32,7 +32,7 @@ def _layer(
     """Add the operator that gives the node's result, between transposes."""
     rank, (batch, *space, channels) = len(x.shape), ctx.result.shape
     x = transpose_value(ctx, x, (0, rank - 1, *range(1, rank - 1)))
-    y = ctx.step(opcode, x, *others, shape=(batch, channels, *space), **attributes)
+    y = ctx.step(opcode, x, *others, shape=(batch, channels, *space), dtype=x.dtype, **attributes)
     y.value = ctx.result
     return ctx.transpose(y, (0, *range(2, rank), 1))
 
@@ -160,8 +160,9 @@ def any_convolution(
     *sizes, per_group, _ = weights.shape
     groups = x.shape[-1] // per_group
     # ConvTranspose has its window flipped, and its groups along the input channels.
-    flipped = np.flip(weights.data, range(len(sizes))).reshape(*sizes, per_group, groups, -1)
-    data = flipped.swapaxes(-1, -3).reshape(*sizes, -1, x.shape[-1])
+    flipped = np.flip(weights.data, tuple(range(len(sizes))))
+    by_group = flipped.reshape(*sizes, per_group, groups, -1)
+    data = by_group.swapaxes(-1, -3).reshape(*sizes, -1, x.shape[-1])
     reaches = [(size - 1) * gap for size, gap in zip(sizes, dilations)]
     cropped = [(reach - low, reach - high) for reach, (low, high) in zip(reaches, padding)]
     return _layer(

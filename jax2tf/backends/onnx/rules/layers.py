@@ -17,7 +17,7 @@ from jax2tf.ir.table import Table
 RULES = Table(images.RULES)
 rule = RULES.add
 
-_DIRECT = "relu:Relu softmax:Softmax log_softmax:LogSoftmax softplus:Softplus"
+_DIRECT = "relu:Relu elu:Elu softmax:Softmax log_softmax:LogSoftmax softplus:Softplus"
 for _op, _opcode in (entry.split(":") for entry in _DIRECT.split()):
     rule(_op)(functools.partial(direct, _opcode))
 

@@ -7,7 +7,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any  # noqa: TID251
 
 import numpy as np
 from jax.errors import InconclusiveDimensionOperation
@@ -15,9 +15,9 @@ from jax.errors import InconclusiveDimensionOperation
 from jax2tf.errors import InputError
 
 # An int, or one of JAX's symbolic expressions, which have no public type.
-Dim = Any  # type: ignore[explicit-any]
+Dim = Any
 # An int, or a runtime's scalar tensor with Python's arithmetic operators.
-RuntimeSize = Any  # type: ignore[explicit-any]
+RuntimeSize = Any
 Shape = tuple[Dim, ...]
 Functions = Mapping[str, Callable[[RuntimeSize, RuntimeSize], RuntimeSize]]
 
@@ -48,7 +48,7 @@ def may_be_empty(shape: Shape) -> bool:
     return not all(at_least(dim, 1) for dim in shape)
 
 
-def doubted_products(shapes: Iterable[Shape]) -> list[Dim]:
+def unproven_sizes(shapes: Iterable[Shape]) -> list[Dim]:
     """Returns the products of dimensions that JAX cannot prove non-negative: `b * (t - 1)`."""
     dynamic: Counter[Dim] = Counter()
     for shape in shapes:

@@ -15,7 +15,7 @@ from jax2tf.cli.values import UsageError, named_literals, named_ranges, named_te
 from jax2tf.errors import InputError
 from jax2tf.exporting import api, html
 from jax2tf.frontend.specs import InputSpec, parse_inputs
-from jax2tf.loading.checkpoints import Checkpoint, located
+from jax2tf.loading.checkpoints import Checkpoint, existing_path
 from jax2tf.loading.files import UnnamedArrays
 from jax2tf.loading.models import load_model
 from jax2tf.loading.request import Model, Request
@@ -145,7 +145,7 @@ def _load(options: argparse.Namespace, specs: dict[str, InputSpec], console: Con
         )
     checkpoint = None
     if options.params is not None:
-        located(options.params)
+        existing_path(options.params)
         checkpoint = Checkpoint(options.params, **wishes)
 
     console.progress(f"importing {module_name}")

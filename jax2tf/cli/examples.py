@@ -7,7 +7,7 @@ import numpy as np
 from jax2tf.backends.common import remote
 from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Tree
-from jax2tf.loading.checkpoints import Note, located, read_checkpoint
+from jax2tf.loading.checkpoints import Note, existing_path, read_checkpoint
 from jax2tf.loading.files import JsonError, UnnamedArrays
 
 
@@ -16,7 +16,7 @@ def read_example(file: str, note: Note) -> Tree:
     try:
         return read_checkpoint(file, note)
     except JsonError:
-        with remote.reaching(path := located(file)):
+        with remote.reaching(path := existing_path(file)):
             text = path.read_bytes()
     try:
         parsed = json.loads(text)

@@ -11,8 +11,8 @@ from jax2tf.backends.common import interrupts
 from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
 from jax2tf.exporting import html, memory, options, reporting, weights
+from jax2tf.exporting.format_docs import with_format_options
 from jax2tf.exporting.quantised import check_recipe, write_quantised
-from jax2tf.exporting.reference import with_format_options
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.verify.cases import Cases, make_cases
 from jax2tf.exporting.verify.runner import verify

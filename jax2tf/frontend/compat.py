@@ -5,7 +5,7 @@ import inspect
 import linecache
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, cast  # noqa: TID251
 
 import jax
 from jax._src import config, core, dispatch
@@ -151,7 +151,7 @@ def bind(primitive: Primitive, args: Sequence[ArrayLike], params: Params) -> lis
     return list(results) if primitive.multiple_results else [results]
 
 
-def own_lowering(primitive: Primitive) -> Function | None:
+def default_lowering(primitive: Primitive) -> Function | None:
     """The rule that lowers a primitive to StableHLO on platforms with no rule of their own."""
     entry = mlir._lowerings.get(primitive)
     return entry.rule if entry else None
@@ -159,7 +159,7 @@ def own_lowering(primitive: Primitive) -> Function | None:
 
 def lowering_in_jax(primitive: Primitive) -> Function | None:
     """The JAX function that a primitive is lowered through, where it has one."""
-    rule = own_lowering(primitive)
+    rule = default_lowering(primitive)
     if rule is None or getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
         return None
     return cast(Function, inspect.getclosurevars(rule).nonlocals["fun"])
@@ -210,7 +210,7 @@ def constraints_of(dim: Dim) -> list[str]:
 
 
 @contextlib.contextmanager
-def knowing_not_negative(sizes: Sequence[Dim]) -> Iterator[None]:
+def assuming_non_negative(sizes: Sequence[Dim]) -> Iterator[None]:
     """Let JAX assume that these dynamic sizes are at least 0.
 
     They must really be so, since what JAX concludes from that stays in its caches.

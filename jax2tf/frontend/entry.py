@@ -198,7 +198,7 @@ class Entry:
         return prune(builder.finish(inputs, outputs))
 
 
-class Reset(Entry):
+class ResetEntry(Entry):
     """The entry point that restores the initial value of the state that an export holds."""
 
     def __init__(self, parameters: Parameters, state: State) -> None:

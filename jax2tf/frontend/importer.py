@@ -102,9 +102,9 @@ def trace(
     try:
         return attempt()
     except InconclusiveDimensionOperation:
-        if not (counts := dims.doubted_products(x.shape for x in (*operands, *results))):
+        if not (counts := dims.unproven_sizes(x.shape for x in (*operands, *results))):
             raise
-    with compat.knowing_not_negative(counts):
+    with compat.assuming_non_negative(counts):
         return attempt()
 
 

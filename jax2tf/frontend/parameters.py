@@ -70,7 +70,7 @@ class Parameters:
         leaves = self._tree.flatten_up_to(params)
         return [_as_array(leaves[i]) for i in self._array_indices]
 
-    def trained_places(self) -> list[int]:
+    def trained_indices(self) -> list[int]:
         """The indices of the weights that have a gradient: the learned floats."""
         floats = [jnp.issubdtype(array.dtype, jnp.inexact) for array in self.arrays]
         return [index for index, learned in enumerate(self.learned) if learned and floats[index]]

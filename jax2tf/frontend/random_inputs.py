@@ -15,11 +15,11 @@ from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.sizes import Sizes, axes_of, shape_at
 
 # A size for each dynamic dimension, by name.
-Assignment = dict[str, int]
+DimSizes = dict[str, int]
 _ATTEMPTS_PER_RANGE = 200
 
 
-def sizes_text(sizes: Assignment) -> str:
+def sizes_text(sizes: DimSizes) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
@@ -37,8 +37,8 @@ def inner_dims(entry: Entry, prefixes: tuple[str, ...] = ("",)) -> list[Dim]:
 
 
 def _assignments(
-    entry: Entry, rng: random.Random, *, ones_first: bool = False, fixed: Assignment | None = None
-) -> Iterator[Assignment]:
+    entry: Entry, rng: random.Random, *, ones_first: bool = False, fixed: DimSizes | None = None
+) -> Iterator[DimSizes]:
     """Sizes that meet the constraints and leave no array empty, small ones first."""
     names = dims.variables(entry.dynamic_dims)
     all_dims = [*entry.dynamic_dims, *inner_dims(entry)]
@@ -46,7 +46,7 @@ def _assignments(
     hints = {size for n in numbers for size in (n, n + 1, n - 1, 2 * n, 3 * n) if size > 0}
     leading = dims.variables(shape[0] for shape in entry.input_shapes if shape)
 
-    def allowed(sizes: Assignment, smallest_array: int) -> bool:
+    def allowed(sizes: DimSizes, smallest_array: int) -> bool:
         return entry.meets_constraints(sizes) and min(shape_at(all_dims, sizes)) >= smallest_array
 
     for smallest_array in (1, 0):
@@ -67,14 +67,14 @@ def _assignments(
                 yield sizes
 
 
-def small_sizes(entry: Entry) -> Assignment | None:
+def small_sizes(entry: Entry) -> DimSizes | None:
     """The smallest valid sizes: 1 for each dimension that can be 1. None if none are found."""
     if not entry.dynamic_dims:
         return {}
     return next(_assignments(entry, random.Random(0), ones_first=True), None)
 
 
-def two_sizes(entry: Entry) -> list[Assignment]:
+def two_sizes(entry: Entry) -> list[DimSizes]:
     """Two valid choices of sizes that differ in as many dimensions as they can; [] if none."""
     if not entry.dynamic_dims:
         return [{}, {}]
@@ -89,9 +89,7 @@ def two_sizes(entry: Entry) -> list[Assignment]:
     return [first, best]
 
 
-def sizes_fitting(
-    entry: Entry, arrays: Feeds, preferred: Sequence[Assignment]
-) -> Assignment | None:
+def sizes_fitting(entry: Entry, arrays: Feeds, preferred: Sequence[DimSizes]) -> DimSizes | None:
     """Valid sizes at which some inputs have the shapes of `arrays`; None if none are found.
 
     The dimensions that those leave open are taken from `preferred`, if possible.
@@ -107,7 +105,7 @@ def sizes_fitting(
     return None
 
 
-def random_feeds(entry: Entry, sizes: Assignment, seed: int, gentle: bool = False) -> Feeds:
+def random_feeds(entry: Entry, sizes: DimSizes, seed: int, gentle: bool = False) -> Feeds:
     """Random values for the inputs, within their `ranges`: normal floats and small integers.
 
     `gentle` values lie in the domain of nearly any model: floats in (0, 1), and integers 0 or 1.

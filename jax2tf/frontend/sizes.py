@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple  # noqa: TID251
 
 from jax2tf import dims
 from jax2tf.dims import Dim, Shape
@@ -52,7 +52,7 @@ class Condition(NamedTuple):
     nonzero: str | None = None  # The dimension's name, if all that is required is that it is not 0.
 
     @property
-    def broken(self) -> str:
+    def fixed_message(self) -> str:
         """The error without the size, for a runtime whose messages are fixed."""
         return f"an input does not fit: {re.sub(f'{_BUT}$|: .* has size$', '', self.message)}"
 
@@ -124,7 +124,7 @@ class Sizes:
                 raise InputError(f"{condition.message} {condition.size}")
         return pending
 
-    def needed(self, outputs: Sequence[Shape]) -> list[Condition]:
+    def runtime_conditions(self, outputs: Sequence[Shape]) -> list[Condition]:
         """Like `check`, but allow an empty batch: with no rows, no output holds a wrong number."""
         leading = {str(shape[0]) if shape else "" for shape in outputs}
         batch = leading.pop() if len(leading) == 1 else ""

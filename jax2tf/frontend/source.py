@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any  # noqa: TID251
 
 import jax
 from jax.extend.core import JaxprEqn

@@ -5,7 +5,7 @@ from functools import partial
 
 from jax2tf.errors import InputError
 from jax2tf.frontend import compat
-from jax2tf.frontend.entry import Entry, Reset, Signature
+from jax2tf.frontend.entry import Entry, ResetEntry, Signature
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.frontend.parameters import Parameters
 from jax2tf.frontend.state import RESET_SIGNATURE, State
@@ -36,7 +36,7 @@ def trace_all(
         raise InputError(
             f"the signature '{RESET_SIGNATURE}' restores the state; give yours another name"
         )
-    return [*entries, Reset(parameters, state)]
+    return [*entries, ResetEntry(parameters, state)]
 
 
 def _stateful_weights(entries: Sequence[Entry]) -> list[int]:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any  # noqa: TID251
 
 import jax
 from jax.experimental import checkify

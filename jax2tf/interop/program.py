@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.tensorflow.checks import enforced
+from jax2tf.backends.tensorflow.checks import assert_checks
 from jax2tf.backends.tensorflow.compat import being_compiled, in_save_context, stop_recording
 from jax2tf.backends.tensorflow.context import (
     ConcreteFunction,
@@ -20,13 +20,13 @@ from jax2tf.backends.tensorflow.context import (
     TensorFlowTarget,
 )
 from jax2tf.backends.tensorflow.emit import (
-    Checked,
+    GraphAndMessages,
     Store,
     captured,
-    emit_as_it_is,
+    checks_as_output,
+    emit_without_assertions,
     tensor_spec,
     weights,
-    with_failure,
 )
 from jax2tf.backends.tensorflow.native import NativeOptions, calls_tensorflow, native_graph
 from jax2tf.backends.tensorflow.sizes import run_checked
@@ -101,10 +101,10 @@ class Program:
         self.store, self._gradient_store = store or shared.forward, store or shared.backward
         self._saves_second_order = store is None
         self._x64 = compat.x64_is_on()
-        self._graphs: dict[TensorFlowTarget, Checked] = {}
+        self._graphs: dict[TensorFlowTarget, GraphAndMessages] = {}
         self._by_shapes: dict[Hashable, ConcreteFunction] = {}
 
-    def checked(self, target: TensorFlowTarget) -> Checked:
+    def checked(self, target: TensorFlowTarget) -> GraphAndMessages:
         """The graph lowered for `target`, with its checks gathered into one result."""
         if target not in self._graphs:
             with jax.enable_x64(self._x64):
@@ -113,7 +113,7 @@ class Program:
                 else:
                     graph = lower(import_jaxpr(self.jaxpr), target, optimise=self.mode.optimise)
                     graph = guard_small_inputs(graph)
-            self._graphs[target] = with_failure(graph)
+            self._graphs[target] = checks_as_output(graph)
         return self._graphs[target]
 
     def _forward(self, *tensors: Tensor) -> list[Tensor]:
@@ -124,8 +124,8 @@ class Program:
 
         def run(inputs: Sequence[Tensor], sizes: Mapping[str, int | Tensor]) -> list[Tensor]:
             graph, messages = self.checked(target)
-            results = emit_as_it_is(graph, inputs, target, sizes, self.store)
-            return results if self._reports_failure else enforced(results, messages)
+            results = emit_without_assertions(graph, inputs, target, sizes, self.store)
+            return results if self._reports_failure else assert_checks(results, messages)
 
         return run_checked(self.names, shapes, tensors, run)
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from jax2tf import dims
 from jax2tf.backends.tensorflow import compat
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.backends.tensorflow.emit import tensor_specs
 from jax2tf.backends.tensorflow.op_names import CALLS
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
@@ -37,7 +37,7 @@ def in_jax(node: Node, target: Target) -> Function:
         rule = next(USERS_RULES.matching(node, target))
         if unknown := sorted(set(node.params) - keywords(rule)):
             raise NotImplementedError(f"its parameters {unknown} are unknown to its rule")
-        ctx = Context(TENSORFLOW, dict(zip(names, tensors)), lambda *_: [])
+        ctx = RuleContext(TENSORFLOW, dict(zip(names, tensors)), lambda *_: [])
         ctx.node = node
         return tf.nest.flatten(rule(ctx, *operands, **node.params))
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple  # noqa: TID251
 
 import numpy as np
 
 from jax2tf.dims import Shape
 
 # A node's parameter, whose type its op's schema or JAX's primitive decides.
-Param = Any  # type: ignore[explicit-any]
+Param = Any
 # JAX's primitive with its parameters, as the importer binds them.
-Primitive = Any  # type: ignore[explicit-any]
+Primitive = Any
 
 
 class Origin(NamedTuple):

@@ -312,7 +312,7 @@ ELEMENTWISE = frozenset(_ELEMENTWISE) | _names("""
 REDUCTIONS = frozenset(_REDUCTIONS) | _names("reduce_max reduce_min reduce_xor")
 MOVES = frozenset(_MOVES) | {"select"}
 # Matmuls and convolutions: the ops whose second operand may be a layer's weights.
-PRODUCTS = _names("matmul conv2d conv3d depthwise_conv2d conv2d_transpose")
+LINEAR_OPS = _names("matmul conv2d conv3d depthwise_conv2d conv2d_transpose")
 LOOPS = _names("while scan")
 
 # They compare elements, so an unsigned type cannot simply be read as signed.

@@ -18,7 +18,7 @@ from jax import lax
 from jax2tf import dims, dtypes
 from jax2tf.ir.graph import Node, Range, Value
 from jax2tf.ir.norms import match_norm
-from jax2tf.ir.ops import PRODUCTS
+from jax2tf.ir.ops import LINEAR_OPS
 from jax2tf.ir.pattern import look_through, match
 
 HEADROOM = 2.0**16
@@ -27,7 +27,7 @@ _LARGEST_DIMENSION = 2**31 - 1
 _BLOCK = 2**20
 
 # From a node and the ranges of its operands, to the range of each of its results.
-Transfer = Callable[..., Range]  # type: ignore[explicit-any]
+Transfer = Callable[..., Range]
 _TRANSFERS: dict[str, Transfer] = {}
 
 
@@ -389,7 +389,7 @@ def _mean(node: Node, x: Range) -> Range:
     return _union([x, Range(0, 0)]) if total.is_finite else total
 
 
-@_on(" ".join([*PRODUCTS, "dot_general conv_general_dilated convolution"]))
+@_on(" ".join([*LINEAR_OPS, "dot_general conv_general_dilated convolution"]))
 def _contraction(node: Node, x: Range, weights: Range) -> Range:
     left, right = (value.shape for value in node.inputs)
     if node.op == "dot_general":

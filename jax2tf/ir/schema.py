@@ -16,7 +16,7 @@ from jax2tf.dims import Dim, Shape
 from jax2tf.ir.graph import Node, Param, Value
 
 # From the shapes of a node's operands, and its parameters by name, to the shape of each result.
-InferShape = Callable[..., Sequence[Dim]]  # type: ignore[explicit-any]
+InferShape = Callable[..., Sequence[Dim]]
 
 
 class Role(enum.Enum):

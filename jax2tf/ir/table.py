@@ -6,13 +6,13 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, KeysView
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar  # noqa: TID251
 
 from jax2tf.ir.graph import Node
 from jax2tf.ir.target import Condition, Target
 
 # A rule or a decomposition, whose keyword parameters are those of its op.
-AnyFunction = Callable[..., Any]  # type: ignore[explicit-any]
+AnyFunction = Callable[..., Any]
 Function = TypeVar("Function", bound=AnyFunction)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any  # noqa: TID251
 
 import numpy as np
 from jax import lax
@@ -16,7 +16,7 @@ from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
 
 Condition = Callable[[Node, "Target"], bool]
-JaxFunction = Callable[..., Any]  # type: ignore[explicit-any]
+JaxFunction = Callable[..., Any]
 Kernels = Mapping[str, frozenset[np.dtype]]
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any  # noqa: TID251
 
 from jax2tf.errors import InputError
 from jax2tf.frontend.trees import Function, Tree

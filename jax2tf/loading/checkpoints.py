@@ -36,7 +36,7 @@ class Checkpoint:
     ignore_missing: bool = False
 
 
-def located(path: str | os.PathLike[str]) -> Path:
+def existing_path(path: str | os.PathLike[str]) -> Path:
     """The path of an existing file or folder, local or remote."""
     found = remote.location(path)
     with remote.reaching(found):
@@ -47,7 +47,7 @@ def located(path: str | os.PathLike[str]) -> Path:
 
 def read_checkpoint(path: str | os.PathLike[str], note: Note) -> Tree:
     """Read the tree as it was saved. From an address, only the part that is used is downloaded."""
-    found = located(path)
+    found = existing_path(path)
     with _explaining_failures(found), remote.reaching(found):
         return _read_folder(found, note) if found.is_dir() else _read(found, files.read_file)
 

@@ -40,7 +40,7 @@ def _smallest_operands(node: Node) -> list[Shape]:
     return least
 
 
-def pad_and_cut(b: Builder, node: Node) -> Value | None:
+def pad_and_slice(b: Builder, node: Node) -> Value | None:
     """op(x) -> slice(op(pad(x))), with `x` padded to one element or one window.
 
     Zeros add nothing to a sum, and all else that they give is sliced off.
@@ -62,7 +62,7 @@ def pad_and_cut(b: Builder, node: Node) -> Value | None:
     return _apply_and_slice(b, node, operands, tuple(whole))[0]
 
 
-def pad_axes_and_cut(b: Builder, node: Node, axes: Container[int]) -> list[Value] | None:
+def pad_axes_and_slice(b: Builder, node: Node, axes: Container[int]) -> list[Value] | None:
     """op(x) -> slice(op(pad(x))), for an op whose results are empty if one of these axes is."""
     (x,) = node.inputs
     shape = _at_least(x.shape, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
@@ -118,7 +118,7 @@ def pad_scatter(b: Builder, node: Node) -> Value | None:
 @SMALL_INPUTS.on(*_WINDOWS)
 def pad_to_one_window(b: Builder, node: Node) -> Value | None:
     """conv(x) -> slice(conv(pad(x))), and likewise for pooling."""
-    return pad_and_cut(b, node) if _window_may_not_fit(node) else None
+    return pad_and_slice(b, node) if _window_may_not_fit(node) else None
 
 
 @SMALL_INPUTS.on(*_FUSED_TAIL)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jax2tf import dims, dtypes
 from jax2tf.dims import Shape
 from jax2tf.frontend.importer import physical_array
-from jax2tf.frontend.refusals import REFUSALS
+from jax2tf.frontend.unsupported import UNSUPPORTED_PRIMITIVES
 from jax2tf.ir import ops
 from jax2tf.ir.graph import Node
 from jax2tf.ir.schema import same
@@ -17,7 +17,7 @@ from jax2tf.ir.schema import same
 # Takes a node's operands and parameters. It returns None where NumPy would not give JAX's answer.
 NumpyOp = Callable[..., ArrayLike | None]
 # Their results can change from one call to the next.
-_NOT_CONSTANT = {ops.CALL_TF, *REFUSALS}
+_NOT_CONSTANT = {ops.CALL_TF, *UNSUPPORTED_PRIMITIVES}
 _CASTS = ("convert_element_type", "cast")
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax2tf import dims, dtypes
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
-from jax2tf.ir.ops import PRODUCTS
+from jax2tf.ir.ops import LINEAR_OPS
 from jax2tf.ir.pattern import operand_orders
 from jax2tf.passes.fold import is_own_constant
 
@@ -31,7 +31,7 @@ def _per_channel(b: Builder, node: Node) -> tuple[Value, Value] | None:
         if x.shape != shape:
             continue
         is_vector = other.shape == (1,) * (len(shape) - 1) + shape[-1:]
-        if is_vector and (other.shape != shape or x.made_by(*PRODUCTS, "bias_add")):
+        if is_vector and (other.shape != shape or x.made_by(*LINEAR_OPS, "bias_add")):
             return x, b.reshape(other, shape[-1:])
         if other.const is not None and not other.shape and dims.is_static(shape[-1]):
             return x, b.constant(np.full(shape[-1:], other.const))
@@ -55,11 +55,11 @@ def fuse_bias(b: Builder, node: Node) -> Value | None:
     x, amount = found
     earlier = _only_use_of(x, "bias_add")
     # Only behind a layer, whose own rounding is of the same order.
-    if earlier and amount.const is not None and earlier.inputs[0].made_by(*PRODUCTS):
+    if earlier and amount.const is not None and earlier.inputs[0].made_by(*LINEAR_OPS):
         layer, bias = earlier.inputs
         if bias.const is not None and x.dtype in dtypes.FLOATS and _may_move(bias.const):
             return _bias_add(b, layer, b.op(node.op, bias, amount))
-    if any(not operand.shape for operand in node.inputs) and not _only_use_of(x, *PRODUCTS):
+    if any(not operand.shape for operand in node.inputs) and not _only_use_of(x, *LINEAR_OPS):
         return None
     if node.op == "add" and (fused := _fuse_batch_norm(b, x, amount)):
         return fused
@@ -102,7 +102,7 @@ def fuse_scale_into_weights(b: Builder, node: Node) -> Value | None:
     if not np.all((factor == 0) | ((size > _MILDEST_SCALE) & (size < _STRONGEST_SCALE))):
         return None
     bias = _only_use_of(x, "bias_add")
-    layer = _only_use_of(bias.inputs[0] if bias else x, *PRODUCTS)
+    layer = _only_use_of(bias.inputs[0] if bias else x, *LINEAR_OPS)
     if not layer or (weights := layer.inputs[1]).const is None or not is_own_constant(weights):
         return None
     if bias and (amount := bias.inputs[1].const) is not None and not _may_move(amount, factor):

@@ -11,8 +11,8 @@ from jax2tf.decompose import BUILT_IN, decompositions, with_params
 from jax2tf.errors import Obstacle, UnsupportedError
 from jax2tf.frontend import compat
 from jax2tf.frontend.importer import inline_jaxpr, trace_unless_declined
-from jax2tf.frontend.refusals import REFUSALS
 from jax2tf.frontend.trees import Tree
+from jax2tf.frontend.unsupported import UNSUPPORTED_PRIMITIVES
 from jax2tf.ir import ops
 from jax2tf.ir.builder import ANY_OP, Builder, Rewrites, params_key, rewrite, types_of
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS, USERS_RULES
@@ -86,8 +86,10 @@ class _Legaliser:
         for value in node.inputs + node.outputs:
             if target.physical(value.dtype) not in target.dtypes:
                 raise NotImplementedError(_missing_dtype(value, target))
-        if node.op in REFUSALS and not (USERS_RULES[node.op] or USERS_DECOMPOSITIONS[node.op]):
-            raise NotImplementedError(REFUSALS[node.op])
+        if node.op in UNSUPPORTED_PRIMITIVES and not (
+            USERS_RULES[node.op] or USERS_DECOMPOSITIONS[node.op]
+        ):
+            raise NotImplementedError(UNSUPPORTED_PRIMITIVES[node.op])
         if len(self.enclosing) > _DEEPEST_REWRITE:
             raise NotImplementedError(f"its decomposition leads back to itself, through {node.op}")
         is_original = len(self.enclosing) == 1

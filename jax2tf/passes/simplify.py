@@ -17,7 +17,7 @@ _MANY_PARTS = 8
 
 
 @SIMPLIFY.on("reshape")
-def reshape_chain(b: Builder, node: Node) -> Value | None:
+def merge_reshapes(b: Builder, node: Node) -> Value | None:
     """reshape(reshape(x)) -> reshape(x)."""
     inner = node.inputs[0].made_by("reshape")
     return b.reshape(inner.inputs[0], node.output.shape) if inner else None

@@ -67,7 +67,7 @@ def rule_out_offsets(graphs: Sequence[Graph], layers: Iterable[Layer], hidden: s
     biases = {node.inputs[0].node: node.inputs[1].const for node in adds}
     for layer in layers:
         for node in set(layer.nodes) - hidden:
-            if node.op in ops.PRODUCTS and (bias := biases.get(node)) is not None:
+            if node.op in ops.LINEAR_OPS and (bias := biases.get(node)) is not None:
                 size = np.sqrt(np.mean(np.square(bias, dtype=np.float64)))
                 coarse = [x for x in BITS if size > _LARGEST_BIAS.get(BITS[x], np.inf)]
                 layer.prefer_not(

@@ -59,7 +59,7 @@ def scale_weights(graphs: Iterable[Graph], scales: Iterable[tuple[Weight, float]
             edits.after(node, 1 / scale)
         else:
             # A layer keeps its weights constant, and its bias and activation fused.
-            is_layer = node.op in ops.PRODUCTS and use.place == 1
+            is_layer = node.op in ops.LINEAR_OPS and use.place == 1
             edits.before(Use(node, 0) if is_layer else use, 1 / scale)
 
     constants = []

@@ -182,7 +182,7 @@ def test_shifted_tokens_with_a_dynamic_batch_and_length(name, to, answers):
 def test_what_a_conversion_assumes_does_not_become_a_constraint():
     b, t = jax.export.symbolic_shape("b, t", constraints=["t <= 9"])
     before = compat.constraints_of(b)
-    with compat.knowing_not_negative([b * (t - 1)]):
+    with compat.assuming_non_negative([b * (t - 1)]):
         assert 4 * b * (t - 1) >= 0
     assert compat.constraints_of(b) == before
 

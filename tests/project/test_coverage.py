@@ -7,7 +7,7 @@ import jax_primitives
 
 from jax2tf.decompose import BUILT_IN
 from jax2tf.frontend import compat, importer
-from jax2tf.frontend.refusals import REFUSALS
+from jax2tf.frontend.unsupported import UNSUPPORTED_PRIMITIVES
 from jax2tf.ir import ops
 from jax2tf.passes.canonical import CANONICAL
 
@@ -55,7 +55,7 @@ def test_every_primitive_is_handled_or_listed():
     primitives = jaxs_primitives()
     assert len(primitives) > 250
     handled = {*ops.KERNELS, *BUILT_IN.ops}
-    handled |= {*importer.STRUCTURAL, *REFUSALS}
+    handled |= {*importer.STRUCTURAL, *UNSUPPORTED_PRIMITIVES}
     for_any_op = CANONICAL["no such op"]
     assert not [
         name

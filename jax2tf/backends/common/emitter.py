@@ -104,9 +104,9 @@ class Emitter(abc.ABC):
             axes += axes_of(name, shape, actual)
         sizes = Sizes(axes, _SIZE_FUNCTIONS)
         self._sizes.update(sizes.values)
-        for condition in sizes.needed([shape for shape, _ in ports.outputs.values()]):
+        for condition in sizes.runtime_conditions([shape for shape, _ in ports.outputs.values()]):
             failed = self.apply("not", condition.holds.tensor, shape=(1,), dtype=dtypes.BOOL)
-            self.fail_if(failed, condition.broken)
+            self.fail_if(failed, condition.fixed_message)
         return arguments
 
     def emit_outputs(self, graph: Graph, arguments: Sequence[Tensor], ports: Ports) -> list[Tensor]:

@@ -54,7 +54,7 @@ class Sample(NamedTuple):
     # Whether the state is reset before this call.
     fresh: bool = False
     # The iterations of all while loops in JAX, and the branches that it took.
-    turns: int = 0
+    iterations: int = 0
     reached: frozenset[Hashable] = frozenset()
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 # Takes the inputs, and a request's options as keywords.
-LoadedModel = Callable[..., Arrays]  # type: ignore[explicit-any]
+LoadedModel = Callable[..., Arrays]
 
 
 class Message(NamedTuple):

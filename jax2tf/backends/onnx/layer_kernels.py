@@ -35,7 +35,12 @@ _FEATURES = {
     Feature.POOLING_IN_3D,
     Feature.AVERAGES_KEEP_NAN,
 }
-_IMAGE_LAYERS = (ops.PRODUCTS - {"matmul"}) | {"convolution", "max_pool", "avg_pool", "batch_norm"}
+_IMAGE_LAYERS = (ops.LINEAR_OPS - {"matmul"}) | {
+    "convolution",
+    "max_pool",
+    "avg_pool",
+    "batch_norm",
+}
 _BETWEEN_LAYERS = ops.ELEMENTWISE | {"bias_add", "concatenate", "slice", "pad_edges", "resample"}
 _MOST_STEPS = 32
 

@@ -29,7 +29,7 @@ from jax2tf.backends.tensorflow.context import ConcreteFunction, TensorFlowTarge
 from jax2tf.backends.tensorflow.targets import XLA, plain_tensorflow
 from jax2tf.errors import ExportError
 from jax2tf.frontend.buckets import Buckets
-from jax2tf.frontend.entry import Entry, Reset
+from jax2tf.frontend.entry import Entry, ResetEntry
 from jax2tf.frontend.inputs import Feeds
 
 
@@ -62,7 +62,9 @@ class SavedModel(Backend):
     ) -> tuple[Written, dict[str, ConcreteFunction]]:
         """Write the SavedModel, and return its signatures too."""
         settings, options, written = self.settings, self.options, Written({})
-        weights = WeightVariables(may_inline=sum(not isinstance(e, Reset) for e in entries) == 1)
+        weights = WeightVariables(
+            may_inline=sum(not isinstance(e, ResetEntry) for e in entries) == 1
+        )
         variables = named_variables(entries[0].parameters) if options.trainable else []
         state, models, signatures, aliased = HeldState(entries[0].state), [], {}, {}
         for entry in entries:
@@ -100,13 +102,15 @@ class SavedModel(Backend):
         options = self.options
         if options.jit_compile != "auto":
             return CompileStrategy(self.target, options.trainable, options.jit_compile)
-        if isinstance(entry, Reset):
+        if isinstance(entry, ResetEntry):
             return CompileStrategy(plain_tensorflow())
         own = samples_of(entry, samples)
         strategy, timings = tuning.fastest(
             entry, self.ports(entry), own, variables, self.settings, options.trainable
         )
-        has_others = any(s.entry is not entry and not isinstance(s.entry, Reset) for s in samples)
+        has_others = any(
+            s.entry is not entry and not isinstance(s.entry, ResetEntry) for s in samples
+        )
         written.timings |= {f"{entry.name}: " * has_others + n: ms for n, ms in timings.items()}
         return strategy
 

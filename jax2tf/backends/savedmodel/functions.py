@@ -13,7 +13,7 @@ from jax2tf.backends.savedmodel.processing import checked_cast
 from jax2tf.backends.savedmodel.state import HeldState
 from jax2tf.backends.savedmodel.variables import WeightVariables, read
 from jax2tf.backends.tensorflow import compat as tf_compat
-from jax2tf.backends.tensorflow.checks import enforced
+from jax2tf.backends.tensorflow.checks import assert_checks
 from jax2tf.backends.tensorflow.context import (
     DimValues,
     FlatFunction,
@@ -23,10 +23,10 @@ from jax2tf.backends.tensorflow.context import (
 )
 from jax2tf.backends.tensorflow.emit import (
     LARGEST_INLINE_CONSTANT,
-    emit_as_it_is,
+    checks_as_output,
+    emit_without_assertions,
     tensor_specs,
     weights,
-    with_failure,
 )
 from jax2tf.backends.tensorflow.sizes import run_checked, sizes_of
 from jax2tf.backends.tensorflow.targets import TENSORFLOW
@@ -56,7 +56,7 @@ def _with_checks(entry: Entry, body: FlatFunction, messages: Sequence[str]) -> F
     """Check shapes and the model's failure around a compiled body, as XLA ignores assertions."""
     names, shapes = list(entry.inputs), entry.input_shapes
     return lambda *inputs: run_checked(
-        names, shapes, inputs, lambda xs, _: enforced(body(*xs), messages)
+        names, shapes, inputs, lambda xs, _: assert_checks(body(*xs), messages)
     )
 
 
@@ -64,7 +64,7 @@ def _weights_to_inline(graph: Graph, target: TensorFlowTarget) -> dict[int, np.n
     """By id, the weights to keep in the graph: oneDNN packs a constant once, and else each call."""
     if target.compiled or not tf_compat.uses_onednn():
         return {}
-    layers = [node for node in graph.nodes if node.op in ops.PRODUCTS]
+    layers = [node for node in graph.nodes if node.op in ops.LINEAR_OPS]
     kernels = (node.inputs[1] for node in layers)
     arrays = {id(x.const): x.const for x in kernels if x.const is not None and x.uses == 1}
     size = sum(array.nbytes for array in arrays.values())
@@ -98,7 +98,7 @@ def frozen_body(
     names, shapes = list(entry.inputs), entry.input_shapes
     inline = _weights_to_inline(graph, target) if store.may_inline else {}
     variables = _move_to_variables(graph, target, store, inline)
-    graph, messages = with_failure(graph)
+    graph, messages = checks_as_output(graph)
     with_state = functools.partial(state.hold_in, may_fail=bool(messages))
 
     def stored(array: np.ndarray) -> Tensor:
@@ -106,10 +106,10 @@ def frozen_body(
 
     def run(inputs: Sequence[Tensor], sizes: DimValues) -> list[Tensor]:
         arguments = [*inputs, *(read(*each) for each in variables)]
-        return emit_as_it_is(graph, arguments, target, sizes, stored)
+        return emit_without_assertions(graph, arguments, target, sizes, stored)
 
     def body(*inputs: Tensor) -> list[Tensor]:
-        return enforced(
+        return assert_checks(
             with_state(lambda *xs: run_checked(names, shapes, xs, run))(*inputs), messages
         )
 
@@ -183,7 +183,7 @@ def trainable_body(
         return with_state(lambda *xs: program(*xs, *values, *map(store, closed_over)))(*inputs)
 
     if not compile:
-        return ModelFunction(lambda *inputs: enforced(run([], *inputs), messages))
+        return ModelFunction(lambda *inputs: assert_checks(run([], *inputs), messages))
     compiled = tf.function(run, jit_compile=True, autograph=False)
 
     def call(*inputs: Tensor) -> list[Tensor]:

@@ -28,7 +28,7 @@ def _cost(graph: Graph) -> tuple[float, float]:
         for inner_count, inner_work in map(_cost, node.regions):
             count, work = count + times * inner_count, work + times * inner_work
         size = sum(dims.for_one_example(math.prod(y.shape)) for y in node.outputs)
-        if node.op in ops.PRODUCTS:
+        if node.op in ops.LINEAR_OPS:
             shape = node.inputs[1].shape
             summed = (
                 shape[-1 if node.params["transpose_b"] else -2]

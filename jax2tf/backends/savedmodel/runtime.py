@@ -52,7 +52,7 @@ class LoadedSavedModel:
 
     def gradient(self, entry: Entry, feeds: Feeds, cotangents: Feeds) -> dict[int, np.ndarray]:
         """The gradient of each trained weight, by its index."""
-        trained = {str(i): self._root.variables[i] for i in entry.parameters.trained_places()}
+        trained = {str(i): self._root.variables[i] for i in entry.parameters.trained_indices()}
 
         def pull_back(inputs: _Tensors) -> _Tensors:
             with tf.GradientTape() as tape:

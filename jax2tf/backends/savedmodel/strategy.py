@@ -10,7 +10,7 @@ from jax2tf.backends.savedmodel.state import HeldState
 from jax2tf.backends.savedmodel.variables import WeightVariables
 from jax2tf.backends.tensorflow.context import TensorFlowTarget
 from jax2tf.backends.tensorflow.passes.regions import compile_between_convolutions
-from jax2tf.backends.tensorflow.passes.xla_cpu import suit_xla_on_cpu
+from jax2tf.backends.tensorflow.passes.xla_cpu import rewrite_for_xla_cpu
 from jax2tf.frontend.entry import Entry
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.empty_arrays import guard_small_inputs
@@ -34,7 +34,7 @@ class CompileStrategy:
         if self.mixed:
             graph = compile_between_convolutions(graph)
         elif self.for_cpu:
-            graph = suit_xla_on_cpu(graph)
+            graph = rewrite_for_xla_cpu(graph)
         elif not self.target.compiled:
             unroll_short_loops(graph)
         return checked_as_legal(graph, "TensorFlow's own passes", self.target)

@@ -36,7 +36,7 @@ def assert_passed(failure: Tensor, messages: Sequence[str]) -> list[tf.Operation
     return [_assertion(tf.not_equal(failure, n), text, None) for n, text in enumerate(messages)]
 
 
-def enforced(results: Sequence[Tensor], messages: Sequence[str]) -> list[Tensor]:
+def assert_checks(results: Sequence[Tensor], messages: Sequence[str]) -> list[Tensor]:
     """Assert that the last result, the failure, is PASSED, and return the others.
 
     With no messages there is no such result. XLA ignores assertions, and a caller may compile any

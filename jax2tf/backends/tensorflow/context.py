@@ -20,9 +20,9 @@ Tensor: TypeAlias = tf.Tensor
 Function: TypeAlias = tf.types.experimental.PolymorphicFunction
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 # A rule, or an op of `tf.raw_ops`. Its parameters are those of the op.
-OpFunction: TypeAlias = Callable[..., Tensor]  # type: ignore[explicit-any]
+OpFunction: TypeAlias = Callable[..., Tensor]
 # From tensors, in order, to a flat list of them.
-FlatFunction: TypeAlias = Callable[..., list[Tensor]]  # type: ignore[explicit-any]
+FlatFunction: TypeAlias = Callable[..., list[Tensor]]
 # The value of each dynamic dimension.
 DimValues: TypeAlias = Mapping[str, int | Tensor]
 ON_TENSORS: dims.Functions = {
@@ -40,7 +40,7 @@ class TensorFlowTarget(Target):
     rules: Table
 
 
-class Context:
+class RuleContext:
     """The first argument of every rule: the node's result types, and the dynamic dimensions."""
 
     node: Node
@@ -49,7 +49,7 @@ class Context:
         self,
         target: TensorFlowTarget,
         sizes: DimValues,
-        run: Callable[[Context, Graph, Sequence[Tensor]], list[Tensor]],
+        run: Callable[[RuleContext, Graph, Sequence[Tensor]], list[Tensor]],
         known: ChainMap[Hashable, Tensor] | None = None,
     ) -> None:
         self.target, self.sizes, self._run = target, sizes, run
@@ -96,5 +96,5 @@ class Context:
 
     def region(self, graph: Graph, arguments: Sequence[Tensor] = ()) -> list[Tensor]:
         """Emit a nested graph, and return its outputs."""
-        inner = Context(self.target, self.sizes, self._run, self.known.new_child())
+        inner = RuleContext(self.target, self.sizes, self._run, self.known.new_child())
         return self._run(inner, graph, arguments)

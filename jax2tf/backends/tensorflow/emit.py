@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from jax2tf.backends.tensorflow.checks import PASSED, enforced
-from jax2tf.backends.tensorflow.context import Context, DimValues, Tensor, TensorFlowTarget
+from jax2tf.backends.tensorflow.checks import PASSED, assert_checks
+from jax2tf.backends.tensorflow.context import DimValues, RuleContext, Tensor, TensorFlowTarget
 from jax2tf.dims import Shape, is_static
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.builder import Builder, TensorType
@@ -40,29 +40,31 @@ def emit(
     store: Store = captured,
 ) -> list[Tensor]:
     """Emit a graph and the assertions of its checks, and return its outputs."""
-    checked = with_failure(graph)
-    return enforced(emit_as_it_is(checked.graph, arguments, target, sizes, store), checked.messages)
+    checked = checks_as_output(graph)
+    return assert_checks(
+        emit_without_assertions(checked.graph, arguments, target, sizes, store), checked.messages
+    )
 
 
-class Checked(NamedTuple):
+class GraphAndMessages(NamedTuple):
     """A graph without checks. With `messages`, its last output is the index of one, or PASSED."""
 
     graph: Graph
     messages: tuple[str, ...] = ()
 
 
-def with_failure(graph: Graph) -> Checked:
+def checks_as_output(graph: Graph) -> GraphAndMessages:
     """Replace a graph's checks by a last output, the failure, which the caller has to assert."""
     if not has_checks(graph):
-        return Checked(graph)
+        return GraphAndMessages(graph)
     *nodes, check = gather_checks(graph).nodes
     b = Builder()
     failure = b.op("select", *check.inputs, b.constant(PASSED, np.int32))
     reporting = Graph(graph.inputs, nodes + b.nodes, [*graph.outputs, failure])
-    return Checked(reporting, tuple(text for _, text in check.params["messages"]))
+    return GraphAndMessages(reporting, tuple(text for _, text in check.params["messages"]))
 
 
-def emit_as_it_is(
+def emit_without_assertions(
     graph: Graph,
     arguments: Sequence[Tensor],
     target: TensorFlowTarget,
@@ -70,7 +72,7 @@ def emit_as_it_is(
     store: Store,
 ) -> list[Tensor]:
     """Emit a graph whose checks are an output already, and return its outputs."""
-    ctx = Context(target, sizes, _emit_nodes)
+    ctx = RuleContext(target, sizes, _emit_nodes)
     for value, array in weights(graph, target):
         ctx.known[value] = store(array)
     return _emit_nodes(ctx, graph, arguments)
@@ -88,7 +90,7 @@ def _stored_array(value: Value, target: Target) -> np.ndarray:
     return value.const.astype(target.physical(value.dtype), copy=False)
 
 
-def _emit_nodes(ctx: Context, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+def _emit_nodes(ctx: RuleContext, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
     def read(value: Value) -> Tensor:
         if value not in ctx.known:
             ctx.known[value] = tf.constant(_stored_array(value, ctx.target))

@@ -11,8 +11,8 @@ from jax2tf.backends.tensorflow.targets import XLA
 from jax2tf.errors import Obstacle, UnsupportedError
 from jax2tf.frontend import compat, notices
 from jax2tf.frontend.importer import physical, physical_array
-from jax2tf.frontend.refusals import REFUSALS
 from jax2tf.frontend.source import Source
+from jax2tf.frontend.unsupported import UNSUPPORTED_PRIMITIVES
 from jax2tf.ir.builder import Builder
 from jax2tf.ir.extensions import USERS_DECOMPOSITIONS
 from jax2tf.ir.graph import Graph
@@ -45,9 +45,9 @@ def _source(path: Sequence[JaxprEqn]) -> str:
 def _obstacles(jaxpr: compat.Jaxpr, options: NativeOptions) -> list[Obstacle]:
     allowed = {check.is_custom_call() for check in options.disabled_checks}
     return [
-        Obstacle(name, _source(path), REFUSALS[name])
+        Obstacle(name, _source(path), UNSUPPORTED_PRIMITIVES[name])
         for path in compat.paths(jaxpr)
-        if (name := path[-1].primitive.name) in REFUSALS
+        if (name := path[-1].primitive.name) in UNSUPPORTED_PRIMITIVES
         and not USERS_DECOMPOSITIONS[name]
         and path[-1].params.get("target_name", "") not in allowed
     ]

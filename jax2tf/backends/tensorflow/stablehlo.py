@@ -22,7 +22,7 @@ from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.target import Target
 
 # A function of arrays, or a lowering rule.
-JaxFunction: TypeAlias = Callable[..., Tree]  # type: ignore[explicit-any]
+JaxFunction: TypeAlias = Callable[..., Tree]
 Specs: TypeAlias = Sequence[jax.ShapeDtypeStruct | jax.core.AbstractValue]
 
 # JAX lowers these to LAPACK or cuSOLVER calls, for which TensorFlow's XLA has no handlers.
@@ -72,13 +72,13 @@ def _overrides_for_program(
         is_collective = collectives.DECOMPOSITIONS[primitive.name]
         if USERS_DECOMPOSITIONS[primitive.name] or (one_device and is_collective):
             yield primitive, _lower_by_decomposition(primitive, target)
-        elif primitive.name.startswith(_SPARSE) and (rule := compat.own_lowering(primitive)):
+        elif primitive.name.startswith(_SPARSE) and (rule := compat.default_lowering(primitive)):
             yield primitive, rule
 
 
 def _lower_keeping_nan(primitive: Primitive, function: JaxFunction) -> JaxFunction:
     """A lowering rule that uses `function` on floats, and JAX's own rule on other dtypes."""
-    own = compat.own_lowering(primitive)
+    own = compat.default_lowering(primitive)
     assert own
 
     def without_calls(*args: jax.Array, **params: object) -> Tree:

@@ -13,7 +13,12 @@ from jax2tf.backends.common.interface import Runtime, Samples, Written
 from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.backends.tensorflow.checks import PASSED
 from jax2tf.backends.tensorflow.context import ConcreteFunction, DimValues, Tensor, TensorFlowTarget
-from jax2tf.backends.tensorflow.emit import emit_as_it_is, tensor_specs, weights, with_failure
+from jax2tf.backends.tensorflow.emit import (
+    checks_as_output,
+    emit_without_assertions,
+    tensor_specs,
+    weights,
+)
 from jax2tf.backends.tensorflow.sizes import run_after, sizes_of
 from jax2tf.backends.tfjs import runtime, webgl, writer
 from jax2tf.backends.tfjs.checks import require
@@ -81,7 +86,7 @@ class Tfjs(QuantisingBackend):
     def _trace(self, entry: Entry, graph: Graph) -> tuple[ConcreteFunction, dict[str, np.ndarray]]:
         """Emit a function with a placeholder for each weight, and return those by name too."""
         # In a list, since TensorFlow's caches outlive the function, and would keep the weights.
-        pending, arrays = [with_failure(graph)], {}
+        pending, arrays = [checks_as_output(graph)], {}
 
         def placeholder(array: np.ndarray) -> Tensor:
             tensor = tf.raw_ops.Placeholder(dtype=array.dtype, shape=array.shape)
@@ -90,7 +95,7 @@ class Tfjs(QuantisingBackend):
 
         def model(inputs: Sequence[Tensor], sizes: DimValues) -> list[Tensor]:
             graph, messages = pending.pop()
-            results = emit_as_it_is(graph, inputs, self.target, sizes, placeholder)
+            results = emit_without_assertions(graph, inputs, self.target, sizes, placeholder)
             if not messages:
                 return results
             *outputs, failure = results
@@ -100,8 +105,8 @@ class Tfjs(QuantisingBackend):
 
         def run(*inputs: Tensor) -> dict[str, Tensor]:
             sizes = sizes_of([*entry.inputs], entry.input_shapes, inputs)
-            conditions = sizes.needed([shape for shape, _ in entry.outputs.values()])
-            checks = [require(each.holds, [each.broken]) for each in conditions]
+            conditions = sizes.runtime_conditions([shape for shape, _ in entry.outputs.values()])
+            checks = [require(each.holds, [each.fixed_message]) for each in conditions]
             return dict(zip(entry.outputs, run_after(checks, inputs, sizes.values, model)))
 
         specs = tensor_specs(self.ports(entry).inputs)

@@ -8,7 +8,7 @@ from jax2tf import dims, dtypes
 from jax2tf.backends.tensorflow.op_names import REDUCTIONS
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
-from jax2tf.passes.empty_arrays import SMALL_INPUTS, pad_and_cut, pad_axes_and_cut
+from jax2tf.passes.empty_arrays import SMALL_INPUTS, pad_and_slice, pad_axes_and_slice
 from jax2tf.passes.fold import SMALL
 
 FOR_WASM = Rewrites()
@@ -37,14 +37,14 @@ def pad_empty_contraction(b: Builder, node: Node) -> Value | None:
     """
     shape = node.inputs[0].shape
     summed = (shape[-2 if node.params["transpose_a"] else -1],) if node.op == "matmul" else shape
-    return pad_and_cut(b, node) if dims.may_be_empty(summed) else None
+    return pad_and_slice(b, node) if dims.may_be_empty(summed) else None
 
 
 @NEVER_EMPTY.on("top")
 def pad_empty_top(b: Builder, node: Node) -> list[Value] | None:
     """Pad rows that may be empty, as the kernel divides by their length: slice(top(pad(x)))."""
     (x,) = node.inputs
-    return None if dims.at_least(x.shape[-1], 1) else pad_axes_and_cut(b, node, range(x.ndim))
+    return None if dims.at_least(x.shape[-1], 1) else pad_axes_and_slice(b, node, range(x.ndim))
 
 
 @NEVER_EMPTY.on("transpose", "arg_extreme", "cumsum", "cumprod", *REDUCTIONS)
@@ -67,7 +67,7 @@ def pad_empty_transpose(b: Builder, node: Node) -> list[Value] | None:
         may_stay(axis) and not dims.at_least(x.shape[axis], 1) for axis in kept
     ):
         return None
-    return pad_axes_and_cut(b, node, range(x.ndim) if node.output.ndim == x.ndim else kept)
+    return pad_axes_and_slice(b, node, range(x.ndim) if node.output.ndim == x.ndim else kept)
 
 
 @FOR_WASM.on("matmul")

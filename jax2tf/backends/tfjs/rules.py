@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from jax2tf import dims, dtypes
 from jax2tf.backends.tensorflow import op_names
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.backends.tensorflow.rules import COMMON, indexing, layers, shapes
 from jax2tf.dims import Dim
 from jax2tf.ir import ops
@@ -20,7 +20,7 @@ RULES = Table()
 rule = RULES.add
 
 
-def _broadcasts_by_adding(ctx: Context, value: Value) -> bool:
+def _broadcasts_by_adding(ctx: RuleContext, value: Value) -> bool:
     """Whether to broadcast a value by adding zeros to it.
 
     On wasm, only float arithmetic broadcasts quickly; all else takes 200 times as long.
@@ -29,7 +29,7 @@ def _broadcasts_by_adding(ctx: Context, value: Value) -> bool:
     return ctx.target.physical(value.dtype) != dtypes.INT32 or dims.may_be_empty(ctx.result.shape)
 
 
-def _broadcast(ctx: Context, x: Tensor, value: Value) -> Tensor:
+def _broadcast(ctx: RuleContext, x: Tensor, value: Value) -> Tensor:
     if (value.const is not None and not value.shape) or not _broadcasts_by_adding(ctx, value):
         return shapes.broadcast(ctx, x)
     shape = ctx.vector(ctx.result.shape)
@@ -40,11 +40,11 @@ def _broadcast(ctx: Context, x: Tensor, value: Value) -> Tensor:
 
 
 @rule("broadcast")
-def broadcast(ctx: Context, x: Tensor) -> Tensor:
+def broadcast(ctx: RuleContext, x: Tensor) -> Tensor:
     return _broadcast(ctx, x, ctx.node.inputs[0])
 
 
-def broadcast_operands_first(ctx: Context, *operands: Tensor) -> Tensor:
+def broadcast_operands_first(ctx: RuleContext, *operands: Tensor) -> Tensor:
     """The usual rule, on operands in the result's shape if it would broadcast them slowly."""
 
     def is_slow(value: Value) -> bool:
@@ -65,7 +65,7 @@ for _op in (
 
 
 @rule("pow")
-def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+def javascript_power(ctx: RuleContext, x: Tensor, y: Tensor) -> Tensor:
     """Give 1 for 1 ** NaN and (-1) ** Infinity, as JAX does. JavaScript gives NaN."""
     if range_of(ctx.node.inputs[1]).is_finite:
         return tf.pow(x, y)
@@ -74,27 +74,27 @@ def javascript_power(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
 
 
 @rule("take", when=lambda node, _: dims.may_be_empty(node.inputs[0].shape))
-def take_from_empty(ctx: Context, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+def take_from_empty(ctx: RuleContext, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     """Reshape the result: from an empty array, the wasm kernel always returns four axes."""
     return shapes.reshape(ctx, indexing.take(ctx, x, indices, axis=axis))
 
 
 @rule("take_rows")
-def take_rows(ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
+def take_rows(ctx: RuleContext, x: Tensor, indices: Tensor) -> Tensor:
     known = ctx.node.inputs[1].const
     paths = tf.expand_dims(indices, -1) if known is None else known[..., None].astype(np.int32)
     return tf.raw_ops.GatherNd(params=x, indices=paths)
 
 
 @rule("set_rows")
-def set_rows_of_copy(ctx: Context, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+def set_rows_of_copy(ctx: RuleContext, x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     """Copy by multiplying: the cpu kernel writes into its operand, which an Identity shares."""
     return indexing.set_rows(ctx, x * 1, rows, updates)
 
 
 @rule("depthwise_conv2d")
 def depthwise_conv2d(
-    ctx: Context,
+    ctx: RuleContext,
     x: Tensor,
     weights: Tensor,
     *,
@@ -114,7 +114,7 @@ def _pads_with_zeros(node: Node, target: Target) -> bool:
 
 @rule("pad_edges", when=_pads_with_zeros)
 def pad_with_zeros(
-    ctx: Context, x: Tensor, _: Tensor, *, padding: Sequence[tuple[Dim, Dim]]
+    ctx: RuleContext, x: Tensor, _: Tensor, *, padding: Sequence[tuple[Dim, Dim]]
 ) -> Tensor:
     return tf.raw_ops.Pad(input=x, paddings=shapes.pad_amounts(ctx, padding))
 
@@ -123,7 +123,7 @@ def _may_reduce_nothing(node: Node, target: Target) -> bool:
     return dims.may_be_empty(tuple(node.inputs[0].shape[axis] for axis in node.params["axes"]))
 
 
-def padded_reduction(ctx: Context, x: Tensor, *, axes: Sequence[int]) -> Tensor:
+def padded_reduction(ctx: RuleContext, x: Tensor, *, axes: Sequence[int]) -> Tensor:
     """Append the identity to axes that may be empty, over which TF.js would return garbage."""
     source, op = ctx.node.inputs[0], ctx.node.op
     shape, identity = list(source.shape), ops.identity_of(op, source.dtype)

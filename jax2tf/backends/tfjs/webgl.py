@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf import dtypes
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.frontend.entry import Entry
 from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites, rewrite
@@ -43,7 +43,7 @@ def _may_be_undefined(node: Node, target: Target) -> bool:
 
 
 @RULES.add("div", when=_may_be_undefined)
-def divide(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+def divide(ctx: RuleContext, x: Tensor, y: Tensor) -> Tensor:
     """Give NaN for 0 / 0 and inf / inf, by scaling `x` with `1 / |y|` where `y` is 0 or inf."""
     size = tf.abs(y)
     # On wasm, Select is fast only on operands of one shape.

@@ -18,7 +18,7 @@ from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
 from jax2tf.passes.fold import FOLD
-from jax2tf.passes.simplify import reshape_chain
+from jax2tf.passes.simplify import merge_reshapes
 
 FOR_GPU = Rewrites(FOLD)
 GPU_RULES = Table(RULES)
@@ -251,7 +251,7 @@ def expand_to_four_axes(b: Builder, node: Node) -> Value | None:
     return b.reshape(lifted, result.shape)
 
 
-FOR_GPU.on("reshape")(reshape_chain)
+FOR_GPU.on("reshape")(merge_reshapes)
 
 
 @GPU_RULES.add(

@@ -4,10 +4,10 @@ from jax2tf.ir import ops
 from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import match
-from jax2tf.passes.empty_arrays import pad_and_cut
+from jax2tf.passes.empty_arrays import pad_and_slice
 
 FOR_LITERT, NEVER_EMPTY = Rewrites(), Rewrites()
-NEVER_EMPTY.on(*ops.PRODUCTS, "max_pool", "avg_pool", "softmax", "rev")(pad_and_cut)
+NEVER_EMPTY.on(*ops.LINEAR_OPS, "max_pool", "avg_pool", "softmax", "rev")(pad_and_slice)
 
 
 @FOR_LITERT.on("mul")

@@ -12,9 +12,9 @@ from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.quantise.candidates import Layer
+from jax2tf.quantise.coverage import Reach
 from jax2tf.quantise.evaluate import Evaluator, Observer
 from jax2tf.quantise.planner import CalibrationData, Planner
-from jax2tf.quantise.reach import Reach
 from jax2tf.quantise.recipe import BITS, FULL
 from jax2tf.quantise.result import QuantisedPorts
 from jax2tf.quantise.rounding import Quantiser

@@ -13,7 +13,7 @@ from jax2tf.exporting.verify.cases import Cases
 from jax2tf.exporting.verify.compare import difference
 from jax2tf.exporting.verify.reference import Reference
 from jax2tf.exporting.verify.samples import has_nan
-from jax2tf.frontend.entry import Entry, Reset
+from jax2tf.frontend.entry import Entry, ResetEntry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.random_inputs import random_feeds
 from jax2tf.frontend.state import output_name
@@ -101,7 +101,7 @@ class Split:
         self.typical = {
             entry: self._typical(entry, samples_of(entry, stable))
             for entry in cases.entries
-            if not isinstance(entry, Reset)
+            if not isinstance(entry, ResetEntry)
         }
         lone = [own[0] for own in self.typical.values() if not self._divide(own)]
         # A lone example can be spared if others calibrate, and its own graph needs no ranges.

@@ -130,7 +130,7 @@ class Prober:
         points = np.array([p for p in thresholds.points if abs(p) < 2**30])
         step = 1 if is_whole else 0.1 * np.maximum(abs(points), 1)
         values = {0, 1} if dtype == dtypes.BOOL else {*points, *(points + step), *(points - step)}
-        if is_whole and any(sample.turns for sample in self._typical):  # It may count a loop.
+        if is_whole and any(sample.iterations for sample in self._typical):  # It may count a loop.
             values.add(max(4 * seen.max(initial=0), min(self._steps // 10, _LONG_LOOP)))
         low, high = self._entry.ranges.get(name, range_of(dtype))
         values = {round(x) if is_whole else x for x in values if low <= x <= high} - {*seen}

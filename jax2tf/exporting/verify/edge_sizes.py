@@ -15,23 +15,23 @@ from jax2tf.errors import InputError
 from jax2tf.frontend import compat
 from jax2tf.frontend.compat_dims import Comparison
 from jax2tf.frontend.entry import Entry
-from jax2tf.frontend.random_inputs import Assignment, inner_dims, sizes_text
+from jax2tf.frontend.random_inputs import DimSizes, inner_dims, sizes_text
 from jax2tf.frontend.sizes import shape_at
 
 # Sizes below the first are all tried, and those up to the second are found by bisection.
 _SMALL, _LARGEST = 64, 2**31
 
 
-def true_comparisons(entry: Entry, sizes: Assignment) -> list[Comparison]:
+def true_comparisons(entry: Entry, sizes: DimSizes) -> list[Comparison]:
     """The comparisons that were false in the trace, and are true at these sizes."""
     return [comparison for comparison in entry.comparisons if _is_true(comparison, sizes)]
 
 
 def compared_sizes(
-    entry: Entry, tried: Sequence[Assignment], is_small: Callable[[Assignment], bool]
-) -> list[Assignment]:
+    entry: Entry, tried: Sequence[DimSizes], is_small: Callable[[DimSizes], bool]
+) -> list[DimSizes]:
     """Sizes to add to those `tried`, small if possible, so that each comparison is true at some."""
-    found: list[Assignment] = []
+    found: list[DimSizes] = []
     base = max(tried, key=lambda sizes: sum(n > 1 for n in sizes.values()))
     for comparison in entry.comparisons:
         # Where another dimension is 1, both paths may happen to agree.
@@ -45,7 +45,7 @@ def compared_sizes(
     return found
 
 
-def sizes_of_one(entry: Entry, tried: Sequence[Assignment]) -> Assignment | None:
+def sizes_of_one(entry: Entry, tried: Sequence[DimSizes]) -> DimSizes | None:
     """Sizes with 1 for each dimension not yet tried at 1, as far as windows fit, or None."""
     windowed = inner_dims(entry, ("conv_general_dilated", "reduce_window", "select_and"))
     minimums = [*((dim, 0) for dim in inner_dims(entry)), *((dim, 1) for dim in windowed)]
@@ -59,11 +59,11 @@ def sizes_of_one(entry: Entry, tried: Sequence[Assignment]) -> Assignment | None
     return None if sizes == tried[0] else sizes
 
 
-def leaves_an_array_empty(entry: Entry, sizes: Assignment) -> bool:
+def leaves_an_array_empty(entry: Entry, sizes: DimSizes) -> bool:
     return any(size < 1 for size in shape_at(inner_dims(entry), sizes))
 
 
-def explain_python_branch(entry: Entry, sizes: Assignment) -> str | None:
+def explain_python_branch(entry: Entry, sizes: DimSizes) -> str | None:
     """If Python takes another path at these sizes than in the trace, say so and what to do."""
     if not (found := true_comparisons(entry, sizes)):
         return None
@@ -78,7 +78,7 @@ def explain_python_branch(entry: Entry, sizes: Assignment) -> str | None:
     )
 
 
-def check_by_tracing(entry: Entry, sizes: Assignment) -> str:
+def check_by_tracing(entry: Entry, sizes: DimSizes) -> str:
     """For sizes that cannot be run, raise if the primitives differ from those at the next size.
 
     Otherwise return a warning, since the two paths may still differ in a constant.
@@ -99,7 +99,7 @@ def check_by_tracing(entry: Entry, sizes: Assignment) -> str:
     )
 
 
-def _primitives(entry: Entry, sizes: Assignment) -> list[str] | None:
+def _primitives(entry: Entry, sizes: DimSizes) -> list[str] | None:
     """The names of the primitives that the entry traces to at these sizes; None if it raises."""
     inputs = [jax.ShapeDtypeStruct(shape_at(s, sizes), dtype) for s, dtype in entry.inputs.values()]
     try:
@@ -113,23 +113,23 @@ def _names(comparison: Comparison) -> list[str]:
     return dims.variables([comparison.left, comparison.right])
 
 
-def _left_minus_right(comparison: Comparison, sizes: Assignment) -> int:
+def _left_minus_right(comparison: Comparison, sizes: DimSizes) -> int:
     left, right = shape_at([comparison.left, comparison.right], sizes)
     return left - right
 
 
-def _is_true(comparison: Comparison, sizes: Assignment) -> bool:
+def _is_true(comparison: Comparison, sizes: DimSizes) -> bool:
     return set(_names(comparison)) <= set(sizes) and _left_minus_right(comparison, sizes) == 0
 
 
-def _is_valid(entry: Entry, sizes: Assignment) -> bool:
+def _is_valid(entry: Entry, sizes: DimSizes) -> bool:
     return entry.meets_constraints(sizes) and min(shape_at(entry.dynamic_dims, sizes)) >= 1
 
 
-def _candidates(comparison: Comparison, base: Assignment) -> Iterator[Assignment]:
+def _candidates(comparison: Comparison, base: DimSizes) -> Iterator[DimSizes]:
     """Yield sizes that may make it true. They stay near `base`, so that other dimensions matter."""
 
-    def signed_gap(start: Assignment, name: str, sign: int, size: int) -> int:
+    def signed_gap(start: DimSizes, name: str, sign: int, size: int) -> int:
         return sign * _left_minus_right(comparison, start | {name: size})
 
     names = [name for name in _names(comparison) if name in base]

@@ -37,7 +37,7 @@ def verify_gradient(
         for name, y in sample.expected.items()
         if dtypes.is_inexact(y.dtype)
     }
-    indices = parameters.trained_places()
+    indices = parameters.trained_indices()
     if not (cotangents and indices and runtime.gradient):
         return None
     try:

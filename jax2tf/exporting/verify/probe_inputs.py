@@ -12,7 +12,7 @@ from jax2tf.exporting.verify.thresholds import Thresholds, find_thresholds
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.input_ranges import InputRange, range_of
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.random_inputs import Assignment, random_feeds
+from jax2tf.frontend.random_inputs import DimSizes, random_feeds
 from jax2tf.frontend.sizes import shape_at
 
 # A magnitude and a sign for floats, where 0 is either sign; and a range for integers, if any.
@@ -45,7 +45,7 @@ class _Sampler:
         name: str,
         entry: Entry,
         found: Thresholds,
-        sizes: Assignment,
+        sizes: DimSizes,
         rng: np.random.Generator,
     ) -> None:
         shape, self.dtype = entry.own_inputs.types[name]
@@ -180,12 +180,12 @@ class InputGenerator:
     def _thresholds(self) -> dict[str, Thresholds]:
         return find_thresholds(self._entry)
 
-    def typical(self, sizes: Assignment, seed: int) -> Iterator[Feeds]:
+    def typical(self, sizes: DimSizes, seed: int) -> Iterator[Feeds]:
         """Yield random inputs, then others that could be real, for a model that refuses those."""
         yield from (random_feeds(self._entry, sizes, seed, gentle) for gentle in (False, True))
         yield from (feeds for strategy, feeds in self.probes(sizes) if strategy.is_typical)
 
-    def probes(self, sizes: Assignment) -> Iterator[tuple[Strategy, Feeds]]:
+    def probes(self, sizes: DimSizes) -> Iterator[tuple[Strategy, Feeds]]:
         """Yield the inputs for the probes of values."""
         entry, rng = self._entry, np.random.default_rng(0)
         inputs = {n: _Sampler(n, entry, found, sizes, rng) for n, found in self._thresholds.items()}

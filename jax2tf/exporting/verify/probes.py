@@ -18,7 +18,7 @@ from jax2tf.exporting.verify.reference import EndlessLoop, FailedCheck, Referenc
 from jax2tf.exporting.verify.samples import as_sample, has_no_finite_float
 from jax2tf.frontend.buckets import Buckets
 from jax2tf.frontend.inputs import Feeds
-from jax2tf.frontend.random_inputs import Assignment, sizes_text
+from jax2tf.frontend.random_inputs import DimSizes, sizes_text
 from jax2tf.frontend.sizes import shape_at
 from jax2tf.frontend.state import output_name
 
@@ -35,7 +35,7 @@ class Probe(NamedTuple):
     """One or two calls, from the initial state."""
 
     calls: Samples
-    sizes: Assignment | None = None  # None for a probe of values.
+    sizes: DimSizes | None = None  # None for a probe of values.
     is_on_thresholds: bool = False
     # By output, the least scale on which its error is measured.
     min_scales: Mapping[str, float] = MappingProxyType({})
@@ -52,7 +52,7 @@ def value_probes(
     """Yield probes of thresholds and magnitudes while there is time, at shapes already compiled."""
     entry = reference.entry
 
-    def elements(sizes: Assignment) -> int:
+    def elements(sizes: DimSizes) -> int:
         return sum(math.prod(shape_at(shape, sizes)) for shape in entry.input_shapes)
 
     random = [x for x in samples if not x.given_by_user] or samples
@@ -84,10 +84,10 @@ def size_probes(
     if not entry.dynamic_dims:
         return
 
-    def is_small(sizes: Assignment) -> bool:
+    def is_small(sizes: DimSizes) -> bool:
         return size_limits.largest_array(entry, sizes) <= _MAX_ELEMENTS
 
-    def probe_at(sizes: Assignment) -> Probe | None:
+    def probe_at(sizes: DimSizes) -> Probe | None:
         # Two calls, since two paths may differ only in the state that the first leaves.
         accepted = (x for x in generator.typical(sizes, 1) if _run(reference, buckets, "", [x]))
         label = f"random inputs with {sizes_text(sizes)}"

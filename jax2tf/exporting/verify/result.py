@@ -4,7 +4,7 @@ from jax2tf.backends.common.interface import Sample, Samples, samples_of
 from jax2tf.exporting.verify.cases import Cases
 from jax2tf.exporting.verify.compare import Difference, largest
 from jax2tf.exporting.verify.samples import has_no_finite_float, labels
-from jax2tf.frontend.entry import Reset
+from jax2tf.frontend.entry import ResetEntry
 from jax2tf.frontend.random_inputs import sizes_text
 
 
@@ -33,7 +33,7 @@ class Verification:
 
     def largest_error(self) -> Difference:
         """The largest error on the samples. Probes say little of typical inputs."""
-        own = [x for x in self.counted(self._cases.samples) if not isinstance(x.entry, Reset)]
+        own = [x for x in self.counted(self._cases.samples) if not isinstance(x.entry, ResetEntry)]
         return largest(self._errors[id(x)] for x in own or self.counted(self._calls))
 
     def summary(self) -> str:
@@ -51,7 +51,7 @@ class Verification:
         """Why some entry cannot count as verified, if one cannot."""
         for entry in self._cases.entries:
             own = self.counted(samples_of(entry, self._calls))
-            if not own and not isinstance(entry, Reset):
+            if not own and not isinstance(entry, ResetEntry):
                 return (
                     f"JAX's own answers for {entry.name} change with a rounding error on every "
                     "made-up input; give examples of real inputs, or their `ranges`"

@@ -17,7 +17,7 @@ from jax2tf.exporting.verify.result import Verification
 from jax2tf.exporting.verify.samples import calls_up_to, has_nan
 from jax2tf.exporting.verify.tolerances import Tolerances
 from jax2tf.exporting.workspace import Workspace
-from jax2tf.frontend.entry import Entry, Reset
+from jax2tf.frontend.entry import Entry, ResetEntry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.random_inputs import sizes_text
 
@@ -82,7 +82,7 @@ class _Runner:
 
     def run_gradients(self) -> None:
         """Verify each entry's gradient, on its first sample on which JAX is stable."""
-        for entry in (x for x in self.cases.entries if not isinstance(x, Reset)):
+        for entry in (x for x in self.cases.entries if not isinstance(x, ResetEntry)):
             self.backend.settings.progress(f"Verifying the gradient of {entry.name}")
             self._reset_state()
             warning: str | None = f"the gradient of {entry.name} is not verified; give examples"
@@ -129,7 +129,7 @@ class _Runner:
         return (got for _, got in in_sequence(calls, run, holds_state=calls[0].entry.state.held))
 
     def _reset_state(self) -> None:
-        if isinstance(last := self.cases.entries[-1], Reset):
+        if isinstance(last := self.cases.entries[-1], ResetEntry):
             self.runtime.run(last, {})
 
     def _replay(self, calls: Samples) -> stability.Replay:

@@ -19,10 +19,10 @@ from jax2tf.exporting.verify.probe_inputs import InputGenerator
 from jax2tf.exporting.verify.reference import EndlessLoop, FailedCheck, JaxRun, Reference
 from jax2tf.frontend import compat
 from jax2tf.frontend.buckets import Buckets
-from jax2tf.frontend.entry import Entry, Reset
+from jax2tf.frontend.entry import Entry, ResetEntry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.frontend.overflow import check_range
-from jax2tf.frontend.random_inputs import Assignment, sizes_fitting, sizes_text, two_sizes
+from jax2tf.frontend.random_inputs import DimSizes, sizes_fitting, sizes_text, two_sizes
 from jax2tf.frontend.sizes import shape_at
 from jax2tf.frontend.state import output_name
 from jax2tf.frontend.trees import Tree
@@ -37,13 +37,13 @@ class InputPlan(NamedTuple):
 
     # Each example before preprocessing (None without any), and as the model takes it.
     examples: list[tuple[Feeds | None, Feeds]]
-    sizes: list[Assignment]  # For the random inputs.
+    sizes: list[DimSizes]  # For the random inputs.
     generator: InputGenerator
 
 
 def plan_inputs(entries: Sequence[Entry], backend: Backend) -> dict[Entry, InputPlan]:
     """Check the examples and choose sizes. JAX does not run, so bad input is refused quickly."""
-    return {entry: _plan(entry, backend) for entry in entries if not isinstance(entry, Reset)}
+    return {entry: _plan(entry, backend) for entry in entries if not isinstance(entry, ResetEntry)}
 
 
 def _plan(entry: Entry, backend: Backend) -> InputPlan:
@@ -99,7 +99,7 @@ def _flat_example(entry: Entry, given: object) -> Mapping[str, Tree]:
     return {**own.flat_example({n: x for n, x in given.items() if n != "state"}), **parts}
 
 
-def _with_start(entry: Entry, feeds: Feeds, preferred: Sequence[Assignment]) -> Feeds:
+def _with_start(entry: Entry, feeds: Feeds, preferred: Sequence[DimSizes]) -> Feeds:
     """Complete real inputs with zeros for the parts of the state that are given as specs."""
     missing = {name: entry.inputs[name] for name in entry.state.specs if name not in feeds}
     if not missing:
@@ -216,7 +216,7 @@ class _Recorder:
     def reset_state(self) -> None:
         """End a sequence: call the entry that resets held state, or expect the final state."""
         if not self._is_fresh:
-            if reset := next((x for x in self._references if isinstance(x, Reset)), None):
+            if reset := next((x for x in self._references if isinstance(x, ResetEntry)), None):
                 result = self._references[reset].run(self._state)
                 self._add(as_sample(reset, "", {}, result), result)
             else:
@@ -225,8 +225,8 @@ class _Recorder:
         self._state, self._start, self._is_fresh = self._initial_state, {}, True
 
     def _reset_unless_fitting(
-        self, entry: Entry, feeds: Feeds, preferred: Sequence[Assignment]
-    ) -> Assignment | None:
+        self, entry: Entry, feeds: Feeds, preferred: Sequence[DimSizes]
+    ) -> DimSizes | None:
         """Return sizes that fit `feeds` and the state's dynamic dimensions, or end the sequence."""
         if not self._start:
             return None
@@ -252,7 +252,9 @@ def as_sample(entry: Entry, label: str, feeds: Feeds, result: JaxRun) -> Sample:
     state_bytes = sum(outputs[name].nbytes for name in entry.state_outputs)
     if entry.state.held or state_bytes > _MAX_STATE_BYTES_KEPT:
         outputs = {name: outputs[name] for name in entry.own_outputs}
-    return Sample(entry, label, feeds, outputs, turns=result.iterations, reached=result.reached)
+    return Sample(
+        entry, label, feeds, outputs, iterations=result.iterations, reached=result.reached
+    )
 
 
 def calls_up_to(sample: Sample, samples: Samples) -> Samples:

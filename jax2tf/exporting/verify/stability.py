@@ -66,7 +66,7 @@ class Replay:
         The inputs, and with `weights` those too, are perturbed by the fraction `distance`.
         """
         rng, stopped = np.random.default_rng(seed), []
-        limit = iteration_limit(max(call.turns for call in self.calls))
+        limit = iteration_limit(max(call.iterations for call in self.calls))
         arrays = self.sample.entry.parameters.arrays
         if weights:
             arrays = [_sharded_like(_perturb(x, distance, rng), x) for x in arrays]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.frontend import compat
-from jax2tf.frontend.entry import Entry, Reset
+from jax2tf.frontend.entry import Entry, ResetEntry
 from jax2tf.frontend.importer import import_jaxpr, physical
 from jax2tf.frontend.state import output_name
 from jax2tf.ir.graph import Node, Value
@@ -32,7 +32,7 @@ class Tolerances(NamedTuple):
 
     @property
     def loosest(self) -> float:
-        own = (x for entry, x in self.on_samples.items() if not isinstance(entry, Reset))
+        own = (x for entry, x in self.on_samples.items() if not isinstance(entry, ResetEntry))
         return max(max(by_output.values()) for by_output in own)
 
 

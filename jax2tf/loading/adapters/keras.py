@@ -11,7 +11,7 @@ from jax2tf.frontend.trees import Function, Tree
 from jax2tf.loading import calling
 from jax2tf.loading.adapters.base import Adapter, inference_arguments, method_call, to_cells
 from jax2tf.loading.calling import LibraryObject
-from jax2tf.loading.checkpoints import located, on_disk
+from jax2tf.loading.checkpoints import existing_path, on_disk
 from jax2tf.loading.request import Request
 
 
@@ -42,7 +42,7 @@ class Keras(Adapter):
     def _weights(self, own_params: Tree, request: Request) -> dict[str, Tree]:
         """Load the weights. Keras reads its own files into the model, which is then restored."""
         own = self._values()
-        path = request.checkpoint and located(request.checkpoint.path)
+        path = request.checkpoint and existing_path(request.checkpoint.path)
         try:
             if path and path.suffix.lower() in (".h5", ".keras"):
                 with on_disk(path) as local:

@@ -12,7 +12,7 @@ from jax import lax
 
 import jax2tf
 from jax2tf.backends.tensorflow.emit import emit
-from jax2tf.backends.tensorflow.passes.xla_cpu import has_cpu_form, suit_xla_on_cpu
+from jax2tf.backends.tensorflow.passes.xla_cpu import has_cpu_form, rewrite_for_xla_cpu
 from jax2tf.backends.tensorflow.targets import TENSORFLOW, XLA
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.passes.pipeline import lower
@@ -112,7 +112,7 @@ def test_an_exported_scan_is_unrolled_and_right_at_every_length(tmp_path):
 
 def ops_for_cpu(fn, *args):
     before = lower(import_jaxpr(jax.make_jaxpr(fn)(*args)), XLA)
-    offered, after = has_cpu_form(before), suit_xla_on_cpu(before)
+    offered, after = has_cpu_form(before), rewrite_for_xla_cpu(before)
     check(after, fn, XLA, args)
     assert offered == (str(after) != str(before))
     return Counter(node.op for node in after.walk())

@@ -16,13 +16,13 @@ _MOST_ROWS = 16
 _FEWEST_WEIGHTS = 2**14
 
 
-def suit_xla_on_cpu(graph: Graph) -> Graph:
+def rewrite_for_xla_cpu(graph: Graph) -> Graph:
     """Apply these rewrites to a graph that is legal under XLA. It stays legal."""
     return rewrite(graph, _FOR_CPU)
 
 
 def has_cpu_form(graph: Graph) -> bool:
-    """Whether `suit_xla_on_cpu` would change the graph."""
+    """Whether `rewrite_for_xla_cpu` would change the graph."""
     return any(_is_small_depthwise(n) or _is_pointwise(n) or _has_few_rows(n) for n in graph.walk())
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from jax2tf import dtypes
 from jax2tf.backends.tensorflow import compat
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.backends.tensorflow.rules import COMMON
 from jax2tf.ir import ops
 from jax2tf.ir.graph import Node, Value
@@ -29,7 +29,7 @@ def _may_be_regrouped(x: Value, node: Node) -> bool:
     if not inner or not dtypes.is_inexact(x.dtype):
         return False
     # A residual connection is fused with the layer before it, and keeps its order there.
-    is_layer = inner.op == "bias_add" and inner.inputs[0].made_by(*ops.PRODUCTS)
+    is_layer = inner.op == "bias_add" and inner.inputs[0].made_by(*ops.LINEAR_OPS)
     return not is_layer or _has_constant(node)
 
 
@@ -37,7 +37,7 @@ def _continues_a_chain(node: Node, target: Target) -> bool:
     return any(_may_be_regrouped(x, node) for x in node.inputs)
 
 
-def without_regrouping(ctx: Context, *operands: Tensor) -> Tensor:
+def without_regrouping(ctx: RuleContext, *operands: Tensor) -> Tensor:
     """The usual rule, with a barrier after each operand that an optimiser could regroup."""
     node, kept = ctx.node, list(operands)
     for index, (x, tensor) in enumerate(zip(node.inputs, operands)):

@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 from jax2tf import dtypes
 from jax2tf.backends.tensorflow.checks import PASSED, assert_passed
 from jax2tf.backends.tensorflow.compat import being_compiled
-from jax2tf.backends.tensorflow.context import Context, FlatFunction, Tensor
+from jax2tf.backends.tensorflow.context import FlatFunction, RuleContext, Tensor
 from jax2tf.dims import Shape
 from jax2tf.frontend import notices
 from jax2tf.ir import ops
@@ -30,7 +30,7 @@ def _widen_float8(x: Tensor) -> Tensor:
     return tf.cast(x, tf.float16) if np.dtype(x.dtype.as_numpy_dtype) in dtypes.FLOAT8 else x
 
 
-def _regions(ctx: Context) -> list[FlatFunction]:
+def _regions(ctx: RuleContext) -> list[FlatFunction]:
     """The node's regions as functions, which take, capture and return float8 widened."""
     used = (x for region in ctx.node.regions for x in region.operands())
     outer = [x for x in dict.fromkeys(used) if x in ctx.known]
@@ -47,12 +47,12 @@ def _regions(ctx: Context) -> list[FlatFunction]:
     return [functools.partial(run, region) for region in ctx.node.regions]
 
 
-def _cast_results(ctx: Context, results: Sequence[Tensor]) -> list[Tensor]:
+def _cast_results(ctx: RuleContext, results: Sequence[Tensor]) -> list[Tensor]:
     return [tf.cast(y, ctx.dtype(value)) for y, value in zip(results, ctx.node.outputs)]
 
 
 @rule("if")
-def if_(ctx: Context, predicate: Tensor) -> list[Tensor]:
+def if_(ctx: RuleContext, predicate: Tensor) -> list[Tensor]:
     yes, no = _regions(ctx)
     # The predicate comes back too, since TensorFlow wants a result from a branch with effects only.
     spare = [] if ctx.node.outputs else [predicate]
@@ -61,7 +61,7 @@ def if_(ctx: Context, predicate: Tensor) -> list[Tensor]:
 
 
 @rule("while")
-def while_(ctx: Context, *state: Tensor) -> list[Tensor]:
+def while_(ctx: RuleContext, *state: Tensor) -> list[Tensor]:
     (condition, body), count = _regions(ctx), len(state)
     shapes = [tf.TensorShape(ctx.static_shape(value.shape)) for value in ctx.node.outputs]
     spare = [] if state else [tf.constant(0)]
@@ -75,20 +75,20 @@ def while_(ctx: Context, *state: Tensor) -> list[Tensor]:
 
 
 @rule("compiled")
-def compiled(ctx: Context, *operands: Tensor) -> list[Tensor]:
+def compiled(ctx: RuleContext, *operands: Tensor) -> list[Tensor]:
     (region,) = ctx.node.regions
     function = tf.function(lambda: ctx.region(region, operands), jit_compile=True, autograph=False)
     return list(function())
 
 
 @rule("rng_uniform")
-def rng_uniform(ctx: Context, low: Tensor, high: Tensor, *, shape: Shape) -> Tensor:
+def rng_uniform(ctx: RuleContext, low: Tensor, high: Tensor, *, shape: Shape) -> Tensor:
     return tf.random.uniform(ctx.vector(shape), low, high, dtype=low.dtype)
 
 
 @rule("check")
 def check(
-    ctx: Context, failed: Tensor, code: Tensor, *, messages: Sequence[tuple[int, str]]
+    ctx: RuleContext, failed: Tensor, code: Tensor, *, messages: Sequence[tuple[int, str]]
 ) -> list[Tensor]:
     """Assert a check that cannot wait for the graph's end. The next node waits for it."""
     ctx.awaited = assert_passed(tf.where(failed, code, PASSED), [text for _, text in messages])
@@ -97,7 +97,7 @@ def check(
 
 @rule("debug_print")
 def debug_print(
-    ctx: Context,
+    ctx: RuleContext,
     *operands: Tensor,
     fmt: str,
     in_tree: PyTreeDef,
@@ -132,7 +132,7 @@ class _TensorFlowCode(Protocol):
 
 
 @rule(ops.CALL_TF)
-def call_tf(ctx: Context, *tensors: Tensor, callee: _TensorFlowCode) -> list[Tensor]:
+def call_tf(ctx: RuleContext, *tensors: Tensor, callee: _TensorFlowCode) -> list[Tensor]:
     # A small runtime carries some dtypes in others.
     results = callee.run(*(tf.cast(x, value.dtype) for x, value in zip(tensors, ctx.node.inputs)))
     return [tf.cast(y, ctx.dtype(value)) for y, value in zip(results, ctx.node.outputs)]

@@ -6,7 +6,7 @@ from jax import lax
 
 from jax2tf import dtypes
 from jax2tf.backends.tensorflow import op_names
-from jax2tf.backends.tensorflow.context import Context, OpFunction, Tensor
+from jax2tf.backends.tensorflow.context import OpFunction, RuleContext, Tensor
 from jax2tf.ir.graph import Node
 from jax2tf.ir.table import Table
 from jax2tf.ir.target import Condition, Target
@@ -50,24 +50,24 @@ def _squares_an_unusual_integer(node: Node, target: Target) -> bool:
 
 
 @rule("mul", when=_squares_an_unusual_integer)
-def square_as_signed(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+def square_as_signed(ctx: RuleContext, x: Tensor, y: Tensor) -> Tensor:
     """Square in int32 or int64: `(a - b) ** 2` becomes SquaredDifference, which has only those."""
     signed = tf.cast(x, tf.int64 if x.dtype.size > 4 else tf.int32)
     return tf.cast(signed * signed, x.dtype)
 
 
 @rule("conj")
-def conj(ctx: Context, x: Tensor, *, input_dtype: np.dtype | None = None) -> Tensor:
+def conj(ctx: RuleContext, x: Tensor, *, input_dtype: np.dtype | None = None) -> Tensor:
     return tf.math.conj(x)
 
 
 @rule("round")
-def round_to_even(ctx: Context, x: Tensor, *, rounding_method: lax.RoundingMethod) -> Tensor:
+def round_to_even(ctx: RuleContext, x: Tensor, *, rounding_method: lax.RoundingMethod) -> Tensor:
     return tf.round(x)
 
 
 @rule("erf")
-def erf(ctx: Context, x: Tensor) -> Tensor:
+def erf(ctx: RuleContext, x: Tensor) -> Tensor:
     """Clamp float64 to 6, where erf rounds to 1: that kernel gives NaN once x * x overflows."""
     if x.dtype == tf.float64:
         x = tf.where(tf.abs(x) > 6.0, 6.0 * tf.sign(x), x)
@@ -75,7 +75,7 @@ def erf(ctx: Context, x: Tensor) -> Tensor:
 
 
 @rule("gelu")
-def gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
+def gelu(ctx: RuleContext, x: Tensor, *, approximate: bool) -> Tensor:
     """Write GELU out, in the forms that TensorFlow's own fusers look for."""
     if approximate:
         cube = x * x * x
@@ -84,16 +84,16 @@ def gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
 
 
 @rule("select")
-def select(ctx: Context, which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+def select(ctx: RuleContext, which: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return tf.raw_ops.SelectV2(condition=which, t=yes, e=no)
 
 
 @rule("cast")
-def cast(ctx: Context, x: Tensor) -> Tensor:
+def cast(ctx: RuleContext, x: Tensor) -> Tensor:
     dtype = ctx.dtype(ctx.result)
     return x if x.dtype == dtype else tf.raw_ops.Cast(x=x, DstT=dtype)
 
 
 @rule("bitcast_convert_type")
-def bitcast(ctx: Context, x: Tensor, *, new_dtype: np.dtype) -> Tensor:
+def bitcast(ctx: RuleContext, x: Tensor, *, new_dtype: np.dtype) -> Tensor:
     return tf.bitcast(x, ctx.dtype(ctx.result))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.ir.table import Table
 
 RULES = Table()
@@ -19,17 +19,19 @@ def spatial(values: Sequence[int]) -> list[int]:
 
 
 @rule("matmul")
-def matmul(ctx: Context, a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool) -> Tensor:
+def matmul(
+    ctx: RuleContext, a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool
+) -> Tensor:
     return tf.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
 @rule("bias_add")
-def bias_add(ctx: Context, x: Tensor, bias: Tensor) -> Tensor:
+def bias_add(ctx: RuleContext, x: Tensor, bias: Tensor) -> Tensor:
     return tf.raw_ops.BiasAdd(value=x, bias=bias)
 
 
 @rule("batch_norm")
-def batch_norm(ctx: Context, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor) -> Tensor:
+def batch_norm(ctx: RuleContext, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor) -> Tensor:
     """`scale` already holds the variance, so the kernel is given one that sums to exactly 1."""
     variance = tf.fill(ctx.vector(ctx.result.shape[-1:]), 1 - _EXACT_EPSILON)
     statistics = {"mean": mean, "variance": variance, "epsilon": _EXACT_EPSILON}
@@ -40,14 +42,14 @@ def batch_norm(ctx: Context, x: Tensor, scale: Tensor, offset: Tensor, mean: Ten
 
 @rule("softmax")
 @rule("loose_softmax")
-def softmax(ctx: Context, x: Tensor) -> Tensor:
+def softmax(ctx: RuleContext, x: Tensor) -> Tensor:
     return tf.raw_ops.Softmax(logits=x)
 
 
 @rule("conv2d")
 @rule("conv3d")
 def convolution(
-    ctx: Context,
+    ctx: RuleContext,
     x: Tensor,
     weights: Tensor,
     *,
@@ -63,7 +65,7 @@ def convolution(
 
 @rule("depthwise_conv2d")
 def depthwise_conv2d(
-    ctx: Context,
+    ctx: RuleContext,
     x: Tensor,
     weights: Tensor,
     *,
@@ -77,7 +79,7 @@ def depthwise_conv2d(
 
 @rule("conv2d_transpose")
 def conv2d_transpose(
-    ctx: Context, x: Tensor, weights: Tensor, *, strides: Sequence[int], padding: str
+    ctx: RuleContext, x: Tensor, weights: Tensor, *, strides: Sequence[int], padding: str
 ) -> Tensor:
     return tf.raw_ops.Conv2DBackpropInput(
         input_sizes=ctx.vector(ctx.result.shape),
@@ -91,7 +93,7 @@ def conv2d_transpose(
 @rule("max_pool")
 @rule("avg_pool")
 def pool(
-    ctx: Context, x: Tensor, *, sizes: Sequence[int], strides: Sequence[int], padding: str
+    ctx: RuleContext, x: Tensor, *, sizes: Sequence[int], strides: Sequence[int], padding: str
 ) -> Tensor:
     kernel = tf.nn.max_pool2d if ctx.node.op == "max_pool" else tf.nn.avg_pool2d
     return kernel(x, spatial(sizes), spatial(strides), padding)

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.ir.table import Table
 
 RULES = Table()
@@ -10,7 +10,7 @@ rule = RULES.add
 
 
 @rule("cholesky")
-def cholesky(ctx: Context, x: Tensor) -> Tensor:
+def cholesky(ctx: RuleContext, x: Tensor) -> Tensor:
     factor = tf.linalg.cholesky(x)
     index = tf.range(tf.shape(x)[-1])
     lower = index[:, None] >= index
@@ -24,7 +24,7 @@ def cholesky(ctx: Context, x: Tensor) -> Tensor:
 
 @rule("triangular_solve")
 def triangular_solve(
-    ctx: Context,
+    ctx: RuleContext,
     a: Tensor,
     b: Tensor,
     *,

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from jax2tf import dtypes
 from jax2tf.backends.tensorflow.compat import being_compiled
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.backends.tensorflow.rules.elementwise import erf
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import scalar
@@ -46,13 +46,13 @@ def _passes_for_leaky_relu(node: Node, target: Target) -> bool:
 
 
 @rule("maximum", when=_passes_for_leaky_relu)
-def mirrored_maximum(ctx: Context, x: Tensor, y: Tensor) -> Tensor:
+def mirrored_maximum(ctx: RuleContext, x: Tensor, y: Tensor) -> Tensor:
     """max(x, y) as -min(-x, -y): oneDNN takes `max(x, a * x)` for a leaky ReLU even if a > 1."""
     return tf.negative(tf.minimum(tf.negative(x), tf.negative(y)))
 
 
 @rule("softmax", when=lambda node, _: range_of(node.output).nan and not being_compiled())
-def renormalised_softmax(ctx: Context, x: Tensor) -> Tensor:
+def renormalised_softmax(ctx: RuleContext, x: Tensor) -> Tensor:
     """Softmax over its own sum, which spreads a NaN over its row; the kernel leaves zeros."""
     weights = tf.raw_ops.Softmax(logits=x)
     return weights / tf.reduce_sum(weights, -1, keepdims=True)
@@ -64,6 +64,6 @@ def _may_be_fused_with_infinity(node: Node, target: Target) -> bool:
 
 
 @rule("gelu", when=_may_be_fused_with_infinity)
-def unfused_gelu(ctx: Context, x: Tensor, *, approximate: bool) -> Tensor:
+def unfused_gelu(ctx: RuleContext, x: Tensor, *, approximate: bool) -> Tensor:
     """GELU from erf, since the kernel gives NaN for infinity once it is fused into a matmul."""
     return x * (0.5 + 0.5 * erf(ctx, x * np.sqrt(0.5)))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from jax import lax
 
 from jax2tf.backends.tensorflow.compat import being_compiled, xla, xla_data_pb2, xla_sharding
-from jax2tf.backends.tensorflow.context import Context, Tensor
+from jax2tf.backends.tensorflow.context import RuleContext, Tensor
 from jax2tf.dims import Dim
 from jax2tf.errors import MissingDependencyError
 from jax2tf.frontend import compat
@@ -24,7 +24,7 @@ def _precision_config(precision: Sequence[lax.Precision] | None) -> xla_data_pb2
 
 @rule("dot_general")
 def dot_general(
-    ctx: Context,
+    ctx: RuleContext,
     lhs: Tensor,
     rhs: Tensor,
     *,
@@ -45,7 +45,7 @@ def dot_general(
 
 @rule("conv_general_dilated")
 def convolution(
-    ctx: Context,
+    ctx: RuleContext,
     lhs: Tensor,
     rhs: Tensor,
     *,
@@ -88,12 +88,12 @@ def convolution(
 
 
 @rule("update_slice")
-def update_slice(ctx: Context, x: Tensor, starts: Tensor, update: Tensor) -> Tensor:
+def update_slice(ctx: RuleContext, x: Tensor, starts: Tensor, update: Tensor) -> Tensor:
     return xla.dynamic_update_slice(x, update, starts)
 
 
 @rule("fence")
-def fence(ctx: Context, x: Tensor) -> Tensor:
+def fence(ctx: RuleContext, x: Tensor) -> Tensor:
     return xla.optimization_barrier(x)[0] if being_compiled() else x
 
 
@@ -113,12 +113,14 @@ def _with_sharding(x: Tensor, sharding: compat.HloSharding | None) -> Tensor:
 
 
 @rule("sharding_constraint")
-def sharding_constraint(ctx: Context, x: Tensor, *, sharding: compat.HloSharding | None) -> Tensor:
+def sharding_constraint(
+    ctx: RuleContext, x: Tensor, *, sharding: compat.HloSharding | None
+) -> Tensor:
     return _with_sharding(x, sharding)
 
 
 @rule("call_module")
-def call_module(ctx: Context, *operands: Tensor, exported: jax.export.Exported) -> list[Tensor]:
+def call_module(ctx: RuleContext, *operands: Tensor, exported: jax.export.Exported) -> list[Tensor]:
     version = exported.calling_convention_version
     if version > xla.call_module_maximum_supported_version():
         raise MissingDependencyError(

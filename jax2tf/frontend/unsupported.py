@@ -9,7 +9,7 @@ _CUSTOM_CALL = (
     "or give the primitive a meaning with jax2tf.decomposition"
 )
 
-REFUSALS = {
+UNSUPPORTED_PRIMITIVES = {
     **dict.fromkeys(("pure_callback", "io_callback", "buffer_callback"), _CALLBACK),
     "ffi_call": _CUSTOM_CALL,
 }

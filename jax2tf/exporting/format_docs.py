@@ -8,7 +8,8 @@ from typing import ParamSpec, TypeVar
 
 from jax2tf.backends import FORMATS, selection
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def with_format_options(function: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -103,10 +103,13 @@ class Destination:
         form = self.form
         assert form.last_file is not None
         guarded = dataclasses.replace(self, overwrite=self.overwrite and not form.versioned)
-        goals = self._versions if form.versioned else lambda: iter([self.path])
-        goal = upload.put_folder(staged, goals, guarded._check_contents, form.last_file)
-        upload.sweep(goal, form.last_file, is_version=form.versioned)
-        return goal
+
+        def targets() -> Iterator["remote.Address"]:
+            return filter(remote.is_remote, self._versions() if form.versioned else [self.path])
+
+        target = upload.put_folder(staged, targets, guarded._check_contents, form.last_file)
+        upload.sweep(target, form.last_file, is_version=form.versioned)
+        return target
 
     def _versions(self) -> Iterator[Path]:
         """Returns the paths of the next version, and of those after it."""

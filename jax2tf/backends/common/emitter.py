@@ -165,7 +165,7 @@ class Emitter(abc.ABC):
         return self._node
 
     @contextlib.contextmanager
-    def attributed_to(self, node: Node) -> Iterator[None]:
+    def attributed_to(self, node: Node | None) -> Iterator[None]:
         """Make `node` the current one, so that the operators added get its source line."""
         outer, self._node = self._node, node
         yield

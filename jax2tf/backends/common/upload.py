@@ -47,7 +47,7 @@ def put_folder(
     targets: Callable[[], Iterator[Address]],
     check: Callable[[Address], None],
     last: str,
-) -> Path:
+) -> Address:
     """Uploads a folder to the first of `targets` that no other export is writing; returns that.
 
     `check` raises if what a target holds may not be replaced. The file `last` arrives last.

@@ -60,7 +60,7 @@ class _GraphBuilder:
         name = self._unique(operator.outputs[0].name if operator.is_check else name)
         return ir.node(
             operator.opcode,
-            [x and self._read(x) for x in _explicit_inputs(operator)],
+            [self._read(x) if x else None for x in _explicit_inputs(operator)],
             {key: self._attribute(value) for key, value in operator.attributes.items()},
             outputs=[self._define(y, f"{name}:{i}") for i, y in enumerate(operator.outputs)],
             name=name,

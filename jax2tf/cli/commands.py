@@ -15,6 +15,7 @@ from jax2tf.cli.values import UsageError, named_literals, named_ranges, named_te
 from jax2tf.errors import InputError
 from jax2tf.exporting import api, html
 from jax2tf.frontend.specs import InputSpec, parse_inputs
+from jax2tf.frontend.trees import Tree
 from jax2tf.loading.checkpoints import Checkpoint, existing_path
 from jax2tf.loading.files import UnnamedArrays
 from jax2tf.loading.models import load_model
@@ -29,7 +30,8 @@ def export(options: argparse.Namespace, console: Console) -> int:
     form, page = destination.form, None
     if options.html_report:
         page = html.checked_path(options.html_report, destination.path, options.overwrite)
-    recipe, format_options = _recipe(options), format_flags.keywords(options)
+    recipe = _recipe(options)
+    format_options: dict[str, Tree] = format_flags.keywords(options)
     selection.parsed_options(form, format_options)
     selection.check_quantization(form, recipe, has_examples=bool(options.example))
     selection.check_installed(form)

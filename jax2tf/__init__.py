@@ -1,4 +1,4 @@
-"""Turn JAX and Flax models into real TensorFlow graphs: SavedModel, TF.js and TFLite."""
+"""Turn JAX and Flax models into real graphs: SavedModel, TF.js, TFLite and ONNX."""
 
 import importlib
 import importlib.util

@@ -41,7 +41,7 @@ class PortReport(TypedDict):
     zero_point: int
 
 
-class Coverage(TypedDict):
+class CoverageReport(TypedDict):
     """How quantisation dealt with a case that the examples did not show."""
 
     case: str
@@ -57,7 +57,7 @@ class Quantization(TypedDict):
     layers: list[LayerReport]
     codes: list[PortReport]
     measured_on: str
-    coverage: list[Coverage]
+    coverage: list[CoverageReport]
     advice: list[str]
 
 

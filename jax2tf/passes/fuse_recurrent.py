@@ -42,16 +42,16 @@ def fusing_cells(target: Target) -> Rewrites:
     return rewrites
 
 
-class _Affine(NamedTuple):
+class _Projection(NamedTuple):
     """The sum of `operand @ matrix` over `terms`, plus `bias`. `weights` are the constants read."""
 
     terms: Mapping[Value, np.ndarray]
     bias: np.ndarray
     weights: tuple[Value, ...]
 
-    def columns(self, start: int, count: int) -> _Affine:
+    def columns(self, start: int, count: int) -> _Projection:
         terms = {x: matrix[:, start : start + count] for x, matrix in self.terms.items()}
-        return _Affine(terms, self.bias[start : start + count], self.weights)
+        return _Projection(terms, self.bias[start : start + count], self.weights)
 
 
 def _as_rows(value: Value) -> Value:
@@ -61,14 +61,14 @@ def _as_rows(value: Value) -> Value:
     return value
 
 
-def _affine(value: Value, stacks: Mapping[Value, Value]) -> _Affine | None:
+def _affine(value: Value, stacks: Mapping[Value, Value]) -> _Projection | None:
     """Read a value as an affine function. `stacks` has the scan's operand for each row of it."""
     value = _as_rows(value)
     if value in stacks:  # A projection that was hoisted out of the scan.
         return _affine(stacks[value], {})
     if value.const is not None:
         is_vector = math.prod(value.shape[:-1]) == 1
-        return _Affine({}, value.const.ravel(), (value,)) if is_vector else None
+        return _Projection({}, value.const.ravel(), (value,)) if is_vector else None
     if not (node := value.made_by("add", "bias_add", "split", "slice", "matmul")):
         return None
     if node.op == "matmul":
@@ -80,7 +80,7 @@ def _affine(value: Value, stacks: Mapping[Value, Value]) -> _Affine | None:
         if first.terms.keys() & last.terms.keys():
             return None
         terms = {**first.terms, **last.terms}
-        return _Affine(terms, first.bias + last.bias, first.weights + last.weights)
+        return _Projection(terms, first.bias + last.bias, first.weights + last.weights)
     if node.inputs[0].shape[:-1] != value.shape[:-1] or max(node.params.get("strides", [1])) > 1:
         return None
     if node.op == "split":
@@ -91,7 +91,7 @@ def _affine(value: Value, stacks: Mapping[Value, Value]) -> _Affine | None:
     return first.columns(start, width) if dims.is_static(start, width) else None
 
 
-def _projection(matmul: Node, stacks: Mapping[Value, Value]) -> _Affine | None:
+def _projection(matmul: Node, stacks: Mapping[Value, Value]) -> _Projection | None:
     """`x @ w` or `concatenate(x, h) @ w`, with a constant `w`."""
     x, weights = _as_rows(matmul.inputs[0]), matmul.inputs[1]
     if weights.const is None or weights.ndim != 2 or matmul.params["transpose_a"]:
@@ -106,10 +106,12 @@ def _projection(matmul: Node, stacks: Mapping[Value, Value]) -> _Affine | None:
         return None
     blocks = np.split(matrix, np.cumsum([part.shape[-1] for part in parts[:-1]], dtype=int))
     terms = {_as_rows(stacks.get(part, part)): block for part, block in zip(parts, blocks)}
-    return _Affine(terms, np.zeros(matrix.shape[1], matrix.dtype), (weights,))
+    return _Projection(terms, np.zeros(matrix.shape[1], matrix.dtype), (weights,))
 
 
-def _gates(scan: Node, h: Value, arguments: Sequence[Value]) -> tuple[Value, list[_Affine]] | None:
+def _gates(
+    scan: Node, h: Value, arguments: Sequence[Value]
+) -> tuple[Value, list[_Projection]] | None:
     """The one sequence that the gates read beside `h`, and their arguments as affine functions."""
     (body,), carried = scan.regions, scan.params["num_carry"]
     stacks = dict(zip(body.inputs[carried:], scan.inputs[carried:]))
@@ -124,7 +126,7 @@ def _gates(scan: Node, h: Value, arguments: Sequence[Value]) -> tuple[Value, lis
     return (x, gates) if all(is_full) and x.dtype == dtypes.FLOAT32 else None
 
 
-def _joined(gates: Sequence[_Affine], operand: Value | None = None) -> Value:
+def _joined(gates: Sequence[_Projection], operand: Value | None = None) -> Value:
     """The gates' matrices for an operand, or else their biases, side by side as one constant."""
     data = np.concatenate([gate.terms[operand] if operand else gate.bias for gate in gates], -1)
     read = (x for gate in gates for x in gate.weights)

@@ -7,7 +7,7 @@ from jax2tf.errors import listing
 from jax2tf.exporting.quantised import advice
 from jax2tf.exporting.quantised.datasets import Split
 from jax2tf.exporting.quantised.trials import Outcome, Trials
-from jax2tf.exporting.report import Coverage, LayerReport, OutputReport, PortReport, Report
+from jax2tf.exporting.report import CoverageReport, LayerReport, OutputReport, PortReport, Report
 from jax2tf.exporting.verify.compare import largest
 from jax2tf.quantise.candidates import Layer
 from jax2tf.quantise.recipe import Recipe
@@ -83,7 +83,7 @@ class Summary:
                     "zero_point": zero_point,
                 }
 
-    def _coverage(self) -> Iterator[Coverage]:
+    def _coverage(self) -> Iterator[CoverageReport]:
         if self.unreached:
             names = listing(layer.name for layer in self.unreached)
             case = f"the branches that no input takes, with {names}"

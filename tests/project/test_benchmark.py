@@ -73,6 +73,7 @@ def test_peers_on_a_program_with_a_chart(table, tmp_path):
     assert len(rows["mamba"]) == 5 and chart.exists()
 
 
+@pytest.mark.slow
 def test_guard(table):
     assert len(table("guard", *QUICK, "--batch", 1)["tiny, batch 1"]) == 4
 

@@ -4,7 +4,7 @@ import runpy
 import pytest
 from places import ROOT
 
-pytestmark = [pytest.mark.needs("onnx"), pytest.mark.any_jax]
+pytestmark = [pytest.mark.needs("onnx"), pytest.mark.any_jax, pytest.mark.slow]
 
 
 def test_the_exported_policy_swings_the_pendulums_up(tmp_path, capsys):

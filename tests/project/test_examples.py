@@ -47,10 +47,11 @@ def last_percentage(capsys):
 @pytest.mark.parametrize(
     ("model", "sizes", "signatures"),
     [
-        pytest.param("jax", [8], {"serving_default": 8}, marks=pytest.mark.slow),
+        ("jax", [8], {"serving_default": 8}),
         ("flax", [1, 16], {"serving_default": 1, "batch_16": 16}),
     ],
 )
+@pytest.mark.slow
 def test_a_version_with_fixed_batch_sizes(example, tmp_path, model, sizes, signatures):
     options = ["--model", model, "--steps", STEPS, "--version", 7, "--batch-size", *sizes]
     example("save").main([*map(str, options), "-o", str(tmp_path)])

@@ -79,6 +79,7 @@ def test_tensorflow_is_only_an_extra(from_wheel):
 
 
 @pytest.mark.parametrize("origin", ORIGINS)
+@pytest.mark.slow
 def test_the_quick_start_runs(origin, request, tmp_path):
     shutil.copy(ROOT / "examples" / "quickstart.py", tmp_path)
     output = run(

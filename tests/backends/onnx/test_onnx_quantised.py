@@ -235,7 +235,8 @@ def test_weights_that_are_no_dense_layers(tmp_path):
     check(fn, normal(4, 128, 128), tmp_path, lambda seed: normal(8, 4, 128, seed=seed), "dynamic")
 
 
-@pytest.mark.parametrize("quantize", ["int4", slow("dynamic"), slow("int8")])
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["int4", "dynamic", "int8"])
 def test_signatures_with_state_share_their_weights(quantize, tmp_path):
     def step(p, h, x):
         h = h / 2 + p["table"][x] @ p["out"]

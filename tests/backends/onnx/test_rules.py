@@ -245,3 +245,10 @@ def test_other_opsets_give_the_same_answers(check, opset):
 
 def test_extremes_are_scattered_by_sorting_before_opset_18(check):
     check(scatters, ROWS, IDS, opset=16)
+
+
+def test_the_mean_of_no_elements_is_nan(check):
+    def fn(x):
+        return x[1:].mean(0), x[:, :0].mean(1)
+
+    assert "ReduceMean" not in check(fn, normal(5, 3), also=[[normal(1, 3)]])

@@ -43,17 +43,6 @@ def wrapping_sum(ctx: OnnxEmitter, x: Tensor, *, axes: Sequence[int]) -> Tensor:
     return x
 
 
-def _may_reduce_nothing(node: Node, target: Target) -> bool:
-    return dims.may_be_empty(tuple(node.inputs[0].shape[axis] for axis in node.params["axes"]))
-
-
-@rule("mean", when=_may_reduce_nothing)
-def mean_or_nan(ctx: OnnxEmitter, x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    """The sum over the count, since ReduceMean of no elements is 0."""
-    count = ctx.scalar(math.prod(x.shape[axis] for axis in axes))
-    return ctx.op("Div", ctx.reduce("ReduceSum", x, axes), ctx.cast(count, x.dtype))
-
-
 def extreme(opcode: str, ctx: OnnxEmitter, x: Tensor, *, axes: Sequence[int]) -> Tensor:
     """ReduceMax or ReduceMin, with any NaN that it would drop put back."""
     found = ctx.reduce(opcode, x, axes)

@@ -382,6 +382,7 @@ np.save("y.npy", model.signatures["serving_default"](x=np.load("x.npy"))["output
 
 @pytest.mark.large_process
 @pytest.mark.any_jax
+@pytest.mark.slow
 def test_it_reloads_in_a_process_without_jax(export, tmp_path):
     export()
     np.save(tmp_path / "x.npy", X)

@@ -45,7 +45,8 @@ def listed(monkeypatch):
         sidecars=lambda path: [f"{path.name}.stamp"] * is_stamped(path),
     )
     monkeypatch.setitem(FORMATS, "stamped", stamped)
-    monkeypatch.delitem(FORMATS, "tflite")  # It would take these files for its own.
+    # TFLite would take these files for its own.
+    monkeypatch.setitem(FORMATS, "tflite", dataclasses.replace(TFLITE, is_export=lambda _: False))
 
 
 def export(path, **options):

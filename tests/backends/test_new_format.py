@@ -16,6 +16,9 @@ from jax2tf.cli.main import main
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.needs("tflite")]
 
+# Read now, since `export` takes its signature from the formats that are listed at its first use.
+PARAMETERS = inspect.signature(jax2tf.export).parameters
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StampedOptions(TfliteOptions):
@@ -120,7 +123,6 @@ def test_bad_options(tmp_path, options, message):
 
 
 def test_the_options_of_another_format_may_be_given_at_their_defaults(tmp_path):
-    parameters = inspect.signature(jax2tf.export).parameters
     names = ("jit_compile", "trainable", "buckets", "pad_values", "save_options", "delegate")
-    report = export(tmp_path / "m.stamped", **{name: parameters[name].default for name in names})
+    report = export(tmp_path / "m.stamped", **{name: PARAMETERS[name].default for name in names})
     assert report.verified

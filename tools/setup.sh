@@ -12,7 +12,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 extras=${1:-tensorflow}
-[ "$extras" != all ] || extras=tensorflow,orbax,tflite,onnx,serving,hub,examples,test
+[ "$extras" != all ] || extras=tensorflow,orbax,tflite,onnx,micro,litertlm,serving,hub,examples,test
 python=${PYTHON:-python3}
 if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
   echo "jax2tf needs Python 3.11 or later; name one, as in PYTHON=python3.12" >&2

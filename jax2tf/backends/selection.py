@@ -41,6 +41,39 @@ def checked_destination(
     return destination
 
 
+def find_export(path: str | os.PathLike[str]) -> tuple[Format, Path]:
+    """Returns the format of an existing model, which another tool may have written, and its path.
+
+    For a folder of versions that is the latest one, and for a folder's main file it is the folder.
+    """
+    place = remote.location(path)
+    with remote.reaching(place):
+        if not place.exists():
+            raise InputError(f"{place} does not exist; give the path of an export")
+        places = [(form, _place_of_model(form, place)) for form in FORMATS.values()]
+        found = [(form, at) for form, at in places if at is not None]
+        ours = [(form, at) for form, at in found if form.is_export(at)]
+        ours += [(form, place) for form in FORMATS.values() if form.is_export(place)]
+    if not (ours or found):
+        raise InputError(
+            f"{place} is no model in any of the formats {', '.join(FORMATS)}; give the path that "
+            "an export wrote"
+        )
+    return (ours or found)[0]
+
+
+def _place_of_model(form: Format, path: Path) -> Path | None:
+    """Where a model of this format is, to judge by the names of the files."""
+    if path.is_file():
+        if path.suffix.lower() == form.suffix:
+            return path
+        return path.parent if path.name == form.last_file else None
+    if form.versioned:
+        versions = [x for x in path.iterdir() if x.name.isdecimal()]
+        path = max(versions, key=lambda x: int(x.name), default=path)
+    return path if form.last_file and (path / form.last_file).is_file() else None
+
+
 def misleading_suffix(path: Path, form: Format) -> Iterator[str]:
     """Yields a warning if the path ends like a model of another format."""
     suffixes = {*_OTHER_MODELS, *(each.suffix for each in FORMATS.values())} - {form.suffix}

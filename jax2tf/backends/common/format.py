@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from jax2tf.backends.common.attachments import Attachments
 from jax2tf.backends.common.options import FormatOptions
 from jax2tf.errors import MissingDependencyError
 
@@ -40,6 +41,8 @@ class Format:
 
     # Whether this file or folder holds a model of this format that an export wrote.
     is_export: Callable[[Path], bool]
+    # Reads what `Settings.attachments` stored with such a model, and none of its weights.
+    attachments: Callable[[Path], Attachments] = lambda path: {}
     # Raises for a path that only this format cannot use.
     check_path: Callable[[Path], None] = lambda path: None
 

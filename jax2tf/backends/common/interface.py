@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from jax2tf.backends.common.attachments import Attachments
 from jax2tf.backends.common.options import FormatOptions
 from jax2tf.dims import Shape
 from jax2tf.errors import InputError, Obstacle, UnsupportedError
@@ -31,6 +32,8 @@ class Settings:
     assume_finite: bool = True
     exact_dtypes: bool = True
     progress: Callable[[str], None] = lambda step: None
+    # Files to store with the export, by plain names. `Format.attachments` reads them back.
+    attachments: Attachments = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.exact_dtypes, bool):
@@ -141,7 +144,9 @@ class Backend(abc.ABC):
 
     def for_diagnosis(self) -> Self:
         """Returns a silent backend for the many small exports that locate a mismatch."""
-        settings = dataclasses.replace(self.settings, quantize=None, progress=lambda step: None)
+        settings = Settings(
+            assume_finite=self.settings.assume_finite, exact_dtypes=self.settings.exact_dtypes
+        )
         return type(self)(settings, self.options)
 
     @abc.abstractmethod

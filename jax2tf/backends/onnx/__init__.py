@@ -19,5 +19,6 @@ ONNX = Format(
     last_file=origin.SHARED_WEIGHTS,
     added_files=origin.added_files,
     is_export=origin.is_export,
+    attachments=origin.attachments,
     needs=tuple((module, _INSTALL) for module in ("onnx", "onnx_ir", "onnxruntime")),
 )

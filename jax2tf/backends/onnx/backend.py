@@ -75,7 +75,7 @@ class Onnx(QuantisingBackend):
         self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
         entry_points = [self._emit(entry, precision) for entry in entries]
-        writer.write(entry_points, self.options.opset, path)
+        writer.write(entry_points, self.options.opset, path, self.settings.attachments)
         counts = Counter(operator.opcode for operator in all_operators(entry_points))
         found = limits.by_runtime(entry_points, self.options.opset, path)
         written = Written(dict(counts.most_common()), limits=found)

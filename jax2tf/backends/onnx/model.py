@@ -1,7 +1,7 @@
 """From an emitted subgraph to onnx-ir's model, in which every value and node has a name."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -18,7 +18,9 @@ from jax2tf.ir.arrays import ArrayKey
 Store = Callable[[Tensor, str], ir.TensorProtocol | None]
 
 
-def build(main: Subgraph, opset: int, store: Store, description: str = "") -> onnx.ModelProto:
+def build(
+    main: Subgraph, opset: int, store: Store, properties: Mapping[str, str], description: str = ""
+) -> onnx.ModelProto:
     builder = _GraphBuilder(main, store)
     graph = builder.graph(main)
     graph.opset_imports[""] = opset
@@ -31,6 +33,7 @@ def build(main: Subgraph, opset: int, store: Store, description: str = "") -> on
         producer_name=origin.PRODUCER,
         producer_version=jax2tf.__version__,
         doc_string=description,
+        metadata_props=dict(properties),
     )
     return ir.to_proto(model)
 

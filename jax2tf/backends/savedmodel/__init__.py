@@ -4,6 +4,7 @@ import dataclasses
 import re
 from pathlib import Path
 
+from jax2tf.backends.common import attachments
 from jax2tf.backends.common.format import Format
 from jax2tf.backends.savedmodel import origin
 from jax2tf.backends.savedmodel.options import SavedModelOptions
@@ -37,6 +38,7 @@ SAVED_MODEL = Format(
     capabilities=frozenset({"signatures", "state", "preprocess", "postprocess"}),
     last_file=origin.GRAPH,
     is_export=origin.is_export,
+    attachments=lambda path: attachments.read(path / origin.EXTRA),
     added_files=origin.added_files,
     check_path=_check_path,
     needs=(NEEDS_TENSORFLOW,),

@@ -9,6 +9,7 @@ from typing import Self
 import tensorflow as tf
 
 from jax2tf import dtypes
+from jax2tf.backends.common import attachments
 from jax2tf.backends.common.interface import (
     Backend,
     Runtime,
@@ -20,6 +21,7 @@ from jax2tf.backends.common.interface import (
 )
 from jax2tf.backends.savedmodel import accelerators, files, functions, padding, processing, tuning
 from jax2tf.backends.savedmodel.options import SavedModelOptions
+from jax2tf.backends.savedmodel.origin import EXTRA
 from jax2tf.backends.savedmodel.runtime import LoadedSavedModel
 from jax2tf.backends.savedmodel.saved_object import saved_object
 from jax2tf.backends.savedmodel.state import HeldState
@@ -92,6 +94,7 @@ class SavedModel(Backend):
         root.constants, root.state = weights.variables, state.variables
         save_options = accelerators.with_aliases(options.save_options, aliased)
         files.write(root, signatures, path, save_options)
+        attachments.write(path / EXTRA, settings.attachments)
         release(variables + weights.variables + state.variables)
         return written, signatures
 

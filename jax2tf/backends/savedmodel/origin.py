@@ -4,8 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from jax2tf.backends.common import attachments
+
 GRAPH = "saved_model.pb"
-WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
+EXTRA = "assets.extra"
+WARMUP_FILE = f"{EXTRA}/tf_serving_warmup_requests"
 _PARTS = re.compile(
     r"saved_model\.pb|fingerprint\.pb|debug/saved_model_debug_info\.pb"
     r"|variables/variables\.(index|data-\d+-of-\d+)|(variables|assets|assets\.extra|debug)/"
@@ -27,7 +30,8 @@ def is_export(path: Path) -> bool:
 
 def added_files(path: Path, names: Sequence[str]) -> list[str]:
     """Those of the files in an export's folder that someone else put there."""
-    others = [name for name in names if not _PARTS.fullmatch(name)]
+    attached = {f"{EXTRA}/{name}" for name in attachments.file_names(path / EXTRA)}
+    others = [name for name in names if not _PARTS.fullmatch(name) and name not in attached]
     graph = (path / GRAPH).read_bytes() if others else b""
 
     def is_ours(name: str) -> bool:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from jax2tf.backends.common import attachments
 from jax2tf.backends.common.format import Format
 from jax2tf.backends.tensorflow import NEEDS_TENSORFLOW
 
@@ -21,7 +22,7 @@ def _own_files(path: Path) -> set[str]:
 
 
 def _added_files(path: Path, names: Sequence[str]) -> list[str]:
-    return sorted(set(names) - _own_files(path))
+    return sorted(set(names) - _own_files(path) - set(attachments.file_names(path)))
 
 
 TFJS = Format(
@@ -31,6 +32,7 @@ TFJS = Format(
     quantizations=("float16", "uint8"),
     last_file="model.json",
     is_export=lambda path: bool(_own_files(path)),
+    attachments=attachments.read,
     added_files=_added_files,
     needs=(NEEDS_TENSORFLOW,),
 )

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from jax2tf import dtypes
+from jax2tf.backends.common import attachments
 from jax2tf.backends.common.interface import Runtime, Samples, Written
 from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.backends.tensorflow.checks import PASSED
@@ -68,6 +69,7 @@ class Tfjs(QuantisingBackend):
         stored_as |= {ArrayKey(array): EXACT_INTEGERS for array in whole_numbers}
         counts = writer.write(function, path, arrays, stored_as)
         arrays.clear()
+        attachments.write(path, self.settings.attachments)
         if foreign := sorted(set(counts) - OPS):
             raise ExportError(f"a rule made ops that TF.js does not have: {', '.join(foreign)}")
         warnings = webgl.warnings(entry)

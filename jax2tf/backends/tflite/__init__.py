@@ -2,7 +2,7 @@
 
 from jax2tf.backends.common.format import Format
 from jax2tf.backends.tflite.options import TfliteOptions
-from jax2tf.backends.tflite.origin import IDENTIFIER, is_export
+from jax2tf.backends.tflite.origin import IDENTIFIER, attachments, is_export
 
 __all__ = ["IDENTIFIER", "TFLITE"]
 
@@ -15,5 +15,6 @@ TFLITE = Format(
     quantizations=("float16", "dynamic", "int4", "int8", "int16"),
     suffix=".tflite",
     is_export=is_export,
+    attachments=attachments,
     needs=(("ai_edge_litert", "the `tflite` extra: pip install ai-edge-litert"),),
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jax2tf import dtypes
+from jax2tf.backends.common.attachments import PREFIX
 from jax2tf.backends.common.interface import (
     Runtime,
     Samples,
@@ -64,7 +65,9 @@ class Tflite(QuantisingBackend):
             entry_points = [state.move_to_variables(x, pairs, initialiser) for x in entry_points]
         webgpu.avoid_wrong_forms(entry_points)
         aliasing.copy_shared_operands(entry_points)
-        writer.write(entry_points, [_initial_sizes(entry, samples) for entry in entries], path)
+        metadata = {PREFIX + name: data for name, data in self.settings.attachments.items()}
+        sizes = [_initial_sizes(entry, samples) for entry in entries]
+        writer.write(entry_points, sizes, path, metadata)
         counts = Counter(operator.opcode for operator in all_operators(entry_points))
         return Written(
             dict(counts.most_common()),

@@ -1,28 +1,53 @@
-"""Recognises the .tflite files that an export wrote, so that only those are overwritten."""
+"""Recognises the .tflite files that an export wrote, and reads attachments, without LiteRT."""
 
+import contextlib
 import struct
 import zipfile
 from pathlib import Path
 from typing import IO
 
+from jax2tf.backends.common.attachments import PREFIX
+from jax2tf.errors import InputError
+
 IDENTIFIER = b"TFL3"
 # Places of fields in LiteRT's schema.fbs, and in its conversion_metadata.fbs.
 _DESCRIPTION, _BUFFERS, _METADATA = 3, 4, 6
 _FROM_SAVED_MODEL = 1
+_MALFORMED = (struct.error, LookupError, ValueError, OSError)
+# What an export ends in. XNNPACK may read a little beyond the end of a tensor.
+PADDING = bytes(16)
 
 
 def is_export(path: Path) -> bool:
-    """Whether an export wrote this file, and nothing has been added. LiteRT is not imported."""
+    """Whether an export wrote this file, and nothing has been added."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        # The metadata tools append labels and vocabularies as a zip archive.
-        if file.read(8)[4:] != IDENTIFIER or zipfile.is_zipfile(file):
+        if file.read(8)[4:] != IDENTIFIER or _has_added_files(file):
             return False
         try:
             return _is_ours(_FlatBufferFile(file))
-        except (struct.error, LookupError, ValueError, OSError):
+        except _MALFORMED:
             return False
+
+
+def _has_added_files(file: IO[bytes]) -> bool:
+    """The metadata tools append labels and vocabularies as a zip archive."""
+    if not zipfile.is_zipfile(file):
+        return False
+    file.seek(-len(PADDING), 2)
+    return file.read() != PADDING  # An attachment may be an archive too.
+
+
+def attachments(path: Path) -> dict[str, bytes]:
+    """Raises if any of the file's buffers is cut short."""
+    with path.open("rb") as file, contextlib.suppress(*_MALFORMED):
+        read = _FlatBufferFile(file)
+        ends = [sum(_extent(read, buffer)) for buffer in read.tables(read.follow(0), _BUFFERS)]
+        if max(ends) <= file.seek(0, 2):
+            ours = {name: at for name, at in _metadata(read).items() if name.startswith(PREFIX)}
+            return {x.removeprefix(PREFIX): read.span(*_extent(read, ours[x])) for x in ours}
+    raise InputError(f"{path} is damaged or cut short; copy or export it again")
 
 
 class _FlatBufferFile:
@@ -48,9 +73,34 @@ class _FlatBufferFile:
         size = self.number(self.follow(self.field(table, place)))
         return self._file.read(min(size, 256))
 
+    def span(self, at: int, size: int) -> bytes:
+        self._file.seek(at)
+        return self._file.read(size)
+
     def tables(self, table: int, place: int) -> list[int]:
         start = self.follow(self.field(table, place))
         return [self.follow(start + 4 + 4 * i) for i in range(self.number(start))]
+
+
+def _metadata(read: _FlatBufferFile) -> dict[str, int]:
+    """The place of each metadata entry's buffer, by its name."""
+    model = read.follow(0)
+    try:
+        entries = read.tables(model, _METADATA)
+    except LookupError:
+        return {}
+    buffers = read.tables(model, _BUFFERS)
+    return {read.text(x, 0).decode(): buffers[read.number(read.field(x, 1))] for x in entries}
+
+
+def _extent(read: _FlatBufferFile, buffer: int) -> tuple[int, int]:
+    """The offset and the size of a buffer's data."""
+    with contextlib.suppress(LookupError):
+        vector = read.follow(read.field(buffer, 0))
+        return vector + 4, read.number(vector)
+    with contextlib.suppress(LookupError):  # Past 2 GB, the buffer has them as fields.
+        return read.number(read.field(buffer, 1), "<Q"), read.number(read.field(buffer, 2), "<Q")
+    return 0, 0
 
 
 def _is_ours(read: _FlatBufferFile) -> bool:
@@ -58,9 +108,7 @@ def _is_ours(read: _FlatBufferFile) -> bool:
     if read.text(model, _DESCRIPTION) == b"jax2tf":
         return True
     # The first release left no mark: it gave a SavedModel to TensorFlow's converter, 2.22 or later.
-    metadata = {read.text(entry, 0): entry for entry in read.tables(model, _METADATA)}
-    place = read.number(read.field(metadata[b"CONVERSION_METADATA"], 1))
-    data = read.follow(read.field(read.tables(model, _BUFFERS)[place], 0)) + 4
+    data = read.follow(read.field(_metadata(read)["CONVERSION_METADATA"], 0)) + 4
     environment = read.follow(read.field(read.follow(data), 0))
     version = tuple(map(int, read.text(environment, 0).split(b".")[:2]))
     return version >= (2, 22) and read.number(read.field(environment, 2)) == _FROM_SAVED_MODEL

@@ -21,7 +21,7 @@ from jax2tf.backends.common.subgraph import (
 )
 from jax2tf.backends.common.weights import StoredArray, WeightStore
 from jax2tf.backends.tflite.opcodes import ACTIVATION, POOLS, group, static_sizes
-from jax2tf.backends.tflite.origin import IDENTIFIER
+from jax2tf.backends.tflite.origin import IDENTIFIER, PADDING
 from jax2tf.backends.tflite.state import RESOURCE
 from jax2tf.backends.tflite.versions import BLOCKWISE_MARKER, oldest_runtime, version_of
 
@@ -47,11 +47,14 @@ InitialSizes = Mapping[str, int]
 
 
 def write(
-    entry_points: Sequence[EntryPoint], initial_sizes: Sequence[InitialSizes], path: Path
+    entry_points: Sequence[EntryPoint],
+    initial_sizes: Sequence[InitialSizes],
+    path: Path,
+    metadata: Mapping[str, bytes],
 ) -> None:
-    """Write the tables, and then stream the weights after them."""
+    """Write the tables, and then stream the weights and the named `metadata` after them."""
     weights = WeightStore(_ALIGNMENT, header=_vector_length)
-    model = _ModelTables(entry_points, initial_sizes, weights).model()
+    model = _ModelTables(entry_points, initial_sizes, weights).model(metadata)
     weights.lay_out()
     tables = _pack(model, weights, tables_size=_ALIGNMENT)
     if not all(map(_is_inside, weights.arrays)):
@@ -60,7 +63,7 @@ def write(
     with path.open("wb") as file:
         file.write(tables)
         weights.write(file)
-        file.write(bytes(_ALIGNMENT))  # XNNPACK may read a little beyond the end of a tensor.
+        file.write(PADDING)
 
 
 def _is_inside(stored: StoredArray) -> bool:
@@ -119,14 +122,15 @@ class _ModelTables:
         self._opcodes: dict[tuple[str, int], int] = {}
         self._names = TensorNames()
 
-    def model(self) -> schema.ModelT:
+    def model(self, metadata: Mapping[str, bytes]) -> schema.ModelT:
         subgraphs = list(map(self._subgraph, self._numbers))
         release = oldest_runtime(self._entry_points)
+        metadata = {"min_runtime_version": release.min_runtime_version, **metadata}
         return _table(
             schema.ModelT,
             version=_SCHEMA_VERSION,
             description="jax2tf",
-            metadata=[self._metadata("min_runtime_version", release.min_runtime_version)],
+            metadata=[self._metadata(*entry) for entry in metadata.items()],
             subgraphs=subgraphs,
             operatorCodes=[_operator_code(*key) for key in self._opcodes],
             signatureDefs=[

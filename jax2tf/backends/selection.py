@@ -23,6 +23,13 @@ def default_format() -> Format:
     return next(iter(FORMATS.values()))
 
 
+def formats_for(*, language_model: bool = False) -> dict[str, Format]:
+    """Returns the formats that `export` writes, or those of `export_language_model`."""
+    if language_model:
+        return {name: form for name, form in FORMATS.items() if form.runner}
+    return {name: form for name, form in FORMATS.items() if not form.only_language_models}
+
+
 def format_named(name: str) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         raise InputError(f"cannot export to {name!r}; choose one of {', '.join(FORMATS)}")
@@ -30,12 +37,19 @@ def format_named(name: str) -> Format:
 
 
 def checked_destination(
-    path: str | os.PathLike[str], to: str | None, overwrite: bool
+    path: str | os.PathLike[str], to: str | None, overwrite: bool, *, language_model: bool = False
 ) -> Destination:
     """Returns where the export goes, in the format that `to` or else the path's suffix names."""
     location = remote.location(path)
     by_suffix = (form for form in FORMATS.values() if form.suffix == location.suffix.lower())
     form = next(by_suffix, default_format()) if to is None else format_named(to)
+    if form.name not in (offered := formats_for(language_model=language_model)):
+        raise InputError(
+            f"a {form.title} cannot hold a language model; set `to` to one of {', '.join(offered)}"
+            if language_model
+            else f"a {form.title} needs a cache and a tokenizer; write it with "
+            "jax2tf.export_language_model, or with the command export-language-model"
+        )
     destination = Destination(location, form, overwrite, replaces=[*FORMATS.values()])
     destination.check()
     return destination
@@ -134,7 +148,7 @@ def _not_offered(form: Format, what: str, offering: list[Format]) -> InputError:
 
 
 def quantization_choices() -> str:
-    offering = (each for each in FORMATS.values() if each.quantizations)
+    offering = (each for each in formats_for().values() if each.quantizations)
     return "; ".join(f"{each.name} takes {' or '.join(each.quantizations)}" for each in offering)
 
 

@@ -5,7 +5,7 @@ from typing import NoReturn, TypedDict
 
 from jax2tf import __version__
 from jax2tf.backends import FORMATS
-from jax2tf.backends.selection import default_format, quantization_choices
+from jax2tf.backends.selection import default_format, formats_for, quantization_choices
 from jax2tf.cli import format_flags
 from jax2tf.cli.values import UsageError, non_negative, seconds
 
@@ -52,7 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
         else:
             command.add_argument(
                 "--to",
-                choices=FORMATS,
+                choices=formats_for(),
                 action="append",
                 help="report only on this target; may be repeated (default: all)",
             )

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jax2tf.backends import FORMATS, selection
+from jax2tf.backends import selection
 from jax2tf.cli import format_flags, locate, wording
 from jax2tf.cli.console import Console
 from jax2tf.cli.examples import read_example
@@ -83,7 +83,7 @@ def check(options: argparse.Namespace, console: Console) -> int:
         inputs=inputs,
         progress=console.progress,
     )
-    found = {target: found[target] for target in options.to or FORMATS}
+    found = {target: found[target] for target in options.to or found}
     if options.json:
         targets = {
             target: {"converts": not obstacles, "obstacles": obstacle_fields(obstacles)}

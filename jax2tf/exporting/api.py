@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 
-from jax2tf.backends import FORMATS, selection
+from jax2tf.backends import selection
 from jax2tf.backends.common import interrupts
 from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
@@ -230,7 +230,7 @@ def check(
     (entry,) = _trace(wanted, params, State(state, explicit=True), progress, [])
     weights.check_weights([entry])
     found: dict[str, tuple[Obstacle, ...]] = {}
-    for to, form in FORMATS.items():
+    for to, form in selection.formats_for().items():
         progress(f"Checking {to}")
         try:
             found[to] = form.load(Settings()).obstacles(entry)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from jax2tf.backends import FORMATS, selection
+from jax2tf.backends import selection
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -17,7 +17,7 @@ def with_format_options(function: Callable[_P, _T]) -> Callable[_P, _T]:
     signature = inspect.signature(function)
     *parameters, _ = signature.parameters.values()
     doc = string.Template(inspect.cleandoc(function.__doc__ or "")).substitute(
-        FORMATS=", ".join(f'"{name}"' for name in FORMATS),
+        FORMATS=", ".join(f'"{name}"' for name in selection.formats_for()),
         QUANTIZATIONS=selection.quantization_choices(),
     )
     for name, option in selection.all_options().items():

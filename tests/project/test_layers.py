@@ -28,6 +28,7 @@ LAYERS = [
     "backends/__init__",
     "loading",
     "exporting",
+    "language",
     "__init__ cli __main__",
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}

@@ -29,6 +29,7 @@ MISSING = {
     "serving": FORMATS["serving"].missing,
     "tfjs": tfjs.missing,
     "tflite": FORMATS["tflite"].missing,
+    "litertlm": FORMATS["litertlm"].missing,
     "onnx": FORMATS["onnx"].missing,
     "openvino": lambda: None if is_installed("openvino") else "install the test-openvino extra",
     "browser": _browser,

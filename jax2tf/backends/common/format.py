@@ -30,6 +30,9 @@ class Format:
     title: str
     # Its `Backend` class, as "module:name", which is imported on first use.
     backend: str
+    # If it can hold a language model: the function that loads one, as "module:name".
+    runner: str | None = None
+    only_language_models: bool = False
     # The modules that writing needs, each with the way to install it.
     needs: tuple[tuple[str, str], ...]
     options: type[FormatOptions] = FormatOptions

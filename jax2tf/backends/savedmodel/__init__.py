@@ -34,6 +34,7 @@ SAVED_MODEL = Format(
     name="savedmodel",
     title="SavedModel",
     backend=f"{__name__}.backend:SavedModel",
+    runner=f"{__name__}.runner:load",
     options=SavedModelOptions,
     capabilities=frozenset({"signatures", "state", "preprocess", "postprocess"}),
     last_file=origin.GRAPH,

@@ -10,6 +10,7 @@ TFLITE = Format(
     name="tflite",
     title="TFLite model",
     backend=f"{__name__}.backend:Tflite",
+    runner=f"{__name__}.runner:load",
     options=TfliteOptions,
     capabilities=frozenset({"signatures", "state"}),
     quantizations=("float16", "dynamic", "int4", "int8", "int16"),

@@ -1,0 +1,1 @@
+"""Language models: exporting one from its step, and generating with the export."""

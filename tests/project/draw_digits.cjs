@@ -16,24 +16,26 @@ const DIGITS = [
   [3, [[...arc(0.48, 0.34, 0.18, 0.15, -160, 95), ...arc(0.47, 0.65, 0.22, 0.17, -90, 160)]]],
 ];
 
+const FAULTS = {
+  missing: ["**/model.json", (route) => route.fulfill({ status: 404 })],
+  cut: ["**/*.bin", (route, body) => route.fulfill({ body: body.subarray(0, -400) })],
+  flipped: ["**/*.bin", (route, body) => route.fulfill({ body: body.fill(~body[999], 999, 1000) })],
+};
+
 const [executablePath, url, screenshot] = process.argv.slice(2);
 withBrowser(executablePath, ["--disable-gpu"], async (browser) => {
   const page = await browser.newPage({ viewport: { width: 900, height: 620 } });
-  const errors = [];
-  const requests = [];
-  page.on("pageerror", (error) => errors.push(error.message));
-  page.on("request", (request) => requests.push(request.url()));
-  await page.goto(url);
-  await page.waitForFunction(() => !document.body.innerText.includes("Loading"));
-  const guess = async () => {
-    await page.evaluate(() => new Promise(requestAnimationFrame));
-    return page.textContent("#guess");
+  const seen = { errors: [], requests: [], guesses: {}, offScreen: [], faults: {} };
+  page.on("pageerror", (error) => seen.errors.push(error.message));
+  page.on("request", (request) => seen.requests.push(request.url()));
+  const open = async () => {
+    await page.goto(url);
+    await page.waitForFunction(() => !document.body.innerText.includes("Loading"));
+    return page.textContent("#status");
   };
-  const pad = await page.locator("#pad").boundingBox();
-  const guesses = {};
-  for (const [digit, strokes] of DIGITS) {
-    await page.click("#clear");
-    guesses.cleared = await guess();
+  const guess = async (strokes) => {
+    await page.dispatchEvent("#clear", "click");
+    const pad = await page.locator("#pad").boundingBox();
     for (const points of strokes) {
       for (const [i, [x, y]] of points.entries()) {
         await page.mouse.move(pad.x + x * pad.width, pad.y + y * pad.height);
@@ -41,9 +43,37 @@ withBrowser(executablePath, ["--disable-gpu"], async (browser) => {
       }
       await page.mouse.up();
     }
-    guesses[digit] = await guess();
-  }
+    await page.evaluate(() => new Promise(requestAnimationFrame));
+    return page.textContent("#guess");
+  };
+  const seven = DIGITS[1][1];
+
+  seen.status = await open();
+  for (const [digit, strokes] of DIGITS) seen.guesses[digit] = await guess(strokes);
   await page.screenshot({ path: screenshot, animations: "disabled" });
-  const status = await page.textContent("#status");
-  console.log(JSON.stringify({ status, guesses, errors, requests }));
+  seen.guesses.cleared = await guess([]);
+
+  // This loses every context of the page, as a reset of the driver does.
+  await (await browser.newBrowserCDPSession()).send("Browser.crashGpuProcess");
+  for (const [width, height] of [[320, 568], [568, 320]]) {
+    await page.setViewportSize({ width, height });
+    seen.guesses[`${width}x${height}`] = await guess(seven);
+    await page.evaluate(() => scrollTo(0, 0));
+    for (const id of ["#pad", "#clear", "#guess", "#bars"]) {
+      const box = await page.locator(id).boundingBox();
+      if (box.x + box.width > width || box.y + box.height > height) seen.offScreen.push([id, width]);
+    }
+  }
+
+  for (const [name, [files, answer]] of Object.entries(FAULTS)) {
+    await page.route(files, async (route) => answer(route, await (await route.fetch()).body()));
+    seen.faults[name] = [await open(), await guess(seven)];
+    await page.unrouteAll();
+  }
+  await page.route("**/*.bin", () => {});
+  await page.goto(url, { waitUntil: "domcontentloaded" });
+  seen.stalled = [await page.innerText("#status")];
+  await page.evaluate(() => document.getAnimations().forEach((each) => each.finish()));
+  seen.stalled.push(await page.innerText("#status"));
+  console.log(JSON.stringify(seen));
 });

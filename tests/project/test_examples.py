@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import re
+import shutil
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -96,21 +97,43 @@ def test_keras_reuse(example, tmp_path, capsys, options):
     assert last_percentage(capsys) > 85
 
 
+@pytest.fixture(scope="module")
+def digit_site(example, tmp_path_factory):
+    example("draw").build(site := tmp_path_factory.mktemp("draw"), STEPS)
+    return site
+
+
 @pytest.mark.needs("browser")
-def test_the_page_reads_digits_drawn_in_chromium(example, tmp_path):
-    draw = example("draw")
-    draw.build(tmp_path / "site", STEPS)
-    with running(draw.server(tmp_path / "site", 0)) as url:
-        command = [
-            "node",
-            ROOT / "tests/project/draw_digits.cjs",
-            CHROMIUM,
-            url,
-            tmp_path / "page.png",
-        ]
-        done = subprocess.run(command, capture_output=True, text=True)
+def test_the_page_reads_digits_drawn_in_chromium(example, digit_site, tmp_path):
+    with running(example("draw").server(digit_site, 0)) as url:
+        command = ["node", ROOT / "tests/project/draw_digits.cjs", CHROMIUM, url]
+        done = subprocess.run([*command, tmp_path / "page.png"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
-    assert seen["status"].startswith("Running") and not seen["errors"]
-    assert seen["guesses"] == {"cleared": "?", "0": "0", "3": "3", "4": "4", "7": "7"}
+    assert seen["status"].startswith("Running") and not seen["errors"] and not seen["offScreen"]
+    after_a_gpu_crash = dict.fromkeys(["320x568", "568x320"], "7")
+    assert seen["guesses"] == {"cleared": "?"} | {x: x for x in "0347"} | after_a_gpu_crash
     assert all(request.startswith((url, "data:")) for request in seen["requests"])
+    assert len(seen["faults"]) == 3
+    assert all("Reload" in status and guess == "?" for status, guess in seen["faults"].values())
+    assert ["reload" in status for status in seen["stalled"]] == [False, True]
+
+
+@pytest.mark.needs("browser")
+def test_the_page_replaces_only_its_own_files(example, digit_site, tmp_path, monkeypatch):
+    draw = example("draw")
+    monkeypatch.setattr(draw, "train", None)
+    draw.check_replaceable(edited := shutil.copytree(digit_site, tmp_path / "edited"))
+    for site in (edited, tmp_path):
+        (site / "index.html").write_text("mine")
+        for output in (site, site / "index.html"):
+            with pytest.raises(SystemExit, match="another folder with -o"):
+                draw.main(["-o", str(output)])
+        assert (site / "index.html").read_text() == "mine"
+
+
+def test_a_port_in_use_is_found_before_training(example, tmp_path, monkeypatch):
+    draw = example("draw")
+    monkeypatch.setattr(draw, "train", None)
+    with draw.server(tmp_path, 0) as taken, pytest.raises(SystemExit, match="Leave out --port"):
+        draw.main(["--port", str(taken.server_port), "-o", str(tmp_path)])

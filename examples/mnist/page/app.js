@@ -64,12 +64,24 @@ element("clear").addEventListener("click", () => {
   strokes = [];
   update();
 });
+pad.addEventListener("contextrestored", update);
+
+// Damaged weights would still load, and guess wrongly, so the browser checks each file's hash.
+async function load() {
+  const checksums = await (await fetch("draw-checksums.json", { cache: "no-cache" })).json();
+  const fetchFunc = (name) => fetch(name, { cache: "no-cache", integrity: checksums[name] ?? "sha256-unlisted" });
+  // So small a model is quick on the CPU. WebGL can lose its context, and then computes zeros.
+  await tf.setBackend("cpu");
+  return tf.loadGraphModel("model/model.json", { fetchFunc });
+}
 
 try {
-  model = await tf.loadGraphModel("model/model.json");
-  predict(new Float32Array(28 * 28)); // The first run compiles shaders.
-  element("status").textContent = `Running on TF.js (${tf.getBackend()})`;
+  model = await load();
+  element("status").textContent = "Running on TF.js";
 } catch (error) {
-  element("status").textContent = `The model did not load: ${error.message}`;
+  console.error(error);
+  element("status").className = "failed";
+  element("status").textContent =
+    "The model's download failed or is damaged. Reload the page; if that does not help, run draw.py again.";
 }
 update();

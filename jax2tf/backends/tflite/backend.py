@@ -15,15 +15,14 @@ from jax2tf.backends.common.interface import (
     Written,
     samples_of,
 )
-from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.backends.common.subgraph import EntryPoint, all_operators
-from jax2tf.backends.tflite import aliasing, compatibility, gpu, runtime, state, webgpu, writer
+from jax2tf.backends.tflite import aliasing, compatibility, gpu, runtime, webgpu, writer
 from jax2tf.backends.tflite.emitter import LiteRtEmitter
+from jax2tf.backends.tflite.flatbuffer import FlatBufferBackend
 from jax2tf.backends.tflite.gpu_rewrites import FOR_GPU, GPU_RULES
 from jax2tf.backends.tflite.options import TfliteOptions
 from jax2tf.backends.tflite.passes import NEVER_EMPTY
 from jax2tf.backends.tflite.policy import POLICY
-from jax2tf.backends.tflite.quantisation import apply_precision
 from jax2tf.backends.tflite.rules import RULES
 from jax2tf.backends.tflite.target import TARGET
 from jax2tf.backends.tflite.versions import oldest_runtime
@@ -31,12 +30,11 @@ from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.random_inputs import small_sizes
 from jax2tf.ir.builder import rewrite
 from jax2tf.ir.graph import Graph
-from jax2tf.passes.loops import STACKED_LAYERS
 from jax2tf.passes.pipeline import checked_as_legal
 from jax2tf.quantise.result import QuantisedGraphs
 
 
-class Tflite(QuantisingBackend):
+class Tflite(FlatBufferBackend):
     options: TfliteOptions
     target = TARGET
     exact = (dtypes.INTEGERS | {np.dtype("float16")}) - {np.dtype("uint64")}
@@ -46,9 +44,8 @@ class Tflite(QuantisingBackend):
     def on_cpu(self) -> bool:
         return not self.options.delegate
 
-    def frozen(self, entry: Entry) -> Graph:
-        graph = entry.frozen_graph()
-        return rewrite(graph, STACKED_LAYERS) if graph.holds("scan") else graph
+    def emitter(self, name: str) -> LiteRtEmitter:
+        return LiteRtEmitter(name, self.target, GPU_RULES if self.options.delegate else RULES)
 
     def lowered(self, entry: Entry) -> Graph:
         graph = rewrite(super().lowered(entry), NEVER_EMPTY)
@@ -58,11 +55,7 @@ class Tflite(QuantisingBackend):
     def write_as(
         self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
-        entry_points = [self._emit(entry, precision) for entry in entries]
-        if entries[0].state.held:
-            pairs = dict(zip(entries[0].state.initial, entries[0].state_outputs))
-            initialiser = state.as_initialiser(self._emit(entries[-1], precision), pairs)
-            entry_points = [state.move_to_variables(x, pairs, initialiser) for x in entry_points]
+        entry_points = self.entry_points(entries, precision)
         webgpu.avoid_wrong_forms(entry_points)
         aliasing.copy_shared_operands(entry_points)
         metadata = {PREFIX + name: data for name, data in self.settings.attachments.items()}
@@ -74,15 +67,6 @@ class Tflite(QuantisingBackend):
             limits=self._limits(entry_points, path, precision),
             min_runtime=str(oldest_runtime(entry_points)),
         )
-
-    def _emit(self, entry: Entry, precision: QuantisedGraphs) -> EntryPoint:
-        graph, ports = precision.graphs[entry.name], self.ports(entry, with_state=True)
-        by_name = dict(zip(entry.outputs, graph.outputs))
-        graph = Graph(graph.inputs, graph.nodes, [by_name[name] for name in ports.outputs])
-        rules = GPU_RULES if self.options.delegate else RULES
-        entry_point = LiteRtEmitter(entry.name, self.target, rules).entry_point(graph, ports)
-        apply_precision(entry_point, precision)
-        return entry_point
 
     def _limits(
         self, entry_points: Sequence[EntryPoint], path: Path, precision: QuantisedGraphs

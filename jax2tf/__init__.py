@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         split_to_logical_devices,
     )
     from jax2tf.ir.extensions import decomposition, rule
+    from jax2tf.language.api import export_language_model
     from jax2tf.loading.checkpoints import Checkpoint
     from jax2tf.quantise.recipe import Recipe
 
@@ -51,6 +52,7 @@ __all__ = [
     "dtype_of_val",
     "eval_polymorphic_shape",
     "export",
+    "export_language_model",
     "rule",
     "split_to_logical_devices",
 ]
@@ -59,6 +61,7 @@ __all__ = [
 _HOMES = {
     "exporting": "Report Signature check export",
     "ir.extensions": "decomposition rule",
+    "language.api": "export_language_model",
     "loading.checkpoints": "Checkpoint",
     "quantise.recipe": "Recipe",
 }

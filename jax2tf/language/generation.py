@@ -43,13 +43,13 @@ class Decoder:
             # Each call reads all the weights, so the shortest chunk pays even for a few tokens.
             length = max(n for n in fitting if n <= 1.34 * len(tokens) or n in fitting[:2])
             length = length if len(tokens) > 2 else 1
-            self._call(tokens[:length], length)
+            self.call(tokens[:length], length)
             tokens = tokens[length:]
 
     def decode(self, token: int) -> np.ndarray:
         """Reads one token, and returns the logits of the next."""
         self._check_room(1)
-        logits = self._call([token], 1)
+        logits = self.call([token], 1)
         assert logits is not None
         return logits
 
@@ -72,7 +72,8 @@ class Decoder:
                 f"{self.position + count} tokens do not fit in a context of {self.card.context}"
             )
 
-    def _call(self, part: Sequence[int], length: int) -> np.ndarray | None:
+    def call(self, part: Sequence[int], length: int) -> np.ndarray | None:
+        """Reads tokens in one call of the signature that takes `length`."""
         # Padding is token 0 at position 0, as in LiteRT-LM.
         tokens, positions = np.zeros((1, length), np.int32), np.zeros(length, np.int32)
         tokens[0, : len(part)] = part

@@ -57,6 +57,18 @@ def advise(
     return list(dict.fromkeys(text for remedies in ranked for text in remedies))
 
 
+def on_budget_alone(recipe: Recipe, precisions: Precisions, error: float) -> list[str]:
+    """The remedy where the examples are not in question. `error` is that of the first choices."""
+    is_widened = any(precision != layer.choices[0] for layer, precision in precisions.items())
+    has_grown = growth(recipe, precisions) > _MUCH_LARGER
+    return [_larger_budget(error)] if is_widened and has_grown and error < 1 else []
+
+
+def _larger_budget(error: float) -> str:
+    needed = math.ceil(error / (unit := 10 ** math.floor(math.log10(error + 1e-9) - 1))) * unit
+    return f"a Recipe with a larger budget shrinks the file: {needed:.2g} would widen no layer"
+
+
 def _rows(data: Dataset) -> int:
     return sum(max(math.prod(y.shape[:-1]) for y in x.expected.values()) for x in data.counted)
 
@@ -79,7 +91,6 @@ def _for_the_budget(recipe: Recipe, split: Split, first: Measurements) -> Iterat
     elif _rows(split.calibration) < _ENOUGH_ROWS and recipe.precision not in (HALF, "uint8"):
         yield "give more examples, so that the rounding fits real inputs better"
     if (error := first[worst].score.error) < 1:
-        needed = math.ceil(error / (unit := 10 ** math.floor(math.log10(error + 1e-9) - 1))) * unit
-        yield f"a Recipe with a larger budget shrinks the file: {needed:.2g} would widen no layer"
+        yield _larger_budget(error)
     elif not worst.earlier:
         yield f"change the layers that were kept wider: {recipe.precision} ruins their results"

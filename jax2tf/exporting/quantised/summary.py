@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from jax2tf.errors import listing
 from jax2tf.exporting.quantised import advice
 from jax2tf.exporting.quantised.datasets import Split
+from jax2tf.exporting.quantised.errors import Errors
 from jax2tf.exporting.quantised.trials import Outcome, Trials
 from jax2tf.exporting.report import CoverageReport, LayerReport, OutputReport, PortReport, Report
 from jax2tf.exporting.verify.compare import largest
 from jax2tf.quantise.candidates import Layer
+from jax2tf.quantise.planner import Planner
 from jax2tf.quantise.recipe import Recipe
+from jax2tf.quantise.search import Solution
 
 
 @dataclass
@@ -30,12 +33,15 @@ class Summary:
             self.trials.budget,
         )
         remedies = advice.advise(recipe, precisions, self.split, self.outcome.first, self.unreached)
+        last = self.outcome.last
         report.quantization = {
             "precision": recipe.precision,
             "float_size_bytes": float_size,
             "budget": budget.error,
-            "outputs": list(self._outputs()),
-            "layers": [self._layer(*pair) for pair in precisions.items()],
+            "outputs": list(output_reports(last[self.split.held_out].errors)) if last else [],
+            "layers": [
+                layer_report(self.trials.planner, self.outcome.solution, x) for x in precisions
+            ],
             "codes": list(self._ports()),
             "measured_on": self.split.held_out.description if self.outcome.last else "",
             "coverage": list(self._coverage()),
@@ -59,18 +65,6 @@ class Summary:
             report.tolerance = budget.error if budget.tolerance is None else budget.tolerance
             relative, report.max_abs_error = largest([held_out.worst_element, rest.worst_element])
             report.max_error = held_out.worst() if budget.tolerance is None else relative
-
-    def _outputs(self) -> Iterator[OutputReport]:
-        outputs = self.outcome.last[self.split.held_out].errors.outputs if self.outcome.last else {}
-        for (signature, name), output in outputs.items():
-            yield {
-                "signature": signature,
-                "name": name,
-                "error": float(output.relative()),
-                "top_class_agreement": output.top_class_agreement(),
-                "logits": output.is_logits,
-                "divergence": output.divergence(),
-            }
 
     def _ports(self) -> Iterator[PortReport]:
         for (signature, _), quantisers in self.trials.ports.items():
@@ -106,22 +100,35 @@ class Summary:
             case = "features of any scale, by equalising the weights that read them"
             yield {"case": case, "handling": "bounded", "error": None}
 
-    def _layer(self, layer: Layer, precision: str) -> LayerReport:
-        first, planner = layer.choices[0], self.trials.planner
-        facts: LayerReport = {
-            "name": layer.name,
-            "source": layer.source,
-            "weights": layer.size,
-            "precision": precision,
-            "error": planner.error(layer, precision),
-            "error_as_asked": planner.error(layer, first),
-            "reason": layer.reason,
-            "chosen_by": "limit" if layer.reason else "precision",
+
+def output_reports(errors: Errors) -> Iterator[OutputReport]:
+    for (signature, name), output in errors.outputs.items():
+        yield {
+            "signature": signature,
+            "name": name,
+            "error": float(output.relative()),
+            "top_class_agreement": output.top_class_agreement(),
+            "logits": output.is_logits,
+            "divergence": output.divergence(),
         }
-        if layer.is_set_by_recipe:
-            facts["chosen_by"] = "recipe"
-        elif precision != first:
-            effect = self.outcome.solution.sensitivities[layer]
-            facts["reason"] = f"in {first} it alone moves the outputs by {effect:.1%}"
-            facts["chosen_by"] = "budget"
-        return facts
+
+
+def layer_report(planner: Planner, solution: Solution, layer: Layer) -> LayerReport:
+    first, precision = layer.choices[0], solution.precisions[layer]
+    facts: LayerReport = {
+        "name": layer.name,
+        "source": layer.source,
+        "weights": layer.size,
+        "precision": precision,
+        "error": planner.error(layer, precision),
+        "error_as_asked": planner.error(layer, first),
+        "reason": layer.reason,
+        "chosen_by": "limit" if layer.reason else "precision",
+    }
+    if layer.is_set_by_recipe:
+        facts["chosen_by"] = "recipe"
+    elif precision != first:
+        effect = solution.sensitivities[layer]
+        facts["reason"] = f"in {first} it alone moves the outputs by {effect:.1%}"
+        facts["chosen_by"] = "budget"
+    return facts

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from jax2tf.decompose import (
     bits,
+    cached_attention,
     casts,
     collectives,
     complex,
@@ -49,7 +50,7 @@ _MODULES = (
     *(bits, casts, float_bits, collectives, transcendental, complex, convolution, dot, elementwise),
     *(fourier, gamma, generators, incomplete, indexing, integers, layers, random, reductions),
     *(rounding, scatter, shapes, sorting, special, windows, uint32_halves, complex_pairs, domains),
-    *(cholesky, eig, householder, jacobi, lu, schur, solves),
+    *(cholesky, eig, householder, jacobi, lu, schur, solves, cached_attention),
 )
 BUILT_IN = Table(*(module.DECOMPOSITIONS for module in _MODULES))
 

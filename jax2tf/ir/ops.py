@@ -13,6 +13,7 @@ from jax.export import Exported
 from jax2tf import dtypes
 from jax2tf.errors import Obstacle
 from jax2tf.ir import schema as s
+from jax2tf.ir.cache_view import CacheView
 from jax2tf.ir.graph import Node
 from jax2tf.ir.schema import AnyDim, Role, Schema
 
@@ -166,6 +167,15 @@ _COMPOSITES = {
     # share a key head. Then a bias and a mask, which broadcast to [batch, heads, queries, keys].
     "attention": Schema(
         [*_ONE * 4, _BOOL], _ONE, {"scale": float, "masked_value": float}, fits=s.attention
+    ),
+    # Queries as [heads, groups, queries, features], and the caches of keys and values as they are
+    # stored. Then a bias and a mask, which broadcast to [heads, groups, queries, keys], and the
+    # start and the end of the keys that have any weight. `cap` is 0, or the factor after a tanh.
+    "cached_attention": Schema(
+        [_DATA, _OTHER, _OTHER, _DATA, _BOOL, _INDEX],
+        _ONE,
+        {"scale": float, "cap": float, "k_view": CacheView, "v_view": CacheView},
+        fits=s.cached_attention,
     ),
     "log_softmax": Schema(_ONE, _ONE, fits=s.keeps_shape),
     # The data, then a matrix of [old size, new size] that multiplies one of its axes.

@@ -134,6 +134,16 @@ def attention(node: Node) -> bool:
     )
 
 
+def cached_attention(node: Node) -> bool:
+    q, k, _, bias, mask, span = (x.shape for x in node.inputs)
+    keys, values = node.params["k_view"], node.params["v_view"]
+    return (
+        (q[0], q[0], q[3], span) == (keys.heads, values.heads, keys.features, (2,))
+        and all(broadcasts_to(x, (*q[:3], k[keys.axis])) for x in (bias, mask))
+        and node.output.shape == (*q[:3], values.features)
+    )
+
+
 def recurrent(node: Node) -> bool:
     (x, weights, state_weights, *_, state), (stacked, *final) = node.inputs, node.outputs
     gates = weights.shape[1]

@@ -63,6 +63,9 @@ class Target:
     integers_in_floats: bool = False
     # Whether a row of the outputs may be NaN throughout where a row of the inputs is not finite.
     assume_finite: bool = False
+    # Whether caches hold only what a trained model writes: finite numbers, for which the scores in
+    # a row of attention differ by less than 5,000.
+    moderate_caches: bool = False
     arithmetic: Arithmetic = Arithmetic.FLOAT
     # The backend's own rewrites, which join the last pass.
     rewrites: Rewrites = field(default_factory=Rewrites)

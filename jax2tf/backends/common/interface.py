@@ -31,6 +31,8 @@ class Settings:
     quantize: Recipe | None = None
     assume_finite: bool = True
     exact_dtypes: bool = True
+    # Whether only the model writes its caches, as in a language model: see `Target`.
+    moderate_caches: bool = False
     progress: Callable[[str], None] = lambda step: None
     # Files to store with the export, by plain names. `Format.attachments` reads them back.
     attachments: Attachments = dataclasses.field(default_factory=dict)
@@ -137,7 +139,11 @@ class Backend(abc.ABC):
 
     def __init__(self, settings: Settings, options: FormatOptions) -> None:
         self.settings, self.options = settings, options
-        self.target = dataclasses.replace(self.target, assume_finite=settings.assume_finite)
+        self.target = dataclasses.replace(
+            self.target,
+            assume_finite=settings.assume_finite,
+            moderate_caches=settings.moderate_caches,
+        )
 
     def unquantised(self) -> Self:
         return type(self)(dataclasses.replace(self.settings, quantize=None), self.options)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Self
 
+import jax
 import numpy as np
 
 from jax2tf import dims, dtypes
@@ -15,6 +16,8 @@ from jax2tf.dims import Dim, Shape
 from jax2tf.ir.graph import Graph
 
 _LONGEST_NAME = 1000
+# A size that depends on the values of the inputs. The file gives it no name.
+(UNKNOWN,) = jax.export.symbolic_shape("unknown")
 
 
 class OnnxEmitter(Emitter):

@@ -22,7 +22,7 @@ _ROWS = {
         ("matmul", dtypes.FLOATS | dtypes.SIGNED),
         ("bias_add relu relu6 softmax max_pool", dtypes.FLOATS),
         ("conv2d conv3d depthwise_conv2d conv2d_transpose convolution", _FLOAT32),
-        ("avg_pool batch_norm resample lstm gru", _FLOAT32),
+        ("avg_pool batch_norm resample lstm gru cached_attention", _FLOAT32),
         ("gelu elu clip leaky_relu hard_sigmoid softplus log_softmax", _FLOAT32),
     ),
     17: (("layer_norm", _FLOAT32),),

@@ -11,6 +11,7 @@ import jax2tf
 from jax2tf import dims
 from jax2tf.backends.common.subgraph import Attribute, Operator, Subgraph, Tensor
 from jax2tf.backends.onnx import origin
+from jax2tf.backends.onnx.emitter import UNKNOWN
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.arrays import ArrayKey
 
@@ -101,7 +102,8 @@ class _GraphBuilder:
 
 def _value(x: Tensor, name: str) -> ir.Value:
     shape = [int(size) if dims.is_static(size) else str(size) for size in x.shape]
-    return ir.val(name, data_type(x.dtype), shape)
+    known = [None if size is UNKNOWN else text for size, text in zip(x.shape, shape)]
+    return ir.val(name, data_type(x.dtype), known)
 
 
 def _explicit_inputs(operator: Operator) -> list[Tensor | None]:

@@ -19,7 +19,7 @@ _WORDS = SIGNED | {dtypes.UINT32, np.dtype("uint64")}
 KERNELS_SINCE = {
     13: (
         ("reshape cast small_mul range dim_as_value if while scan check", _ALL),
-        ("transpose concatenate split slice slice_at rev take set_rows", _ALL),
+        ("transpose concatenate split slice slice_at update_slice rev take set_rows", _ALL),
         ("broadcast", _ALL - HALVES),
         ("select eq ne pad_edges", _NUMBERS | BOOLS),
         ("and or xor not reduce_and reduce_or", BOOLS),

@@ -8,6 +8,7 @@ import numpy as np
 from jax2tf import dims, dtypes
 from jax2tf.backends.common.subgraph import Attribute, Tensor, constant
 from jax2tf.backends.onnx.emitter import OnnxEmitter
+from jax2tf.decompose.common import replace_axis
 from jax2tf.dims import Dim
 from jax2tf.ir.table import Table
 
@@ -67,6 +68,24 @@ def slice_at(ctx: OnnxEmitter, x: Tensor, starts: Tensor) -> Tensor:
     starts = ctx.cast(starts, dtypes.INT64)
     ends = ctx.step("Add", starts, ctx.vector(ctx.result.shape), shape=starts.shape)
     return ctx.op("Slice", x, starts, ends)
+
+
+@rule("update_slice")
+def update_slice(ctx: OnnxEmitter, x: Tensor, starts: Tensor, update: Tensor) -> Tensor:
+    """ScatterND, which ONNX Runtime does in place where one buffer is its operand and result."""
+    rank = max((i + 1 for i, size in enumerate(update.shape) if size != x.shape[i]), default=1)
+    indices = ctx.cast(starts, dtypes.INT64)
+    indices = ctx.step("Slice", indices, ctx.vector([0]), ctx.vector([rank]), shape=(rank,))
+    indices = ctx.reshape(indices, (*[1] * rank, rank))
+    for axis, size in enumerate(update.shape[:rank]):
+        if size != 1:
+            offsets = ctx.cast(ctx.apply("range", shape=(size,), dtype=dtypes.INT32), dtypes.INT64)
+            offsets = ctx.reshape(offsets, (size, *[1] * (rank - axis)))
+            step = ctx.vector(int(i == axis) for i in range(rank))
+            offsets = ctx.step("Mul", offsets, step, shape=(*offsets.shape[:-1], rank))
+            shape = replace_axis(indices.shape, axis, size)
+            indices = ctx.step("Add", indices, offsets, shape=shape)
+    return ctx.op("ScatterND", x, indices, update)
 
 
 @rule("rev")

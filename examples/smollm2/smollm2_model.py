@@ -85,28 +85,16 @@ class SmolLM2(nnx.Module):
         shape = (self.config.num_key_value_heads, context, self.config.head_size)
         return [{side: np.zeros(shape, np.float32) for side in "kv"} for _ in self.layers]
 
-    def _hidden(self, cache, tokens, start):
-        _, context, size = cache[0]["k"].shape
-        places = (start + jnp.arange(len(tokens)))[:, None]
+    def step(self, cache, tokens, positions):
+        """The logits [1, T, vocabulary] after `tokens` [1, T], and the new cache."""
+        (_, context, size), places = cache[0]["k"].shape, positions.T
         angles = places * np.float32(self.config.rope_theta ** (-np.arange(0, size, 2) / size))
         visible = jnp.arange(context) <= places
-        x, new = self.embed_tokens(tokens), []
+        x, new = self.embed_tokens(tokens[0]), []
         for layer, old in zip(self.layers, cache):
-            x, kept = layer(x, old, start, angles, visible)
+            x, kept = layer(x, old, positions[0, 0], angles, visible)
             new.append(kept)
-        return x, new
-
-    def _logits(self, x):
-        return {"logits": self.embed_tokens.attend(self.norm(x))}
-
-    def prefill(self, cache, tokens, start, length):
-        """Reads `length` tokens from position `start` on; the rest of `tokens` is padding."""
-        x, cache = self._hidden(cache, tokens, start)
-        return self._logits(jax.lax.dynamic_slice_in_dim(x, length - 1, 1)), cache
-
-    def decode(self, cache, token, position):
-        x, cache = self._hidden(cache, token, position)
-        return self._logits(x), cache
+        return self.embed_tokens.attend(self.norm(x))[None], new
 
 
 def download():

@@ -1,6 +1,7 @@
 """The examples that generate, listen and stream, on their real weights."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -12,6 +13,8 @@ import threading
 import pytest
 from places import ROOT
 from runtimes import CHROMIUM
+
+from jax2tf.language import generation
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.large_process, pytest.mark.needs("tflite")]
 
@@ -29,8 +32,12 @@ def printed(script, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.tflite", "saved"])
 def test_smollm2_gives_jaxs_tokens(name, tmp_path):
-    text = printed("smollm2/generate.py", "-o", tmp_path / name)
-    assert "64 of 64 tokens are JAX's" in text and "light" in text
+    text = printed("smollm2/generate.py", "--context", 256, "-o", tmp_path / name)
+    assert "greedy tokens are JAX's, after each prefill and up to position 255" in text
+    _, _, tokenizer = generation.read_export(tmp_path / name)
+    question = tokenizer.prompt([{"role": "user", "content": "What is the capital of France?"}])
+    with generation.open_model(tmp_path / name, isolated=True) as decoder:
+        assert "Paris" in tokenizer.decode(itertools.islice(decoder.generate(question), 12))
 
 
 @pytest.mark.slow

@@ -119,13 +119,18 @@ def gated_layers(to="savedmodel", count=15, closed_over=False, width=4096):
 
 def decoder():
     """A decoder of a billion random parameters, with `prefill` and `decode` over one cache."""
-    import generate
-    from smollm2_model import Config, with_weights
+    from smollm2_model import Config, SmolLM2, download, with_weights
 
     rng = np.random.default_rng(0)
-    config = Config(32000, 2048, 5632, 22, 32, 4)
+    config = Config(49152, 2048, 5632, 21, 32, 4)
     model = with_weights(config, lambda path, shape: rng.standard_normal(shape, np.float32) / 64)
-    return export_cost(model, lambda folder: generate.export(model, folder / "m.tflite"))
+    options = {"cache": model.empty_cache(256), "tokenizer": download()}
+    return export_cost(
+        model,
+        lambda folder: jax2tf.export_language_model(
+            SmolLM2.step, model, folder / "m.tflite", **options
+        ),
+    )
 
 
 GRAPHS = {

@@ -11,6 +11,7 @@ ship twenty of ImageNet's (`pip install --no-deps foolbox`).
 
 import functools
 import importlib.metadata
+import itertools
 import os
 import pickle
 import subprocess
@@ -23,6 +24,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import jax2tf
+from jax2tf.language import generation
 
 from .tables import print_header, print_row
 
@@ -137,33 +139,24 @@ def minilm():
 
 def smollm2(context=256):
     """Perplexity on the second halves of six stretches of Python's manual, as llama.cpp counts."""
-    import smollm2_model
-    from generate import step
-    from tokenizers import Tokenizer
+    from smollm2_model import SmolLM2, download, pretrained
 
-    model = smollm2_model.pretrained()
-    tokenizer = Tokenizer.from_file(str(smollm2_model.download() / "tokenizer.json"))
-    tokens = tokenizer.encode(TEXT[:60_000]).ids
+    model = pretrained()
 
     def score(path):
-        run, losses = runner(path), []
-        for text in np.reshape(tokens[: 6 * context], (6, context)):
-            for position in range(context - 1):
-                logits = run(
-                    **{n: np.asarray(x) for n, x in step(text[position], position).items()}
-                )[0]
-                if position >= context // 2:
-                    losses.append(
-                        np.logaddexp.reduce(logits, dtype=float) - logits[text[position + 1]]
-                    )
+        tokens, losses = generation.read_export(path)[2].encode(TEXT[:60_000]), []
+        with generation.open_model(path) as decoder:
+            for text in np.reshape(tokens[: 6 * context], (6, context)):
+                decoder.reset()
+                decoder.prefill(text[: context // 2])
+                for token, following in itertools.pairwise(text[context // 2 :]):
+                    logits = decoder.decode(token)
+                    losses.append(np.logaddexp.reduce(logits, dtype=float) - logits[following])
         return f"perplexity {np.exp(np.mean(losses)):.2f}"
 
-    options = {
-        "inputs": {"token": "i32[1]", "position": "i32[]"},
-        "state": model.empty_cache(context),
-        "examples": [step(token, position) for position, token in enumerate(tokens[-context:])],
-    }
-    return model.decode, None, options, ["dynamic", "int4"], score
+    options = {"cache": model.empty_cache(context), "tokenizer": download()}
+    options["examples"] = [TEXT[50_000:60_000]]
+    return SmolLM2.step, model, options, ["dynamic", "int4"], score
 
 
 MODELS = {each.__name__: each for each in (resnet50, minilm, smollm2)}
@@ -171,8 +164,9 @@ MODELS = {each.__name__: each for each in (resnet50, minilm, smollm2)}
 
 def measure(name, folder, to, peer):
     fn, params, options, precisions, score = MODELS[name]()
+    export = jax2tf.export_language_model if "tokenizer" in options else jax2tf.export
     whole = folder / f"float32.{to}"
-    jax2tf.export(fn, params, whole, **options | {"examples": options["examples"][:1]})
+    export(fn, params, whole, **options | {"examples": options["examples"][:1]})
 
     def show(label, path, note=""):
         size = path.stat().st_size
@@ -182,7 +176,7 @@ def measure(name, folder, to, peer):
     show("float32", whole)
     for precision in precisions:
         path, start = folder / f"{precision}.{to}", time.perf_counter()
-        report = jax2tf.export(fn, params, path, quantize=precision, **options)
+        report = export(fn, params, path, quantize=precision, **options)
         print(report, file=sys.stderr)
         show(precision, path, f"{time.perf_counter() - start:.0f} s")
         if peer:

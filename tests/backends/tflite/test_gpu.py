@@ -115,7 +115,11 @@ def whole(name):
     if name == "smollm2":
         model = smollm2_model.pretrained()
         options = {"state": model.empty_cache(64), "explicit_state": True}
-        return model.decode, None, options | {"inputs": {"token": "i32[1]", "position": "i32[]"}}
+        return (
+            model.step,
+            None,
+            options | {"inputs": {"tokens": "i32[1,1]", "positions": "i32[1,1]"}},
+        )
     fn, params, options = PRETRAINED[name]()
     fixed = {n: re.sub(r"\bt\b", "32", x.replace("b,", "1,")) for n, x in options["inputs"].items()}
     return fn, params, {"inputs": fixed}

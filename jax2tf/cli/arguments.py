@@ -7,6 +7,7 @@ from jax2tf import __version__
 from jax2tf.backends import FORMATS
 from jax2tf.backends.selection import default_format, formats_for, quantization_choices
 from jax2tf.cli import format_flags
+from jax2tf.cli import language_arguments as language
 from jax2tf.cli.values import UsageError, non_negative, seconds
 
 
@@ -25,10 +26,10 @@ examples:
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str, **_: object) -> None:
+    def __init__(self, prog: str, description: str, epilog: str = _EXAMPLES, **_: object) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(
-            prog, None, description, _EXAMPLES, formatter_class=formatter, allow_abbrev=False
+            prog, None, description, epilog, formatter_class=formatter, allow_abbrev=False
         )
 
     def error(self, message: str) -> NoReturn:
@@ -40,27 +41,48 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser("jax2tf", f"Export a JAX model as one of these: {titles}.")
     parser.add_argument("--version", action="version", version=f"jax2tf {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in (
-        ("export", "convert a model, write it, and compare its answers with JAX's"),
-        ("check", "say for each target whether a model converts, and what stands in the way"),
-    ):
-        command = commands.add_parser(name, help=summary, description=summary)
-        _add_model_arguments(command)
-        if name == "export":
-            _add_export_arguments(command)
-            format_flags.add_to(command)
-        else:
-            command.add_argument(
-                "--to",
-                choices=formats_for(),
-                action="append",
-                help="report only on this target; may be repeated (default: all)",
-            )
-        output = command.add_argument_group("messages").add_argument
-        output("--json", action="store_true", help="print the report, or the error, as JSON")
-        output("-q", "--quiet", action="store_true", help="show no progress")
-        output("--debug", action="store_true", help="show tracebacks and TensorFlow's own logs")
+
+    def add(
+        name: str, run: str, summary: str, examples: str = _EXAMPLES
+    ) -> argparse.ArgumentParser:
+        """Adds a command. `run` names its function, which is imported only when it is called."""
+        command = commands.add_parser(name, help=summary, description=summary, epilog=examples)
+        command.set_defaults(run=f"jax2tf.cli.{run}")
+        return command
+
+    summary = "convert a model, write it, and compare its answers with JAX's"
+    _add_model_arguments(command := add("export", "commands:export", summary))
+    _add_export_arguments(command)
+    format_flags.add_to(command)
+    _add_message_arguments(command)
+
+    summary = "say for each target whether a model converts, and what stands in the way"
+    _add_model_arguments(command := add("check", "commands:check", summary))
+    command.add_argument(
+        "--to",
+        choices=formats_for(),
+        action="append",
+        help="report only on this target; may be repeated (default: all)",
+    )
+    _add_message_arguments(command)
+
+    summary = "export a decoder with its tokenizer, and verify that it generates what JAX does"
+    command = add("export-language-model", "language:export", summary, language.EXPORT_EXAMPLE)
+    language.add_model(command)
+    _add_weight_arguments(command)
+    language.add_export(command)
+    _add_message_arguments(command)
+
+    summary = "talk to an exported language model in the terminal"
+    language.add_chat(add("chat", "chat:chat", summary, language.CHAT_EXAMPLE))
     return parser
+
+
+def _add_message_arguments(command: argparse.ArgumentParser) -> None:
+    output = command.add_argument_group("messages").add_argument
+    output("--json", action="store_true", help="print the report, or the error, as JSON")
+    output("-q", "--quiet", action="store_true", help="show no progress")
+    output("--debug", action="store_true", help="show tracebacks and TensorFlow's own logs")
 
 
 def _add_model_arguments(command: argparse.ArgumentParser) -> None:
@@ -90,20 +112,7 @@ def _add_model_arguments(command: argparse.ArgumentParser) -> None:
         help="the model takes one example: map it over the first axis of every input",
     )
 
-    weights = command.add_argument_group("weights").add_argument
-    weights("--params", metavar="PATH", help="an Orbax, msgpack, safetensors, npz or .eqx file")
-    weights("--params-key", metavar="KEY", help="the part of it to use, such as ema_params")
-    weights(
-        "--ignore-extra-params",
-        action="store_true",
-        help="accept a checkpoint that holds weights which the model lacks",
-    )
-
-    weights(
-        "--ignore-missing-params",
-        action="store_true",
-        help="let variables that the checkpoint lacks keep the model's own values",
-    )
+    _add_weight_arguments(command)
 
     inputs = command.add_argument_group("inputs").add_argument
     inputs(
@@ -121,6 +130,23 @@ def _add_model_arguments(command: argparse.ArgumentParser) -> None:
         help="real inputs to verify and calibrate on: an .npz with one array for each input, "
         "or an .npy",
         **_REPEATED,
+    )
+
+
+def _add_weight_arguments(command: argparse.ArgumentParser) -> None:
+    weights = command.add_argument_group("weights").add_argument
+    weights("--params", metavar="PATH", help="an Orbax, msgpack, safetensors, npz or .eqx file")
+    weights("--params-key", metavar="KEY", help="the part of it to use, such as ema_params")
+    weights(
+        "--ignore-extra-params",
+        action="store_true",
+        help="accept a checkpoint that holds weights which the model lacks",
+    )
+
+    weights(
+        "--ignore-missing-params",
+        action="store_true",
+        help="let variables that the checkpoint lacks keep the model's own values",
     )
 
 

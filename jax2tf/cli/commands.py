@@ -3,6 +3,8 @@
 import argparse
 import json
 from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from jax2tf.cli.failures import obstacle_fields, reworded
 from jax2tf.cli.values import UsageError, named_literals, named_ranges, named_texts
 from jax2tf.errors import InputError
 from jax2tf.exporting import api, html
+from jax2tf.exporting.report import Report
 from jax2tf.frontend.specs import InputSpec, parse_inputs
 from jax2tf.frontend.trees import Tree
 from jax2tf.loading.checkpoints import Checkpoint, existing_path
@@ -30,14 +33,14 @@ def export(options: argparse.Namespace, console: Console) -> int:
     form, page = destination.form, None
     if options.html_report:
         page = html.checked_path(options.html_report, destination.path, options.overwrite)
-    recipe = _recipe(options)
+    recipe = recipe_of(options)
     format_options: dict[str, Tree] = format_flags.keywords(options)
     selection.parsed_options(form, format_options)
     selection.check_quantization(form, recipe, has_examples=bool(options.example))
     selection.check_installed(form)
     ranges = named_ranges(options.range)
     inputs, examples = _read_inputs(options, console)
-    model = _load(options, inputs, console)
+    model = load(import_model(options, console), options, inputs, console)
     report = api.export(
         model.fn,
         model.params,
@@ -56,6 +59,10 @@ def export(options: argparse.Namespace, console: Console) -> int:
         progress=console.progress,
         **format_options,
     )
+    return show(report, page, options, console)
+
+
+def show(report: Report, page: Path | None, options: argparse.Namespace, console: Console) -> int:
     report = wording.report_for_command(report, console.typed)
     if page:
         html.write(report, page, options.overwrite)
@@ -63,7 +70,7 @@ def export(options: argparse.Namespace, console: Console) -> int:
     return 0
 
 
-def _recipe(options: argparse.Namespace) -> Recipe | None:
+def recipe_of(options: argparse.Namespace) -> Recipe | None:
     weights = named_texts("--quantize-weight", options.quantize_weight, "head/*=float32")
     if not options.quantize and (
         options.budget is not None or options.integer_io or options.logits
@@ -76,7 +83,7 @@ def _recipe(options: argparse.Namespace) -> Recipe | None:
 
 def check(options: argparse.Namespace, console: Console) -> int:
     inputs, _ = _read_inputs(options, console)
-    model = _load(options, inputs, console)
+    model = load(import_model(options, console), options, inputs, console)
     found = api.check(
         model.fn,
         model.params,
@@ -132,8 +139,27 @@ def _read_example(file: str, names: list[str], console: Console) -> Example:
     return arrays
 
 
-def _load(options: argparse.Namespace, specs: dict[str, InputSpec], console: Console) -> Model:
-    module_name, name = locate.split_reference(options.model)
+def import_model(options: argparse.Namespace, console: Console) -> ModuleType:
+    """Imports the user's module, which may be slow, after checking the flags about it."""
+    module_name, _ = locate.split_reference(options.model)
+    _request(options, {}, console)
+    console.progress(f"importing {module_name}")
+    module = locate.import_module(module_name)
+    options.model_file = getattr(module, "__file__", None)
+    return module
+
+
+def load(
+    module: ModuleType, options: argparse.Namespace, specs: Mapping[str, Tree], console: Console
+) -> Model:
+    request = _request(options, specs, console)
+    found = locate.look_up(module, request.name)
+    console.progress(f"loading {request.name}" + f" from {options.params}" * bool(options.params))
+    return load_model(found, request)
+
+
+def _request(options: argparse.Namespace, specs: Mapping[str, Tree], console: Console) -> Request:
+    _, name = locate.split_reference(options.model)
     build = named_literals("--build", options.build)
     constants = named_literals("--kwarg", options.kwarg)
     wishes = {
@@ -149,14 +175,6 @@ def _load(options: argparse.Namespace, specs: dict[str, InputSpec], console: Con
     if options.params is not None:
         existing_path(options.params)
         checkpoint = Checkpoint(options.params, **wishes)
-
-    console.progress(f"importing {module_name}")
-    module = locate.import_module(module_name)
-    options.model_file = getattr(module, "__file__", None)
-    found = locate.look_up(module, name)
-
-    console.progress(f"loading {name}" + f" from {options.params}" * bool(checkpoint))
-    request = Request(
+    return Request(
         name, specs, console.note, checkpoint, build, constants, options.method, options.vmap
     )
-    return load_model(found, request)

@@ -36,11 +36,11 @@ class Console:
         self._quiet = quiet
         self._start = time.monotonic()
 
-    def report(self, text: str) -> None:
-        print(text, file=self._report, flush=True)
+    def report(self, text: str, end: str = "\n") -> None:
+        print(text, end=end, file=self._report, flush=True)
 
-    def message(self, text: str) -> None:
-        print(text, file=self._messages, flush=True)
+    def message(self, text: str, end: str = "\n") -> None:
+        print(text, end=end, file=self._messages, flush=True)
 
     def progress(self, step: str) -> None:
         self.before_step()

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import pkgutil
 import signal
 import sys
 import traceback
@@ -44,12 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace, console: Console) -> int:
     """Run the command. Once the export is in place, no signal changes the exit status."""
+    if options.command == "chat":  # There Ctrl-C only stops an answer.
+        return pkgutil.resolve_name(options.run)(options, console)
     with interrupts.guarded() as guard:
-        from jax2tf.cli import commands
-
         console.before_step = guard.check
-        command = commands.export if options.command == "export" else commands.check
-        status = command(options, console)
+        status = pkgutil.resolve_name(options.run)(options, console)
         if guard.committed and console.owns_process:
             guard.ignore_from_now()
         guard.late = None

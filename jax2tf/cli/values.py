@@ -22,6 +22,23 @@ def non_negative(text: str) -> float:
     raise argparse.ArgumentTypeError(f"give a number of at least 0, such as 1e-3, not {text!r}")
 
 
+def fraction(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"give a number above 0 and at most 1, not {text!r}")
+
+
+def whole_number(text: str, least: int = 0) -> int:
+    if text.isdecimal() and int(text) >= least:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"give a whole number of at least {least}, not {text!r}")
+
+
+def positive_integer(text: str) -> int:
+    return whole_number(text, 1)
+
+
 def seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if float(text) > 0:

@@ -90,9 +90,12 @@ def _flag(spelling: str) -> str | None:
 
 @functools.cache
 def flags() -> frozenset[str]:
-    """Returns the long options of `jax2tf export`."""
+    """Returns the long options of the commands that export."""
     (commands,) = (x.choices for x in build_parser()._actions if isinstance(x.choices, dict))
-    return frozenset(x for x in commands["export"]._option_string_actions if x.startswith("--"))
+    every = (
+        x for name in commands if "export" in name for x in commands[name]._option_string_actions
+    )
+    return frozenset(x for x in every if x.startswith("--"))
 
 
 def typed(arguments: Sequence[str]) -> list[str]:

@@ -20,7 +20,7 @@ from jax2tf.exporting.workspace import Workspace
 from jax2tf.frontend import notices
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.trees import Tree
-from jax2tf.language import agreement, calibration, verification
+from jax2tf.language import agreement, calibration, engine, verification
 from jax2tf.language.cache_roles import SHORTEST_CONTEXT, find_roles
 from jax2tf.language.generation import open_model
 from jax2tf.language.quantisation import Quantisation, for_language_model
@@ -95,6 +95,8 @@ def export_language_model(
     settings = Settings(quantize=recipe, progress=progress or (lambda step: None))
     options.check_limits(tolerance, time_limit)
     _check_sizes(context, prefill_lengths)
+    if form.name == "litertlm":
+        engine.check_prefill_lengths(prefill_lengths or ())
     selection.check_quantization(form, recipe, has_examples=True)
     selection.check_installed(form)
     texts, limit = calibration.checked_texts(examples), float(tolerance or _TOLERANCE)
@@ -195,6 +197,8 @@ class _Job:
         block = signatures.block if signatures.is_direct else 1
         in_jax = verification.jax_decoder(self.reference, signatures.roles, self.card, block)
         calls = verification.record(in_jax, self.reference)
+        on_engine = to == "litertlm"
+        turn = engine.expected_turn(in_jax, self.tokenizer) if on_engine else None
         self.reference.release()
 
         # A quantised model is first verified in floats, since its error budget would hide a fault.
@@ -215,6 +219,9 @@ class _Job:
                 passages = calibration.make_passages(
                     decoder, self.tokenizer, texts, count, calibrate=calibrate
                 )
+        if on_engine:
+            progress("Chatting on LiteRT-LM's engine")
+            engine.verify(path, self.tokenizer, turn, report)
         if recipe:
             assert isinstance(backend, QuantisingBackend)
             shutil.rmtree(path.parent)
@@ -223,6 +230,10 @@ class _Job:
             )
             trials = Quantisation(backend, recipe, entries, reader, passages, workspace.new_path())
             report = trials.write(report, calls, Budget.of(recipe, None, _TOLERANCE))
+            if on_engine:
+                with open_model(report.path, isolated=True) as decoder:
+                    turn = engine.expected_turn(decoder, self.tokenizer, quantised=True)
+                engine.verify(report.path, self.tokenizer, turn, report)
         self._list_cache_as_state(report)
         return report
 

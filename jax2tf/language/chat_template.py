@@ -7,19 +7,16 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from jax2tf.backends.common.language import TextFormat
 from jax2tf.errors import InputError, summary
 
 # Has a "role" and a "content".
 Message = Mapping[str, str]
 
 
-def render(text: TextFormat, messages: Sequence[Message], *, for_answer: bool = True) -> str:
-    """Returns the conversation as the model reads it; `for_answer` opens the model's turn."""
+def render(template: str, variables: Mapping[str, str], messages: Sequence[Message]) -> str:
+    """Returns the conversation as the model reads it, up to where its answer starts."""
     try:
-        return _compiled(text.chat_template)(
-            messages=messages, add_generation_prompt=for_answer, **text.template_variables
-        )
+        return _compiled(template)(messages=messages, add_generation_prompt=True, **variables)
     except Exception as error:  # A template's expressions can raise anything.
         raise InputError(f"the chat template failed: {summary(error)}") from error
 

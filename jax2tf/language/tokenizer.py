@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from jax2tf.backends.common.language import CARD, TOKENIZER_JSON, Card, TextFormat
+from jax2tf.backends.common.language import CARD, SENTENCEPIECE, TOKENIZER_JSON, Card, TextFormat
 from jax2tf.language import chat_template
 from jax2tf.language.chat_template import Message
 
@@ -16,6 +16,7 @@ _BREAK = "\udfff"
 class Vocabulary(abc.ABC):
     """A tokenizer's file, loaded by its library."""
 
+    file_name: str
     size: int
     unknown: int | None
 
@@ -34,6 +35,8 @@ class Vocabulary(abc.ABC):
 
 
 class HuggingFaceVocabulary(Vocabulary):
+    file_name = TOKENIZER_JSON
+
     def __init__(self, data: bytes, special_tokens: Mapping[str, int]) -> None:
         import tokenizers
 
@@ -59,6 +62,8 @@ class HuggingFaceVocabulary(Vocabulary):
 
 
 class SentencePieceVocabulary(Vocabulary):
+    file_name = SENTENCEPIECE
+
     def __init__(self, data: bytes, special_tokens: Mapping[str, int]) -> None:
         import sentencepiece
 
@@ -109,18 +114,19 @@ class Tokenizer:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Returns the tokens after which the model answers; without a template, it continues."""
-        if self.text.chat_template is None:
+        template, variables = self.text.chat_template, self.text.template_variables
+        if template is None:
             start = [] if self.text.start_token is None else [self.text.start_token]
             return start + self.encode("".join(message["content"] for message in messages))
         within = [{**x, "content": self._broken(_valid(x["content"]))} for x in messages]
-        text = chat_template.render(self.text, within)
+        text = chat_template.render(template, variables, within)
         # A special token could also be part template and part message. Breaks at a message's ends
         # prevent that, unless the template reads those ends and would write something else.
         ends = re.compile(r"(?s)\S(.*\S)?")
         around = [
             {**x, "content": ends.sub(rf"{_BREAK}\g<0>{_BREAK}", x["content"])} for x in within
         ]
-        guarded = chat_template.render(self.text, around)
+        guarded = chat_template.render(template, variables, around)
         return self.encode_template(guarded if _joined(guarded) == _joined(text) else text)
 
     def encode_template(self, text: str) -> list[int]:

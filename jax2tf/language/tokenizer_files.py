@@ -10,7 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jax2tf.backends.common.format import is_installed
-from jax2tf.backends.common.language import SENTENCEPIECE, TOKENIZER_JSON, TextFormat
+from jax2tf.backends.common.language import (
+    ANSWER,
+    NEXT_QUESTION,
+    QUESTION,
+    SENTENCEPIECE,
+    TOKENIZER_JSON,
+    TextFormat,
+)
 from jax2tf.errors import InputError, MissingDependencyError, summary
 from jax2tf.language import chat_template as templates
 from jax2tf.language.tokenizer import (
@@ -25,6 +32,7 @@ AUTO = "auto"
 _FILE_NAMES = (TOKENIZER_JSON, SENTENCEPIECE, "spiece.model", "sentencepiece.bpe.model")
 # For a tokenizer.json that comes alone.
 _USUAL_ENDS = r"</s>|<eos>|\[EOS\]|<end_of_turn>|<\|(endoftext|end_of_text|im_end|eot_id|end)\|>"
+_SYMBOL = r"<.+>|\[.+\]"
 _WANTED = "give a tokenizer.json or a SentencePiece model, or the folder that holds one"
 _BOM = b"\xef\xbb\xbf"
 
@@ -57,6 +65,7 @@ def read_tokenizer(
         )
 
     variables = _named_tokens(config, vocabulary)
+    is_start_given = start_token not in (AUTO, None)
     if start_token == AUTO:
         start_token = _start_token(config, vocabulary, variables)
     start = None if start_token is None else id_of(start_token, "start_token")
@@ -66,21 +75,27 @@ def read_tokenizer(
         stops = stops or [x for x in added if re.fullmatch(_USUAL_ENDS, x)]
     stop_ids = [id_of(token, "stop_tokens") for token in stops]
     for name, token in (("bos_token", start), ("eos_token", next(iter(stop_ids), None))):
-        if token is not None:
-            variables.setdefault(name, vocabulary.piece(token))
+        if token is not None and (
+            name not in variables or (name == "bos_token" and is_start_given)
+        ):
+            variables[name] = vocabulary.piece(token)
 
-    special = _special_tokens(vocabulary, added, [start, *stop_ids], variables, config, template)
+    outline = _outline(template, variables)
+    if template and is_start_given and not outline.startswith(variables["bos_token"]):
+        outline = _outline(template := "{{ bos_token }}" + template, variables)
+    # Some models leave their roles' tokens unmarked. Templates look for reasoning in an answer.
+    in_use = re.sub("</?think>", "", outline) + " ".join(variables.values())
+    special = _special_tokens(vocabulary, added, config, {start, *stop_ids}, in_use)
     text = TextFormat(
-        tokenizer=TOKENIZER_JSON
-        if isinstance(vocabulary, HuggingFaceVocabulary)
-        else SENTENCEPIECE,
+        tokenizer=vocabulary.file_name,
         special_tokens=special,
         start_token=start,
         chat_template=template,
         template_variables=variables,
+        outline=outline,
     )
-    turn_ends = _end_of_turn(text) if template else []
-    stop_ids += turn_ends if _listed(stop_tokens) == [AUTO] else []
+    if _listed(stop_tokens) == [AUTO]:  # Many configs lack the token that ends a turn.
+        stop_ids += [special[x] for x in special if text.between_turns().lstrip().startswith(x)]
     return Tokenizer(data, dataclasses.replace(text, stop_tokens=[*dict.fromkeys(stop_ids)]))
 
 
@@ -141,48 +156,33 @@ def _declared(config: dict[str, object]) -> dict[int, tuple[str, bool]]:
 def _special_tokens(
     vocabulary: Vocabulary,
     added: dict[str, int],
-    ends: list[int | None],
-    variables: dict[str, str],
     config: dict[str, object],
-    template: str | None,
+    marked: set[int | None],
+    in_use: str,
 ) -> dict[str, int]:
-    """Returns the tokens that are marked as special, or that give a conversation its structure."""
-    marked = {token for token, (_, is_special) in _declared(config).items() if is_special}
-    named = {*variables.values(), *map(_content, _listed(config.get("additional_special_tokens")))}
+    """Returns the added tokens that are marked as special, or whose text is `in_use`."""
+    marked = marked | {token for token, (_, is_special) in _declared(config).items() if is_special}
+    marked |= {
+        added.get(_content(x) or "") for x in _listed(config.get("additional_special_tokens"))
+    }
     if isinstance(vocabulary, HuggingFaceVocabulary):
         marked |= {i for i, x in vocabulary.library.get_added_tokens_decoder().items() if x.special}
     elif isinstance(vocabulary, SentencePieceVocabulary):
-        pieces = {vocabulary.piece(token): token for token in range(vocabulary.size)}
-        marked |= set(filter(vocabulary.library.is_control, pieces.values()))
+        marked |= set(filter(vocabulary.library.is_control, range(vocabulary.size)))
         # The library does not say which symbols are user-defined, but their form does.
-        added = {
-            x: i for x, i in pieces.items() if i in marked or re.fullmatch(r"<.+>|\[.+\]", x)
-        } | added
-    if template:  # Some models leave their roles' tokens unmarked.
-        named |= set(filter(_outline(template, variables).__contains__, added))
+        pieces = enumerate(map(vocabulary.piece, range(vocabulary.size)))
+        added = {x: i for i, x in pieces if i in marked or re.fullmatch(_SYMBOL, x)} | added
     return {
         text: token
         for text, token in added.items()
-        if (token in marked or token in ends or text in named)
-        and token != vocabulary.unknown
-        and len(text.strip()) > 1
+        if (token in marked or text in in_use) and token != vocabulary.unknown and text.strip()[1:]
     }
 
 
-def _outline(template: str, variables: dict[str, str]) -> str:
-    """Returns all that the template writes around two turns, but for the tags of reasoning."""
-    text = TextFormat(
-        tokenizer="", special_tokens={}, chat_template=template, template_variables=variables
-    )
-    turns = [{"role": role, "content": "..."} for role in ("user", "assistant", "user")]
-    return re.sub("</?think>", "", templates.render(text, turns))
-
-
-def _end_of_turn(text: TextFormat) -> list[int]:
-    """Returns the special token with which the template closes an answer, if it has one."""
-    turns = [{"role": "user", "content": "Ask"}, {"role": "assistant", "content": "Answer."}]
-    rest = templates.render(text, turns, for_answer=False).rpartition("Answer.")[2].lstrip()
-    return [token for piece, token in text.special_tokens.items() if rest.startswith(piece)]
+def _outline(template: str | None, variables: dict[str, str]) -> str:
+    turns = [("user", QUESTION), ("assistant", ANSWER), ("user", NEXT_QUESTION)]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return templates.render(template, variables, messages) if template else ""
 
 
 def _named_tokens(config: dict[str, object], vocabulary: Vocabulary) -> dict[str, str]:

@@ -43,7 +43,7 @@ def save_json(folder, size=384, template=CHATML, kind="bytes", **config):
     return folder / "tokenizer.json"
 
 
-def save_sentencepiece(folder, size=384):
+def save_sentencepiece(folder, size=384, byte_fallback=True):
     import sentencepiece
 
     sentencepiece.SentencePieceTrainer.train(
@@ -51,7 +51,7 @@ def save_sentencepiece(folder, size=384):
         model_writer=(model := io.BytesIO()),
         vocab_size=size,
         model_type="bpe",
-        byte_fallback=True,
+        byte_fallback=byte_fallback,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         user_defined_symbols=["<start_of_turn>", "<end_of_turn>"],

@@ -13,6 +13,8 @@ from jax2tf.errors import InputError
 # The names of attachments.
 CARD, TOKENIZER_JSON, SENTENCEPIECE = "language_model.json", "tokenizer.json", "tokenizer.model"
 _VERSION = 1
+# The messages of the conversation in `TextFormat.outline`.
+QUESTION, ANSWER, NEXT_QUESTION = "(a question)", "(an answer)", "(the next question)"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,12 @@ class TextFormat:
     chat_template: str | None = None
     # Such as `bos_token`.
     template_variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # What the chat template makes of a short conversation.
+    outline: str = ""
+
+    def between_turns(self) -> str:
+        """Returns what the template writes from the end of an answer to the next message."""
+        return self.outline.rpartition(NEXT_QUESTION)[0].rpartition(ANSWER)[2]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -61,8 +61,8 @@ def _llm_metadata(card: Card) -> bytes:
     )
     # Otherwise the engine guesses a family from the tokenizer, and applies that one's rules.
     metadata.llm_model_type.generic_model.SetInParent()
-    if card.text.start_token is not None:
-        metadata.start_token.token_ids.ids.append(card.text.start_token)
+    if (start := template.start_token(card.text)) is not None:
+        metadata.start_token.token_ids.ids.append(start)
     # The engine wants a stop token. No model writes the one after its last.
     for token in card.text.stop_tokens or [card.vocab_size]:
         metadata.stop_tokens.add().token_ids.ids.append(token)
@@ -75,9 +75,9 @@ def _executor_metadata(card: Card, entry: Entry) -> bytes:
     for name in card.cache:
         ports = (f"{x}_{y}_name" for x in ("prefill", "decode") for y in ("input", "output"))
         state = metadata.llm_executor_metadata.state_buffers.add(**dict.fromkeys(ports, name))
-        # Of a fixed shape the engine reads only the size of this axis, so any of that size will do.
-        if card.context in (shape := entry.inputs[name][0]):
-            state.type, state.sequence_axis = kinds.TYPE_GLOBAL_KEY_CACHE, shape.index(card.context)
+        # The engine only takes the shortest of these axes as the end that no prefill may pass.
+        if axes := [(n, i) for i, n in enumerate(entry.inputs[name][0]) if int(n) >= card.context]:
+            state.type, state.sequence_axis = kinds.TYPE_GLOBAL_KEY_CACHE, min(axes)[1]
         else:
             state.type = kinds.TYPE_LINEAR_ATTENTION
     return metadata.SerializeToString()

@@ -13,6 +13,7 @@ from jax2tf import dtypes
 from jax2tf.frontend.entry import Entry, Signature
 from jax2tf.frontend.state import output_name
 from jax2tf.frontend.trees import Tree
+from jax2tf.language import stacks
 from jax2tf.language.cache_roles import CacheRoles
 from jax2tf.language.step import Leaves, Step
 
@@ -36,9 +37,14 @@ class Signatures:
         return self.block > 1 and self.roles.bears_padding
 
     @functools.cached_property
-    def cache_names(self) -> dict[int, str]:
-        """By leaf, its name as an input, whether or not it holds keys or values."""
-        return {leaf: f"kv_cache_{'kv'[n % 2]}_{n // 2}" for n, leaf in enumerate(self.roles.kept)}
+    def _stacks(self) -> dict[int, tuple[int, ...]]:
+        return stacks.stack_shapes(self.step, self.roles)
+
+    @functools.cached_property
+    def cache_names(self) -> dict[tuple[int, tuple[int, ...]], str]:
+        """By leaf and index into its stack, an input's name, whether it holds keys or values."""
+        parts = [(i, index) for i, shape in self._stacks.items() for index in np.ndindex(shape)]
+        return {part: f"kv_cache_{'kv'[n % 2]}_{n // 2}" for n, part in enumerate(parts)}
 
     @property
     def cache_outputs(self) -> dict[str, str]:
@@ -57,16 +63,18 @@ class Signatures:
 
         def fn(params: Tree, tokens: jax.Array, input_pos: jax.Array, *kept: jax.Array) -> Tree:
             cache: Leaves = list(initial)
-            for i, x in zip(names, kept):
+            for i, shape in self._stacks.items():
+                x = stacks.joined([x for (leaf, _), x in zip(names, kept) if leaf == i], shape)
                 cache[i] = self._restarted(i, x.astype(initial[i].dtype), input_pos[0])
             logits, cache = body(self.step.parameters.arrays_of(params), cache, tokens, input_pos)
-            new = (cache[i].astype(x.dtype) for i, x in zip(names, kept))
+            new = (cache[i][index].astype(x.dtype) for (i, index), x in zip(names, kept))
             outputs = dict(zip(self.cache_outputs.values(), new))
             return outputs if logits is None else {"logits": logits, **outputs}
 
         inputs = {"tokens": f"int32[1,{count}]", "input_pos": f"int32[{count}]"}
         kept = {
-            n: jax.ShapeDtypeStruct(initial[i].shape, _stored(initial[i])) for i, n in names.items()
+            n: jax.ShapeDtypeStruct(initial[i][index].shape, _stored(initial[i]))
+            for (i, index), n in names.items()
         }
         return Entry(name, Signature(fn, inputs | kept), self.step.parameters)
 
@@ -84,7 +92,8 @@ class Signatures:
     def _read(
         self, weights: Sequence[ArrayLike], cache: Leaves, tokens: jax.Array, input_pos: jax.Array
     ) -> tuple[jax.Array, Leaves]:
-        start = jnp.maximum(input_pos[0], 0)  # So that passes can prove that no index is negative.
+        # So that passes can prove that no index is negative, or overflows.
+        start = jnp.clip(input_pos[0], 0, 2**30)
         return self.step(weights, self.roles.moved(cache, start), tokens, start)
 
     def _prefill(

@@ -6,7 +6,7 @@ a runtime does in place where the caller gives it one buffer as that input and a
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 from jax import lax
@@ -19,44 +19,35 @@ from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.pattern import look_through, match, operand_orders, scalar
 from jax2tf.ir.ranges import range_of
 from jax2tf.ir.target import Target
-from jax2tf.passes.canonical import filled
+from jax2tf.passes.cache_blocks import (
+    SCATTERS,
+    SMALLEST_CACHE,
+    UPDATE,
+    VIEWS,
+    Block,
+    ints,
+    is_cache,
+    is_long,
+)
 from jax2tf.passes.factors import Factor, Factored
 from jax2tf.passes.legalise import DecompositionInliner
 from jax2tf.passes.simplify import CLEANUP, concatenate_before_reshape
+from jax2tf.passes.stacked_caches import UNSTACK_CACHES
 from jax2tf.passes.take_early import axis_before, can_take_early, is_computed_table, take_early
 
 IN_PLACE = Rewrites()
-# In positions. Below this, reading all of a cache costs less than finding the part in use.
-SMALLEST_CACHE = 128
-_UPDATE, _VIEWS = "dynamic_update_slice", ("reshape", "transpose")
-_SCATTERS = ("scatter", "scatter-add")
+# An axis, and an index on it.
+_Row = tuple[int, Value]
 
 
-def is_updated_cache(x: Value) -> bool:
-    """Whether rows were written into `x`, or blended into it and kept beside their use here."""
-    is_blended = x.made_by("select", "add") is not None and x.uses > 1
-    return is_blended or x.made_by(_UPDATE, *_SCATTERS) is not None
-
-
-def _is_cache(x: Value) -> bool:
-    """Whether it is a long input, perhaps viewed, updated, or stacked with others."""
-    source = look_through(x, *_VIEWS, _UPDATE, *_SCATTERS, "concatenate")
-    is_input = source.node is None and source.const is None
-    return is_input and dims.is_static(*x.shape, *source.shape) and _is_long(source)
-
-
-def _is_long(x: Value) -> bool:
-    return x.ndim > 1 and dims.at_least(max(x.shape), SMALLEST_CACHE)
-
-
-def may_have_caches(graph: Graph) -> bool:
+def _may_have_caches(graph: Graph) -> bool:
     """Whether the graph has a long input, and the ops of a softmax and of an update."""
-    has_input = any(dims.is_static(*x.shape) and _is_long(x) for x in graph.inputs)
-    return has_input and graph.holds("reduce_max") and graph.holds(_UPDATE, *_SCATTERS, "eq")
+    has_input = any(map(is_long, graph.inputs))
+    return has_input and graph.holds("reduce_max") and graph.holds(UPDATE, *SCATTERS, "eq")
 
 
 def update_in_place(graph: Graph, target: Target) -> Graph:
-    if not may_have_caches(graph):
+    if not _may_have_caches(graph):
         return graph
     inliner, own = DecompositionInliner(), Rewrites()
 
@@ -64,12 +55,12 @@ def update_in_place(graph: Graph, target: Target) -> Graph:
         function = next(decompositions(node, target))
         return inliner.inline(b, node, with_params(function, node, target))
 
-    @own.on(*_SCATTERS)
+    @own.on(*SCATTERS)
     def scatter_one_slice(b: Builder, node: Node) -> list[Value] | None:
         """scatter(cache, one index, rows) -> dynamic_update_slice(cache, rows or the old ones)."""
         cache, indices, _ = node.inputs
         is_one = dims.static_size(indices.shape[:-1]) == 1
-        return decomposed(b, node) if is_one and _is_cache(cache) else None
+        return decomposed(b, node) if is_one and is_cache(cache) else None
 
     @own.on("gather")
     def gather_by_taking(b: Builder, node: Node) -> list[Value] | None:
@@ -78,61 +69,36 @@ def update_in_place(graph: Graph, target: Target) -> Graph:
 
     own.on("select", "add")(functools.partial(update_one_hot, is_finite=target.moderate_caches))
     # That rewrite would merge the axis of a stack with the next one.
-    return rewrite(graph, Rewrites(CLEANUP.without(concatenate_before_reshape), IN_PLACE, own))
-
-
-def _ints(b: Builder, *numbers: int) -> list[Value]:
-    return [b.constant(number, np.int32) for number in numbers]
+    cleanup = CLEANUP.without(concatenate_before_reshape)
+    return rewrite(graph, Rewrites(cleanup, UNSTACK_CACHES, IN_PLACE, own))
 
 
 def _clipped(b: Builder, index: Value, highest: int) -> Value:
-    low, high = _ints(b, 0, highest)
+    low, high = ints(b, 0, highest)
     return b.op("min", b.op("max", index, low), high)
-
-
-def _updated(b: Builder, cache: Value, rows: Value, starts: Sequence[Value]) -> Value:
-    return b.op(_UPDATE, cache, rows, *starts, shape=cache.shape)
-
-
-def _sliced(b: Builder, x: Value, starts: Sequence[Value], shape: dims.Shape) -> Value:
-    return b.op("dynamic_slice", x, *starts, shape=shape, slice_sizes=shape)
-
-
-def _block(node: Node) -> tuple[dims.Shape, list[Value]]:
-    """The shape and the starts of what a dynamic slice reads, or an update writes."""
-    if node.op == _UPDATE:
-        return node.inputs[1].shape, node.inputs[2:]
-    return node.output.shape, node.inputs[1:]
-
-
-def _is_plain(node: Node) -> bool:
-    """Whether a dynamic slice or an update has static shapes, and int32 starts."""
-    shape, starts = _block(node)
-    return dims.is_static(*shape) and all(x.dtype == dtypes.INT32 for x in starts)
 
 
 # ---- Views ----
 
 
-@IN_PLACE.on(_UPDATE, "dynamic_slice")
+@IN_PLACE.on(UPDATE, "dynamic_slice")
 def update_before_view(b: Builder, node: Node) -> Value | None:
     """update(view(cache), rows) -> view(update(cache, rows viewed back)); a slice likewise."""
-    x, (shape, starts) = node.inputs[0], _block(node)
-    if not (view := x.made_by(*_VIEWS)) or not _is_cache(x) or not _is_plain(node):
+    x = node.inputs[0]
+    if not (view := x.made_by(*VIEWS)) or not is_cache(x) or not (block := Block.of(b, node)):
         return None
     cache = view.inputs[0]
-    sizes, places = list(cache.shape), _ints(b, *[0] * cache.ndim)
-    for axis in (axis for axis in range(x.ndim) if shape[axis] != x.shape[axis]):
+    sizes, starts = list(cache.shape), ints(b, *[0] * cache.ndim)
+    for axis in (axis for axis in range(x.ndim) if block.shape[axis] != x.shape[axis]):
         if (before := axis_before(view, axis)) is None:
             return None
-        sizes[before], places[before] = shape[axis], starts[axis]
-    if node.op != _UPDATE:
-        moved = _sliced(b, cache, places, tuple(sizes))
-    elif view.op == "reshape":
-        moved = _updated(b, cache, b.reshape(node.inputs[1], sizes), places)
+        sizes[before], starts[before] = block.shape[axis], block.starts[axis]
+    block = Block(starts, tuple(sizes))
+    if node.op == UPDATE:
+        order = np.argsort(view.params.get("permutation", range(x.ndim)))
+        moved = block.written(b, cache, b.reshape(b.transpose(node.inputs[1], order), sizes))
     else:
-        rows = b.transpose(node.inputs[1], np.argsort(view.params["permutation"]))
-        moved = _updated(b, cache, rows, places)
+        moved = block.read(b, cache)
     return b.copy(view, [moved], [(node.output.shape, x.dtype)])[0]
 
 
@@ -150,7 +116,7 @@ def _counted_axis(x: Factored) -> list[Factor] | None:
     return None
 
 
-def _one_hot(hot: Factored, whole: Factored) -> tuple[int, Value] | None:
+def _one_hot(hot: Factored, whole: Factored) -> _Row | None:
     """The axis of `whole` and the one index on it at which `hot` may be other than zero."""
     while cast := (hot := hot.before_views()).value.made_by("convert_element_type"):
         hot = hot.operand(cast.inputs[0])
@@ -163,9 +129,7 @@ def _one_hot(hot: Factored, whole: Factored) -> tuple[int, Value] | None:
     return None
 
 
-def _one_hot_updates(
-    node: Node, is_finite: bool
-) -> Iterator[tuple[Value, tuple[int, Value] | None]]:
+def _one_hot_updates(node: Node, is_finite: bool) -> Iterator[tuple[Value, _Row | None]]:
     """Each value that the node may leave as it is, and the one row in which it then does not."""
     whole = Factored.of(node.output)
     if node.op == "select":
@@ -185,18 +149,23 @@ def update_one_hot(b: Builder, node: Node, *, is_finite: bool) -> Value | None:
     """select(iota == i, row, cache), or cache + one_hot(i) * row -> update(cache, its row i)."""
     y = node.output
     for cache, place in _one_hot_updates(node, is_finite) if dims.is_static(*y.shape) else ():
-        if place and cache.shape == y.shape and _is_cache(cache):
+        if place and cache.shape == y.shape and is_cache(cache):
             axis, index = place
             index = _clipped(b, b.reshape(index, ()), y.shape[axis] - 1)
             row = take_early(b, y, b.reshape(index, (1,)), axis)
-            return _updated(b, cache, row, replace_axis(_ints(b, *[0] * y.ndim), axis, index))
+            starts = replace_axis(ints(b, *[0] * y.ndim), axis, index)
+            return Block(starts, row.shape).written(b, cache, row)
     return None
 
 
 @IN_PLACE.on("iota")
-def count_to_one(b: Builder, node: Node) -> Value | None:
-    """iota along an axis of size 1 -> zeros, as for the index of a batch of one."""
-    return filled(b, node.output) if node.output.shape[node.params["dimension"]] == 1 else None
+def fold_short_iota(b: Builder, node: Node) -> Value | None:
+    """iota -> constant, so that the index of a layer, or of a batch of one, is known."""
+    y, axis = node.output, node.params["dimension"]
+    if not dims.is_static(count := y.shape[axis]) or count >= SMALLEST_CACHE:
+        return None
+    numbers = np.arange(count).reshape(replace_axis((1,) * y.ndim, axis, count))
+    return b.broadcast(b.constant(numbers, y.dtype), y.shape)
 
 
 def _first_of_run(indices: Value) -> Value | None:
@@ -218,12 +187,12 @@ def _first_of_run(indices: Value) -> Value | None:
 def scatter_consecutive_rows(b: Builder, node: Node) -> Value | None:
     """scatter(cache, first + arange(n), rows) -> update(cache, the rows that fit or old ones)."""
     (cache, indices, rows), numbers = node.inputs, node.params["dimension_numbers"]
-    if not _is_cache(cache) or not dims.is_static(*rows.shape) or node.params["update_jaxpr"]:
+    if not is_cache(cache) or not dims.is_static(*rows.shape) or node.params["update_jaxpr"]:
         return None
     inserted = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = (axis for axis in range(cache.ndim) if axis not in inserted)
     sources = {axis: [place] for axis, place in zip(windows, numbers.update_window_dims)}
-    starts, runs = _ints(b, *[0] * cache.ndim), []
+    starts, runs = ints(b, *[0] * cache.ndim), []
     for column, axis in enumerate(numbers.scatter_dims_to_operand_dims):
         own = b.slice(indices, (*[0] * (indices.ndim - 1), column), (*indices.shape[:-1], 1))
         if axis not in inserted:
@@ -251,8 +220,8 @@ def scatter_consecutive_rows(b: Builder, node: Node) -> Value | None:
     rows = b.op("take", rows, _clipped(b, shifted, count - 1), shape=shape, axis=axis)
     is_new = b.op("ge", shifted, b.constant(0, np.int32))
     is_new = b.reshape(is_new, replace_axis((1,) * cache.ndim, axis, count))
-    rows = b.op("select", is_new, rows, _sliced(b, cache, starts, shape))
-    return _updated(b, cache, rows, starts)
+    block = Block(starts, shape)
+    return block.written(b, cache, b.op("select", is_new, rows, block.read(b, cache)))
 
 
 # ---- Masks and rotations that are computed for all positions ----
@@ -261,7 +230,7 @@ def scatter_consecutive_rows(b: Builder, node: Node) -> Value | None:
 def _is_long_table(node: Node) -> bool:
     """Whether the node reads a small part of a long table that the graph computes."""
     table = node.inputs[0]
-    if not is_computed_table(table) or not _is_long(table):
+    if not is_computed_table(table) or not is_long(table):
         return False
     return 2 * dims.static_size(node.output.shape) <= dims.static_size(table.shape)
 
@@ -277,9 +246,9 @@ def take_from_table_early(b: Builder, node: Node) -> Value | None:
 @IN_PLACE.on("dynamic_slice")
 def slice_table_early(b: Builder, node: Node) -> Value | None:
     """dynamic_slice(op(iota), start) -> op(start + arange(n))."""
-    if not _is_long_table(node) or not _is_plain(node):
+    if not _is_long_table(node) or not (block := Block.of(b, node)):
         return None
-    x, (shape, starts) = node.inputs[0], _block(node)
+    x, (starts, shape) = node.inputs[0], block
     for axis in sorted(range(x.ndim), key=lambda axis: starts[axis].const is None):
         if (count := shape[axis]) != x.shape[axis]:
             first = _clipped(b, starts[axis], x.shape[axis] - count)

@@ -20,7 +20,7 @@ from jax2tf.ir.pattern import operand_orders, scalar
 from jax2tf.ir.ranges import range_of
 from jax2tf.ir.target import Target
 from jax2tf.passes.axes import dot_axes
-from jax2tf.passes.cache_updates import SMALLEST_CACHE, is_updated_cache
+from jax2tf.passes.cache_blocks import SMALLEST_CACHE, is_updated_cache
 from jax2tf.passes.factors import Factor, Factored, leaves, new_axis, size
 
 # JAX rounds each step in float16, whose sums overflow. XLA computes bfloat16 in float32.
@@ -119,8 +119,7 @@ def _cache(x: Factored) -> _Cache | None:
     elif node := array.made_by("split"):
         starts[node.params["axis"]] = sum(node.params["sizes"][: node.outputs.index(array)])
         array = node.inputs[0]
-    is_usable = dims.is_static(*array.shape) and is_updated_cache(array)
-    return _Cache(array, x, tuple(map(int, starts)), scale) if is_usable else None
+    return _Cache(array, x, tuple(map(int, starts)), scale) if is_updated_cache(array) else None
 
 
 def _view(cache: _Cache, heads: list[Factor], key: Factor, inner: list[Factor]) -> CacheView | None:

@@ -148,11 +148,17 @@ def unroll_stacked_layers(b: Builder, node: Node) -> list[Value] | None:
     Each layer's weights become constants, which a runtime packs once and can hold quantised.
     """
     (body,), carried, length = node.regions, node.params["num_carry"], node.params["length"]
-    state, stacks = node.inputs[:carried], node.inputs[carried:]
+    stacks = node.inputs[carried:]
     constant = (row for row, x in zip(body.inputs[carried:], stacks) if x.const is not None)
     has_layers = any(dims.static_size(x.shape) >= SMALL and _is_weight(body, x) for x in constant)
-    if not has_layers or not dims.is_static(length) or not 0 < length <= _MOST_LAYERS:
-        return None
+    is_short = dims.is_static(length) and 0 < length <= _MOST_LAYERS
+    return unrolled(b, node) if has_layers and is_short else None
+
+
+def unrolled(b: Builder, node: Node) -> list[Value]:
+    """The results of a scan of static length, from a copy of its body for each step."""
+    carried, length = node.params["num_carry"], node.params["length"]
+    state, stacks = node.inputs[:carried], node.inputs[carried:]
 
     def row(x: Value, i: int) -> Value:
         if x.const is not None:

@@ -1,6 +1,7 @@
 """Attention over a cache, in the field's spellings: what is left per token, and the numbers."""
 
 import functools
+import json
 import math
 
 import flax.linen as nn
@@ -12,6 +13,10 @@ import onnxruntime
 import pytest
 from helpers import assert_trees_close, normal, written
 from jax import lax
+
+from jax2tf.frontend.importer import import_jaxpr
+from jax2tf.language import stacks
+from jax2tf.passes.stacked_caches import stacked_axes
 
 pytestmark = pytest.mark.needs("onnx")
 
@@ -171,6 +176,9 @@ class Exported:
         for start in starts:
             assert_trees_close(self(start), list(step(*self.arrays, start)), 2e-5)
 
+    def in_place(self):
+        return json.loads(self.session.get_modelmeta().custom_metadata_map["in_place"])
+
     def large_ops(self):
         """The ops whose results have as many elements as a cache."""
         least = math.prod(self.arrays[-1].shape)
@@ -182,6 +190,7 @@ def test_a_token_does_nothing_of_the_size_of_the_cache(tmp_path, name):
     caches = CACHES.get(name, USUAL)
     model = Exported(tmp_path, SPELLINGS[name], 1, caches, moderate_caches=True)
     assert model.large_ops() == ["update_slice"] * len(caches)
+    assert len(model.in_place()) == len(caches)
     model.assert_matches_jax(0, 17, S - 1, S + 3, -1)
 
     want = model(17)[0]
@@ -197,6 +206,53 @@ def test_several_tokens_are_written_in_place_too(tmp_path, name):
     assert [(x.op, x.inputs[0].node) for x in updates] == [("update_slice", None)] * 2
     assert model.graph.holds("cached_attention")
     model.assert_matches_jax(0, 17, S - 5, S - 2, S + 3, -2)
+
+
+def layer(q, new, k, v, start):
+    y, k, v = decoder()(q, new + q[:, :, :KV], k, v, start)
+    return y, (k, v)
+
+
+def scanned(q, new, stack, start):
+    q, pairs = lax.scan(lambda q, pair: layer(q, new, *pair, start), q, stack)
+    return q, jnp.stack(pairs, 1)
+
+
+def carried(q, new, stack, start):
+    def turn(i, state):
+        q, pair = layer(state[0], new, *jnp.split(state[1][i].squeeze(1), 2), start)
+        return q, state[1].at[i].set(jnp.stack(pair))
+
+    return lax.fori_loop(0, 2, turn, (q, stack))
+
+
+def indexed(q, new, stack, start):
+    for i in range(2):
+        stack = stack.at[i, :, :, start].set(jnp.stack([new[:, 0], q[:, 0, :KV]]))
+        q = repeated(q, stack[i, 0], stack[i, 1], start)
+    return q, stack
+
+
+@pytest.mark.parametrize("layers", [scanned, carried, indexed])
+def test_a_stack_of_inputs_is_never_built(tmp_path, layers):
+    def step(q, new, *rest):
+        y, stack = layers(q, new, stacks.joined(rest[:4], (2, 2)), rest[4])
+        return y, *(stack[index] for index in np.ndindex(2, 2))
+
+    model = Exported(tmp_path, step, 1, USUAL * 2)
+    assert model.large_ops() == ["update_slice"] * 4
+    assert len(model.in_place()) == 4
+    model.assert_matches_jax(17, S + 3)
+    whole = jax.make_jaxpr(layers)(*model.arrays[:2], np.zeros((2, 2, *USUAL[0]), "f4"), 0)
+    assert stacked_axes(import_jaxpr(whole))[2] - {3} == {0, 1}
+
+
+def test_a_cache_that_is_read_after_its_update_may_not_share_its_buffer(tmp_path):
+    def step(q, new, k, v, start):
+        y, new_k, new_v = decoder()(q, new, k, v, start)
+        return y + k[:, start, :1], new_k, new_v
+
+    assert list(Exported(tmp_path, step).in_place()) == ["x3"]
 
 
 @pytest.mark.parametrize("fill", [-1e30, -np.inf])

@@ -1,5 +1,6 @@
 """From an emitted subgraph to onnx-ir's model, in which every value and node has a name."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,7 @@ from jax2tf import dims
 from jax2tf.backends.common.subgraph import Attribute, Operator, Subgraph, Tensor
 from jax2tf.backends.onnx import origin
 from jax2tf.backends.onnx.emitter import UNKNOWN
+from jax2tf.backends.onnx.in_place import in_place_outputs
 from jax2tf.frontend.source import scope_of
 from jax2tf.ir.arrays import ArrayKey
 
@@ -28,6 +30,8 @@ def build(
     for value in builder.constants.values():
         if value.const_value is not None:
             graph.register_initializer(value)
+    if updated := in_place_outputs(main):
+        properties = {**properties, origin.IN_PLACE: json.dumps(updated)}
     model = ir.Model(
         graph,
         ir_version=onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]),

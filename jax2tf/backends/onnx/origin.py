@@ -15,6 +15,8 @@ from jax2tf.errors import InputError
 SUFFIX, PRODUCER = ".onnx", "jax2tf"
 # In a folder: the weights of all signatures.
 SHARED_WEIGHTS = "weights.data"
+# A key of metadata_props. In JSON, by input, the output that may be bound to the same buffer.
+IN_PLACE = "in_place"
 # ModelProto's second field, which follows the two bytes of its IR version.
 _PRODUCER_FIELD = b"\x12\x06" + PRODUCER.encode()
 _METADATA_PROPS = 14

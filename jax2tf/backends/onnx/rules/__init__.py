@@ -3,6 +3,4 @@
 from jax2tf.backends.onnx.rules import caches, control, elementwise, layers, reductions, shapes
 from jax2tf.ir.table import Table
 
-RULES = Table(
-    control.RULES, elementwise.RULES, reductions.RULES, shapes.RULES, layers.RULES, caches.RULES
-)
+RULES = Table(*(x.RULES for x in (control, elementwise, reductions, shapes, layers, caches)))

@@ -95,14 +95,15 @@ def export_language_model(
     settings = Settings(quantize=recipe, progress=progress or (lambda step: None))
     options.check_limits(tolerance, time_limit)
     _check_sizes(context, prefill_lengths)
-    if form.name == "litertlm":
-        engine.check_prefill_lengths(prefill_lengths or ())
     selection.check_quantization(form, recipe, has_examples=True)
     selection.check_installed(form)
     texts, limit = calibration.checked_texts(examples), float(tolerance or _TOLERANCE)
     vocabulary = read_tokenizer(
         tokenizer, start_token=start_token, stop_tokens=stop_tokens, chat_template=chat_template
     )
+    if form.name == "litertlm":
+        engine.check_prefill_lengths(prefill_lengths or ())
+        vocabulary = engine.for_engine(vocabulary)
 
     with interrupts.guarded() as guard, notices.collecting() as warnings:
         say = guard.before(settings.progress)

@@ -14,6 +14,7 @@ from jax2tf.backends.common.language import NEXT_QUESTION, SENTENCEPIECE
 from jax2tf.backends.litertlm import template
 from jax2tf.errors import ExportError, InputError, VerificationError
 from jax2tf.exporting.report import Report
+from jax2tf.language import chat_template
 from jax2tf.language.generation import Decoder, greedy
 from jax2tf.language.tokenizer import Tokenizer
 
@@ -47,6 +48,35 @@ def check_prefill_lengths(lengths: Iterable[int]) -> None:
             )
 
 
+def for_engine(tokenizer: Tokenizer) -> Tokenizer:
+    """Returns a tokenizer in which the engine finds the template's special tokens.
+
+    SentencePiece never reads a control symbol such as </s> from text, so those become user-defined.
+    """
+    if tokenizer.text.tokenizer != SENTENCEPIECE:
+        return tokenizer
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    model = ModelProto.FromString(tokenizer.data)
+    for piece in model.pieces:
+        # The engine writes a leading start token by its id.
+        if piece.type == piece.CONTROL and piece.piece in tokenizer.text.outline[1:]:
+            piece.type = piece.USER_DEFINED
+    return Tokenizer(model.SerializeToString(), tokenizer.text)
+
+
+def _prompt(tokenizer: Tokenizer, message: str) -> list[int]:
+    """Returns a first turn's tokens. The engine encodes what follows the start token by itself."""
+    text, messages = tokenizer.text, [{"role": "user", "content": message}]
+    if text.chat_template is None or (start := template.start_token(text)) is None:
+        return tokenizer.prompt(messages)
+    whole = chat_template.render(text.chat_template, text.template_variables, messages)
+    return [
+        start,
+        *tokenizer.encode_template(whole.removeprefix(text.template_variables["bos_token"])),
+    ]
+
+
 def expected_turn(
     decoder: Decoder, tokenizer: Tokenizer, *, quantised: bool = False
 ) -> Turn | None:
@@ -54,7 +84,7 @@ def expected_turn(
     card, words = decoder.card, _MESSAGE.split()
     count = min(_ANSWER_LENGTH, card.context // 4)
     for message in (" ".join(words[:n]) for n in range(len(words), 0, -1)):
-        prompt = tokenizer.prompt([{"role": "user", "content": message}])
+        prompt = _prompt(tokenizer, message)
         if 0 < len(prompt) < card.context - max(count, min(card.prefill_lengths)):
             break
     else:
@@ -90,11 +120,10 @@ def verify(path: Path, tokenizer: Tokenizer, turn: Turn | None, report: Report) 
         [token for token in tokens if token in text.special_tokens.values()]
         for tokens in (follow_up_tokens, tokenizer.encode_template(wanted))
     ]
-    own_prompt = tokenizer.prompt([{"role": "user", "content": turn.message}])
-    if prompt != own_prompt or follow_up != wanted or marks[0] != marks[1]:
+    if prompt != _prompt(tokenizer, turn.message) or follow_up != wanted or marks[0] != marks[1]:
         way_out = _OTHER_TEMPLATE
         if text.tokenizer == SENTENCEPIECE:
-            way_out = "it reads SentencePiece's control symbols as text, so give a tokenizer.json"
+            way_out = "give a tokenizer.json, which has the tokens that were added to SentencePiece"
         raise VerificationError(
             f"LiteRT-LM's engine makes other tokens of a conversation than it should; {way_out}"
         )

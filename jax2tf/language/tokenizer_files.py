@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jax2tf.backends.common.format import is_installed
@@ -33,7 +33,7 @@ _FILE_NAMES = (TOKENIZER_JSON, SENTENCEPIECE, "spiece.model", "sentencepiece.bpe
 # For a tokenizer.json that comes alone.
 _USUAL_ENDS = r"</s>|<eos>|\[EOS\]|<end_of_turn>|<\|(endoftext|end_of_text|im_end|eot_id|end)\|>"
 _SYMBOL = r"<.+>|\[.+\]"
-_WANTED = "give a tokenizer.json or a SentencePiece model, or the folder that holds one"
+_WANTED = "give a tokenizer.json or a SentencePiece model, its folder, or a loaded AutoTokenizer"
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -51,13 +51,14 @@ def read_tokenizer(
         # Not resolved: in Hugging Face's cache the files are links into a folder of hashes.
         folder = file.parent
         config = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
-        generation = _json(folder / "generation_config.json") or _json(folder / "config.json")
         template = _template(folder, config) if chat_template == AUTO else _given(chat_template)
         template = templates.without_training_marks(template) if template else None
         data, vocabulary, added = _load(file, config)
 
     def id_of(token: object, option: str) -> int:
         found = added.get(token, vocabulary.id_of(token)) if isinstance(token, str) else token
+        if found is None and len(tokens := vocabulary.encode(str(token), special=True)) == 1:
+            found = tokens[0]  # Such as a newline, which the vocabulary spells in its own way.
         if isinstance(found, numbers.Integral) and int(found) >= 0:
             return int(found)
         raise InputError(
@@ -71,7 +72,7 @@ def read_tokenizer(
     start = None if start_token is None else id_of(start_token, "start_token")
     stops = _listed(stop_tokens)
     if stops == [AUTO]:
-        stops = _listed(generation.get("eos_token_id")) + _listed(variables.get("eos_token"))
+        stops = _configured_stops(folder) + _listed(variables.get("eos_token"))
         stops = stops or [x for x in added if re.fullmatch(_USUAL_ENDS, x)]
     stop_ids = [id_of(token, "stop_tokens") for token in stops]
     for name, token in (("bos_token", start), ("eos_token", next(iter(stop_ids), None))):
@@ -172,10 +173,11 @@ def _special_tokens(
         # The library does not say which symbols are user-defined, but their form does.
         pieces = enumerate(map(vocabulary.piece, range(vocabulary.size)))
         added = {x: i for i, x in pieces if i in marked or re.fullmatch(_SYMBOL, x)} | added
+    marked |= {token for x, token in added.items() if x in in_use and re.fullmatch(_SYMBOL, x)}
     return {
         text: token
         for text, token in added.items()
-        if (token in marked or text in in_use) and token != vocabulary.unknown and text.strip()[1:]
+        if token in marked and token != vocabulary.unknown and text.strip()[1:]
     }
 
 
@@ -192,6 +194,13 @@ def _named_tokens(config: dict[str, object], vocabulary: Vocabulary) -> dict[str
         own = {"bos_token": vocabulary.library.bos_id(), "eos_token": vocabulary.library.eos_id()}
         return {name: vocabulary.piece(token) for name, token in own.items() if token >= 0} | found
     return found
+
+
+def _configured_stops(folder: Path) -> list[object]:
+    for name in ("generation_config.json", "config.json"):
+        if found := _listed(_json(folder / name).get("eos_token_id")):
+            return [token for token in found if token != -1]
+    return []
 
 
 def _start_token(
@@ -241,6 +250,6 @@ def _content(token: object) -> str | None:
 
 
 def _listed(items: object) -> list[object]:
-    if isinstance(items, list | tuple | set | frozenset):
+    if isinstance(items, Iterable) and not isinstance(items, str):
         return [*items]
     return [] if items is None else [items]

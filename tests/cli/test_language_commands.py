@@ -145,22 +145,24 @@ def test_sentencepiece_in_each_format(tmp_path, monkeypatch, capsys, to):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{% for m in messages %}{{ m.content }}{% break %}{% endfor %}", "only part of Jinja"),
-        ("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}", "give a tokenizer.json"),
-    ],
-)
-def test_a_template_that_the_engine_misreads_is_refused(tmp_path, template, message):
+def test_the_engine_reads_sentencepieces_control_symbols(tmp_path):
+    step, params, cache = decoders.plain(128)
+    template = "{% for m in messages %}{{ bos_token + m.content + eos_token }}{% endfor %}Well,"
+    file = save_sentencepiece(tmp_path, 320, byte_fallback=False)
+    options = {"tokenizer": file, "chat_template": template, "prefill_lengths": [16]}
+    path = tmp_path / "m.litertlm"
+    report = jax2tf.export_language_model(step, params, path, cache=cache, **options)
+    assert "LiteRT-LM's engine has the same" in report.verification
+
+
+@pytest.mark.slow
+def test_a_template_that_the_engine_cannot_render_is_refused(tmp_path):
     step, params, cache = decoders.plain()
-    options = {
-        "tokenizer": save_sentencepiece(tmp_path, 320, byte_fallback=False),
-        "chat_template": template,
-    }
-    with pytest.raises(jax2tf.ExportError, match=message):
-        jax2tf.export_language_model(step, params, tmp_path / "m.litertlm", cache=cache, **options)
-    assert os.listdir(tmp_path) == ["tokenizer.model"]
+    file = save_json(tmp_path, 320, "{% for m in messages %}{{ m.content }}{% break %}{% endfor %}")
+    path = tmp_path / "m.litertlm"
+    with pytest.raises(jax2tf.ExportError, match="only part of Jinja"):
+        jax2tf.export_language_model(step, params, path, cache=cache, tokenizer=file)
+    assert not path.exists()
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")

@@ -111,6 +111,8 @@ def test_keywords_override_the_files(tmp_path):
         file, start_token="<s>", stop_tokens=["<filename>", 9], chat_template=None
     ).text
     assert (text.start_token, text.stop_tokens, text.chat_template) == (1, [4, 9], None)
+    newline = read_tokenizer(file, stop_tokens="\n")
+    assert newline.text.stop_tokens == newline.encode("\n")
     card = Card(context=8, vocab_size=384, prefill_lengths=[4], cache={"k": "k"}, text=text)
     assert Card.from_attachments(read_tokenizer(file).attachments(card)) == card
 

@@ -1,6 +1,5 @@
 """Reading the sections of a .litertlm file."""
 
-import io
 import struct
 import zlib
 from pathlib import Path
@@ -11,15 +10,11 @@ from jax2tf.errors import InputError, MissingDependencyError
 
 AUTHOR = "jax2tf"
 # The header ends within the first block.
-_MAGIC, _BLOCK = b"LITERTLM", 16 * 1024
+_MAGIC, _HEADER_START, _BLOCK = b"LITERTLM", 32, 16 * 1024
 
 
 def is_export(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        start = file.read(_BLOCK)
-    return start.startswith(_MAGIC) and AUTHOR.encode() in start
+    return AUTHOR.encode() in _header(path)
 
 
 def attachments(path: Path) -> dict[str, bytes]:
@@ -49,18 +44,27 @@ def copy_graph(path: Path, target: Path) -> Path:
     return target
 
 
+def _header(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        start = file.read(_BLOCK)
+    return start[_HEADER_START:] if start.startswith(_MAGIC) else b""
+
+
 def _sections(path: Path) -> dict[str, range]:
     """Returns where each section lies, by its type."""
     if not is_installed("litert_lm_builder"):
         raise MissingDependencyError(f"to read {path.name}, pip install litert-lm-builder")
-    from litert_lm_builder import litertlm_core, litertlm_peek
+    from litert_lm_builder import litertlm_core
+    from litert_lm_builder.litertlm_header_schema_py_generated import LiteRTLMMetaData
 
     try:
-        table = litertlm_peek.read_litertlm_header(str(path), io.StringIO()).SectionMetadata()
+        table = LiteRTLMMetaData.GetRootAs(_header(path)).SectionMetadata()
         name = litertlm_core.any_section_data_type_to_string
         listed = map(table.Objects, range(table.ObjectsLength()))
         found = {name(x.DataType()): range(x.BeginOffset(), x.EndOffset()) for x in listed}
-    except (ValueError, TypeError, AttributeError, OverflowError, MemoryError, struct.error):
+    except (ValueError, TypeError, AttributeError, struct.error):
         raise _damaged(path) from None
     if "TFLiteModel" not in found or max(x.stop for x in found.values()) > path.stat().st_size:
         raise _damaged(path)

@@ -92,7 +92,9 @@ def export_language_model(
     page = html.checked_path(html_report, destination.path, overwrite) if html_report else None
     own_options = selection.parsed_options(form, format_options, _KEYWORDS)
     recipe = for_language_model(as_recipe(quantize), notes.append)
-    settings = Settings(quantize=recipe, progress=progress or (lambda step: None))
+    settings = Settings(
+        quantize=recipe, moderate_caches=True, progress=progress or (lambda step: None)
+    )
     options.check_limits(tolerance, time_limit)
     _check_sizes(context, prefill_lengths)
     selection.check_quantization(form, recipe, has_examples=True)

@@ -14,11 +14,8 @@ from jax2tf.ir.pattern import look_through
 
 # In positions. Below this, reading all of a cache costs less than finding the part in use.
 SMALLEST_CACHE = 128
-UPDATE, SCATTERS, VIEWS = (
-    "dynamic_update_slice",
-    ("scatter", "scatter-add"),
-    ("reshape", "transpose"),
-)
+UPDATE, SCATTERS = "dynamic_update_slice", ("scatter", "scatter-add")
+VIEWS = ("reshape", "transpose")
 
 
 def is_long(x: Value) -> bool:

@@ -23,6 +23,12 @@ examples:
   jax2tf export nets:load --input 'ids=int32[b,t]' --to tfjs -o web/model
   jax2tf check model.py:CNN --params cnn.msgpack --input 'image=f32[?,28,28,1]'
 """
+_EXISTING_EXAMPLES = """\
+examples:
+  jax2tf export model.py:CNN --params ckpt/ --example real.npz --test-cases -o cnn.tflite
+  jax2tf verify cnn.tflite
+  jax2tf inspect cnn.tflite --code kotlin
+"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     summary = "convert a model, write it, and compare its answers with JAX's"
     _add_model_arguments(command := add("export", "commands:export", summary))
     _add_export_arguments(command)
+    _add_app_arguments(command)
     format_flags.add_to(command)
     _add_message_arguments(command)
 
@@ -64,6 +71,23 @@ def build_parser() -> argparse.ArgumentParser:
         action="append",
         help="report only on this target; may be repeated (default: all)",
     )
+    _add_message_arguments(command)
+
+    summary = "show an export's signatures, ops, precisions, oldest runtime and metadata"
+    command = add("inspect", "existing:inspect", summary, _EXISTING_EXAMPLES)
+    command.add_argument("path", metavar="PATH", help="an export, or another tool's model")
+    command.add_argument(
+        "--code",
+        nargs="?",
+        const="all",
+        type=str.lower,
+        choices=("all", "python", "javascript", "c++", "kotlin"),
+        help="show only the lines that load it, in this language or in all",
+    )
+    _add_message_arguments(command)
+
+    summary = "run an export on its stored test cases, and compare its answers with JAX's"
+    _add_verify_arguments(command := add("verify", "existing:verify", summary, _EXISTING_EXAMPLES))
     _add_message_arguments(command)
 
     summary = "export a decoder with its tokenizer, and verify that it generates what JAX does"
@@ -83,6 +107,41 @@ def _add_message_arguments(command: argparse.ArgumentParser) -> None:
     output("--json", action="store_true", help="print the report, or the error, as JSON")
     output("-q", "--quiet", action="store_true", help="show no progress")
     output("--debug", action="store_true", help="show tracebacks and TensorFlow's own logs")
+
+
+def _add_verify_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("path", metavar="PATH", help="an export that was made with --test-cases")
+    add("--cases", metavar="FILE", help="its test cases, if they have been moved")
+    add("--allow-changed", action="store_true", help="run it even if another tool has changed it")
+    add("--time-limit", type=seconds, metavar="SECONDS", help="for each call")
+
+
+def _add_app_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("for the app").add_argument
+    add(
+        "--labels",
+        metavar="[OUTPUT=]FILE",
+        help="a text file with the name of a class on each line",
+        **_REPEATED,
+    )
+    add("--description", metavar="TEXT", default="", help="what the model does")
+    add(
+        "--input-description",
+        metavar="NAME=TEXT",
+        help="what an input has to hold, such as 'image=RGB, from 0 to 1'",
+        **_REPEATED,
+    )
+    add(
+        "--test-cases",
+        nargs="?",
+        type=int,
+        const=True,
+        default=False,
+        metavar="N",
+        help="store a few inputs, or N, with JAX's answers for 'jax2tf verify'; "
+        "they include --example files, which may be private",
+    )
 
 
 def _add_model_arguments(command: argparse.ArgumentParser) -> None:

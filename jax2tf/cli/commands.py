@@ -16,6 +16,7 @@ from jax2tf.cli.failures import obstacle_fields, reworded
 from jax2tf.cli.values import UsageError, named_literals, named_ranges, named_texts
 from jax2tf.errors import InputError
 from jax2tf.exporting import api, html
+from jax2tf.exporting.labels import Labels, read_about
 from jax2tf.exporting.report import Report
 from jax2tf.frontend.specs import InputSpec, parse_inputs
 from jax2tf.frontend.trees import Tree
@@ -38,7 +39,9 @@ def export(options: argparse.Namespace, console: Console) -> int:
     selection.parsed_options(form, format_options)
     selection.check_quantization(form, recipe, has_examples=bool(options.example))
     selection.check_installed(form)
-    ranges = named_ranges(options.range)
+    ranges, labels = named_ranges(options.range), _labels(options.labels)
+    meanings = named_texts("--input-description", options.input_description, "image=RGB")
+    read_about(labels, options.description, meanings)
     inputs, examples = _read_inputs(options, console)
     model = load(import_model(options, console), options, inputs, console)
     report = api.export(
@@ -56,6 +59,10 @@ def export(options: argparse.Namespace, console: Console) -> int:
         assume_finite=options.assume_finite,
         exact_dtypes=options.exact_dtypes,
         explicit_state=options.explicit_state,
+        labels=labels,
+        description=options.description,
+        input_descriptions=meanings,
+        test_cases=options.test_cases,
         progress=console.progress,
         **format_options,
     )
@@ -68,6 +75,13 @@ def show(report: Report, page: Path | None, options: argparse.Namespace, console
         html.write(report, page, options.overwrite)
     console.report(_as_json(report.to_dict(), console) if options.json else str(report))
     return 0
+
+
+def _labels(items: list[str]) -> Labels | None:
+    """One file, whose name may have an equals sign, or files by output."""
+    if len(items) == 1 and ("=" not in items[0] or Path(items[0]).exists()):
+        return items[0]
+    return named_texts("--labels", items, "logits=labels.txt") or None
 
 
 def recipe_of(options: argparse.Namespace) -> Recipe | None:

@@ -90,11 +90,10 @@ def _flag(spelling: str) -> str | None:
 
 @functools.cache
 def flags() -> frozenset[str]:
-    """Returns the long options of the commands that export."""
+    """Returns the long options of the commands that export, and of `verify`."""
     (commands,) = (x.choices for x in build_parser()._actions if isinstance(x.choices, dict))
-    every = (
-        x for name in commands if "export" in name for x in commands[name]._option_string_actions
-    )
+    names = (name for name in commands if "export" in name or name == "verify")
+    every = (x for name in names for x in commands[name]._option_string_actions)
     return frozenset(x for x in every if x.startswith("--"))
 
 

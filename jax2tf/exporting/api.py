@@ -8,10 +8,12 @@ from types import MappingProxyType
 
 from jax2tf.backends import selection
 from jax2tf.backends.common import interrupts
+from jax2tf.backends.common.format import Format
 from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
-from jax2tf.exporting import html, memory, options, reporting, weights
+from jax2tf.exporting import html, memory, options, recording, reporting, weights
 from jax2tf.exporting.format_docs import with_format_options
+from jax2tf.exporting.labels import Labels, fitted, read_about
 from jax2tf.exporting.quantised import check_recipe, write_quantised
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.verify.cases import Cases, make_cases
@@ -51,6 +53,10 @@ def export(
     postprocess: Callable[[Tree], Tree] | None = None,
     state: Tree = None,
     explicit_state: bool = False,
+    labels: Labels | None = None,
+    description: str = "",
+    input_descriptions: Mapping[str, str] | None = None,
+    test_cases: bool | int = False,
     html_report: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
     **format_options: object,
@@ -90,6 +96,12 @@ def export(
         "float32[b,64]" may take the place of an array.
       explicit_state: Make the state pairs of inputs and outputs. By default the export holds it,
         and a signature "reset" restores it; a format that cannot may imply this option.
+      labels: The names of the classes on an output's last axis, for the format's metadata: a list,
+        or a text file with one on each line; or by output, a dict of these.
+      description: What the model does, for the format's metadata.
+      input_descriptions: By input, what it has to hold, as in {"image": "RGB, from 0 to 1"}.
+      test_cases: Store a few inputs with JAX's answers beside the export, for `verify`; or this
+        many for each signature. They are taken from `examples`, which may be private.
       html_report: A file to which the report is written as a page, with a plot of error by layer.
       progress: Called with a line of text as each step begins.
     """
@@ -102,6 +114,7 @@ def export(
         assume_finite=assume_finite,
         exact_dtypes=exact_dtypes,
         progress=progress or _silent,
+        keeps_examples=bool(test_cases),
     )
     default = Signature(
         fn,
@@ -117,20 +130,23 @@ def export(
     options.check_limits(tolerance, time_limit)
     options.check_format_fits(form, wanted, initial, settings.quantize)
     destination.check_signatures(len(wanted))
+    recording.check_wanted(test_cases, wanted)
+    about = read_about(labels, description, input_descriptions)
 
     with interrupts.guarded() as guard, notices.collecting() as warnings:
         settings = dataclasses.replace(settings, progress=guard.before(settings.progress))
         backend = form.load(settings, own_options)
         entries = _trace(wanted, params, initial, settings.progress, warnings)
         options.check_found_state(form, wanted, entries[0].state)
+        backend.settings = dataclasses.replace(settings, about=fitted(about, entries))
         cases = _run_in_jax(backend, entries, time_limit, warnings)
         warnings += selection.misleading_suffix(destination.path, form)
         with destination.staging() as folder:
             workspace = Workspace(folder, destination.staged_name)
-            report = _write_and_verify(form.name, backend, cases, workspace, tolerance)
+            report = _write_and_verify(form, backend, cases, workspace, tolerance, test_cases)
             report.warnings = list(dict.fromkeys(warnings + report.warnings))
             guard.commit()
-            report.path = destination.put(report.path)
+            reporting.put_in_place(report, destination, reporting.smallest_shapes(cases))
             if page:
                 html.write(report, page, overwrite)
     return report
@@ -178,7 +194,12 @@ def _run_in_jax(
 
 
 def _write_and_verify(
-    to: str, backend: Backend, cases: Cases, workspace: Workspace, tolerance: float | None
+    form: Format,
+    backend: Backend,
+    cases: Cases,
+    workspace: Workspace,
+    tolerance: float | None,
+    test_cases: int,
 ) -> Report:
     """Writes the export into the workspace, and compares it with JAX on its own runtime."""
     tolerance = None if tolerance is None else float(tolerance)
@@ -188,7 +209,7 @@ def _write_and_verify(
     # A quantised model is first verified in floats, since its error budget would hide a fault.
     in_floats, verification = backend.unquantised(), None
     path, written = workspace.write(in_floats, cases.entries, cases.samples)
-    report = reporting.describe(to, in_floats, cases.entries, path, written)
+    report = reporting.describe(form.name, in_floats, cases.entries, path, written)
     if report.verified:
         verification = verify(in_floats, path, cases, tolerances, workspace)
         reporting.add_errors(report, verification, tolerances.loosest)
@@ -204,6 +225,11 @@ def _write_and_verify(
             tolerances.loosest,
         )
     reporting.add_caveats(report, backend, cases, verification)
+    if test_cases:
+        stable = verification.counted(cases.samples) if verification else cases.samples
+        limits = tolerances.on_samples
+        calls = recording.choose_calls(test_cases, backend, cases.samples, stable, report, limits)
+        recording.store(calls, form, backend, report, cases.time_limit)
     return report
 
 

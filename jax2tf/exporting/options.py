@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax2tf.backends import selection
+from jax2tf.backends.common import timeouts
 from jax2tf.backends.common.format import Format
 from jax2tf.errors import InputError, listing
 from jax2tf.exporting.quantised.datasets import is_placeholder
@@ -59,9 +60,7 @@ def _with_listed_examples(signature: Signature) -> Signature:
 def check_limits(tolerance: object, seconds: object) -> None:
     if tolerance is not None and not (isinstance(tolerance, Real) and float(tolerance) >= 0):
         raise InputError(f"tolerance is a number, 0 or more, not {tolerance!r}")
-    is_positive = isinstance(seconds, Real) and float(seconds) > 0
-    if seconds is not None and (isinstance(seconds, bool) or not is_positive):
-        raise InputError(f"time_limit is a number of seconds above 0, not {seconds!r}")
+    timeouts.check_seconds(seconds)
 
 
 def check_format_fits(

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
 from jax2tf.errors import listing
 
-_MOST_OPS_SHOWN, _MOST_LINES_SHOWN = 12, 8
+_MOST_OPS_SHOWN, _MOST_LINES_SHOWN, _MOST_LINES_OF_CODE = 12, 8, 12
 
 
 class OutputReport(TypedDict):
@@ -47,6 +47,13 @@ class CoverageReport(TypedDict):
     case: str
     handling: Literal["probed", "bounded", "kept wide", "not covered"]
     error: float | None
+
+
+class CodeReport(TypedDict):
+    language: str
+    runtime: str
+    code: str
+    tested: bool
 
 
 class Quantization(TypedDict):
@@ -98,6 +105,12 @@ class Report:
         inputs on which JAX's own answer is unstable.
       min_runtime: The oldest release of the format's runtime that gives the right answer, where
         the format says.
+      description: The description in the format's metadata.
+      input_descriptions: Those of the inputs.
+      labels: The labels, by output.
+      test_cases: The path of the stored test cases, if there are any.
+      code: For each "language" and its "runtime", the "code" that loads the export and calls its
+        first signature, and whether such code is "tested" or only follows the runtime's source.
     """
 
     path: Path
@@ -119,6 +132,11 @@ class Report:
     gaps: list[str] = dataclasses.field(default_factory=list)
     min_runtime: str | None = None
     limits_basis: dict[str, str] = dataclasses.field(default_factory=dict)
+    description: str = ""
+    input_descriptions: dict[str, str] = dataclasses.field(default_factory=dict)
+    labels: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    test_cases: str | None = None
+    code: list[CodeReport] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, object]:
         fields = dataclasses.asdict(dataclasses.replace(self, path=Path())) | {
@@ -153,19 +171,50 @@ class Report:
             basis = f" ({self.limits_basis[runtime]})" if runtime in self.limits_basis else ""
             lines.append(f"  {runtime}:{'' if reasons else ' no obstacle'}{basis}")
             lines += [f"    - {reason}" for reason in reasons]
+        lines += [f"  {line}" for line in code_lines(self.code)]
         return "\n".join(lines + [f"  warning: {warning}" for warning in self.warnings])
 
 
-def content_lines(report: Report, most_ops: int | None = None) -> Iterator[str]:
-    """Lines on what the export holds: its signatures, state and ops, and any timings."""
-    for name, sides in report.signatures.items():
+def signature_lines(signatures: Mapping[str, Mapping[str, Mapping[str, str]]]) -> Iterator[str]:
+    for name, sides in signatures.items():
         inputs, outputs = (", ".join(map(": ".join, side.items())) for side in sides.values())
         yield f"{name}({inputs}) -> {outputs}"
+
+
+def about_lines(
+    description: str, inputs: Mapping[str, str], labels: Mapping[str, Sequence[str]]
+) -> Iterator[str]:
+    yield from [f"description: {description}"] * bool(description)
+    yield from (f"{name} is: {text}" for name, text in inputs.items())
+    yield from (
+        f"{len(names)} labels of {name}: {listing(names)}" for name, names in labels.items()
+    )
+
+
+def code_title(code: CodeReport) -> str:
+    return f"{code['language']}, on {code['runtime']}" + " (not run)" * (not code["tested"])
+
+
+def code_lines(code: Sequence[CodeReport]) -> Iterator[str]:
+    """The lines of the first language if they are few, and how to get those of the others."""
+    if code and len(lines := code[0]["code"].splitlines()) <= _MOST_LINES_OF_CODE:
+        yield f"to load it in {code_title(code[0])}:"
+        yield from (f"  {line}" for line in lines)
+        code = code[1:]
+    if code:
+        yield f"for {listing(x['language'] for x in code)}: jax2tf inspect PATH --code"
+
+
+def content_lines(report: Report, most_ops: int | None = None) -> Iterator[str]:
+    """Lines on what the export holds: its signatures, state, metadata and ops, and any timings."""
+    yield from signature_lines(report.signatures)
     if held := [f"{name}: {x['spec']}" for name, x in report.state.items() if "input" not in x]:
         yield f"state, held in the export: {listing(held)}"
     elif report.state:
         pairs = (f"{x['output']} -> {x['input']}" for x in report.state.values())
         yield f"state, to pass from each call to the next: {listing(pairs)}"
+    yield from about_lines(report.description, report.input_descriptions, report.labels)
+    yield from [f"test cases: {report.test_cases}"] * bool(report.test_cases)
     ops = [f"{op} {count}" for op, count in report.op_counts.items()][:most_ops]
     hidden = len(report.op_counts) - len(ops)
     yield f"ops: {', '.join(ops) or 'none'}" + f", and {hidden} more" * bool(hidden)

@@ -1,11 +1,14 @@
 """Making the `Report` from what the steps of an export found."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from jax2tf import dims, dtypes
-from jax2tf.backends.common.destination import size_on_disk
+from jax2tf.backends.common import stored_cases
+from jax2tf.backends.common.destination import Destination, size_on_disk
 from jax2tf.backends.common.interface import Backend, Samples, Written, samples_of
+from jax2tf.backends.common.reader import Port, SignaturePorts
+from jax2tf.exporting.inspection import loading_code
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.verify.cases import Cases
 from jax2tf.exporting.verify.result import Verification
@@ -18,7 +21,7 @@ def describe(
     to: str, backend: Backend, entries: Sequence[Entry], path: Path, written: Written
 ) -> Report:
     """Returns the report of an export as it is written, without the results of verification."""
-    missing = backend.missing_runtime()
+    missing, about = backend.missing_runtime(), backend.settings.about
     return Report(
         path,
         to,
@@ -34,7 +37,45 @@ def describe(
         limits=written.limits,
         limits_basis=written.limits_basis,
         min_runtime=written.min_runtime,
+        description=about.description,
+        input_descriptions=dict(about.input_descriptions),
+        labels={name: list(labels) for name, labels in about.labels.items()},
     )
+
+
+def put_in_place(
+    report: Report, destination: Destination, shapes: Mapping[str, tuple[int, ...]] | None = None
+) -> None:
+    """Moves the staged export to its destination, and records where it is and how to load it.
+
+    `shapes` are some that the first signature's inputs may have.
+    """
+    form, sidecars = destination.form, destination.form.sidecars(report.path)
+    (name, specs), *_ = report.signatures.items()
+    inputs, outputs = ({n: Port.parse(x[n]) for n in x} for x in specs.values())
+    for state in (x for x in report.state.values() if "input" in x):
+        inputs.setdefault(state["input"], Port.parse(state["spec"]))
+        outputs.setdefault(state["output"], Port.parse(state["spec"]))
+    inputs = {n: x._replace(allowed_shape=(shapes or {}).get(n)) for n, x in inputs.items()}
+    for code in report.quantization["codes"] if report.quantization else ():
+        # An input comes before an output of the same name.
+        sides = (x for x in (inputs, outputs) if code["name"] in x and not x[code["name"]].scale)
+        if code["signature"] == name and (side := next(sides, None)):
+            scaled = side[code["name"]]._replace(scale=code["scale"], zero_point=code["zero_point"])
+            side[code["name"]] = scaled
+    report.path = path = destination.put(report.path)
+    report.code = loading_code(form, path, sidecars, {name: SignaturePorts(inputs, outputs)})
+    if report.test_cases:
+        report.test_cases = str(stored_cases.path_for(path, is_file=destination.is_file))
+
+
+def smallest_shapes(cases: Cases) -> dict[str, tuple[int, ...]]:
+    """The shapes of the inputs in the first signature's smallest sample."""
+    entry = cases.entries[0]
+    samples = samples_of(entry, cases.samples)
+    given = [x.feeds if entry.signature.preprocess is None else x.raw or {} for x in samples]
+    feeds = min(filter(None, given), key=lambda x: sum(y.size for y in x.values()), default={})
+    return {name: x.shape for name, x in feeds.items()}
 
 
 def _specs(backend: Backend, entry: Entry) -> dict[str, dict[str, str]]:

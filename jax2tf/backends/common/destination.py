@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jax2tf.backends.common import atomic, remote, scratch, upload
+from jax2tf.backends.common import atomic, remote, scratch, stored_cases, upload
 from jax2tf.backends.common.format import Format
 from jax2tf.errors import ExportError, InputError, listing
 
@@ -31,6 +31,11 @@ class Destination:
             self.form.check_path(path)
             if not self.form.versioned:
                 self._check_contents(path)
+            if not self.overwrite and (left := _cases_beside(path)):
+                raise InputError(
+                    f"{path.with_name(*left)} holds the test cases of an earlier export; move it, "
+                    "or replace it with overwrite=True"
+                )
 
     def check_signatures(self, count: int) -> None:
         """Raises if they need the format's folder, and the path names a file."""
@@ -71,7 +76,7 @@ class Destination:
             self.check()  # Again: an export can take minutes.
             with remote.reaching(self.path):
                 return self._upload_folder(staged) if staged.is_dir() else self._put_once(staged)
-        sidecars = (staged.with_name(name) for name in self.form.sidecars(staged))
+        sidecars = (staged.with_name(name) for name in self._sidecars(staged))
         for part in [*sidecars, *staged.rglob("*"), staged]:
             atomic.sync(part)
         self.check()
@@ -86,18 +91,22 @@ class Destination:
 
     def _put_once(self, staged: Path) -> Path:
         """Puts an export that has no versions at the path itself, with its sidecars beside it."""
-        path, sidecars = self._resolved(), self.form.sidecars(staged)
-        if not sidecars and atomic.add(staged, path):
+        path, sidecars = self._resolved(), self._sidecars(staged)
+        if not sidecars and not _cases_beside(path) and atomic.add(staged, path):
             return self.path
         self.check()  # Another export may have come just now.
         held = self._format_at(path) if path.exists() else None
-        earlier = [path, *map(path.with_name, held.sidecars(path))] if held else []
-        if sidecars or earlier[1:]:
+        beside = [*(held.sidecars(path) if held else ()), *_cases_beside(path)]
+        if sidecars or beside:
+            earlier = [path] * bool(held) + list(map(path.with_name, beside))
             new = {staged.with_name(name): path.with_name(name) for name in sidecars}
             atomic.replace_all([x for x in earlier if x.exists()], new | {staged: path})
         else:
             atomic.replace(staged, path)
         return self.path
+
+    def _sidecars(self, staged: Path) -> list[str]:
+        return [*self.form.sidecars(staged), *_cases_beside(staged)]
 
     def _upload_folder(self, staged: Path) -> Path:
         form = self.form
@@ -129,6 +138,8 @@ class Destination:
             )
         names = remote.entries(path) if path.is_dir() else []
         names = [x for x in names if Path(x).name != ".DS_Store" and not upload.is_hidden(x)]
+        if stored_cases.NAME in names and stored_cases.is_ours(path / stored_cases.NAME):
+            names.remove(stored_cases.NAME)
         if added := held.added_files(path, names):
             raise InputError(
                 f"{path} holds something other than an export: {listing(added)}. So it is left "
@@ -164,6 +175,12 @@ class Destination:
         except OSError as error:
             message = f"cannot write {self.path}: {error}; what was there is unchanged"
             raise ExportError(message) from error
+
+
+def _cases_beside(path: Path) -> list[str]:
+    """The name of the test cases of a file at `path`, if there are any."""
+    file = stored_cases.path_for(path, is_file=True) if path.name else path
+    return [file.name] * stored_cases.is_ours(file)
 
 
 def _check_parents(path: Path) -> None:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from jax2tf.backends.common.attachments import Attachments
 from jax2tf.backends.common.options import FormatOptions
-from jax2tf.errors import MissingDependencyError
+from jax2tf.errors import InputError, MissingDependencyError
 
 if TYPE_CHECKING:
     from jax2tf.backends.common.interface import Backend, Settings
+    from jax2tf.backends.common.reader import Reader
 
 # What a model may have that not every format can hold.
 Capability = Literal["signatures", "state", "preprocess", "postprocess"]
@@ -30,6 +32,8 @@ class Format:
     title: str
     # Its `Backend` class, as "module:name", which is imported on first use.
     backend: str
+    # Its `Reader` class, likewise.
+    reader: str | None = None
     # If it can hold a language model: the function that loads one, as "module:name".
     runner: str | None = None
     only_language_models: bool = False
@@ -72,11 +76,23 @@ class Format:
         return next((f"an export to {self.name} needs {way}" for way in absent), None)
 
     def load(self, settings: Settings, options: FormatOptions | None = None) -> Backend:
-        try:
+        with self._naming_what_is_missing():
             backend: type[Backend] = pkgutil.resolve_name(self.backend)
+        return backend(settings, options or self.options())
+
+    def read(self, path: Path) -> Reader:
+        if self.reader is None:
+            raise InputError(f"a {self.title} cannot be inspected or replayed")
+        with self._naming_what_is_missing():
+            reader: type[Reader] = pkgutil.resolve_name(self.reader)
+        return reader(path)
+
+    @contextlib.contextmanager
+    def _naming_what_is_missing(self) -> Iterator[None]:
+        try:
+            yield
         except ModuleNotFoundError as error:
             raise MissingDependencyError(self.missing() or str(error)) from error
-        return backend(settings, options or self.options())
 
 
 def is_installed(module: str) -> bool:

@@ -9,8 +9,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from jax2tf.backends.common.about import About
 from jax2tf.backends.common.attachments import Attachments
 from jax2tf.backends.common.options import FormatOptions
+from jax2tf.backends.common.stored_cases import Call
 from jax2tf.dims import Shape
 from jax2tf.errors import InputError, Obstacle, UnsupportedError
 from jax2tf.frontend.buckets import Buckets
@@ -36,6 +38,9 @@ class Settings:
     progress: Callable[[str], None] = lambda step: None
     # Files to store with the export, by plain names. `Format.attachments` reads them back.
     attachments: Attachments = dataclasses.field(default_factory=dict)
+    about: About = dataclasses.field(default_factory=About)
+    # Whether the export may hold the values of the user's examples, which may be private.
+    keeps_examples: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.exact_dtypes, bool):
@@ -170,6 +175,14 @@ class Backend(abc.ABC):
     def prepared(self, entry: Entry, example: object) -> tuple[Feeds | None, object]:
         """Returns an example before preprocessing (None without any), and after it."""
         return None, example
+
+    def as_served(self, sample: Sample) -> tuple[Feeds, Feeds] | None:
+        """A sample's inputs and JAX's outputs, as the whole signature has them, if known."""
+        return sample.feeds, sample.expected
+
+    def write_self_test(self, path: Path, calls: Sequence[Call]) -> None:
+        """Adds the test cases to the export at `path`, in a form that its device can run."""
+        return
 
     def obstacles(self, entry: Entry) -> tuple[Obstacle, ...]:
         """Returns the ops that the target cannot run, usually without reading the weights."""

@@ -5,7 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
+from numbers import Real
 from typing import NamedTuple, TypeVar
+
+from jax2tf.errors import InputError
 
 _T = TypeVar("_T")
 
@@ -27,6 +30,13 @@ class OutOfTime(Exception):
 
 
 _LIMIT: ContextVar[TimeLimit | None] = ContextVar("time_limit", default=None)
+
+
+def check_seconds(seconds: object) -> None:
+    """Raises unless this can be the user's `time_limit`."""
+    is_positive = isinstance(seconds, Real) and float(seconds) > 0
+    if seconds is not None and (isinstance(seconds, bool) or not is_positive):
+        raise InputError(f"time_limit is a number of seconds above 0, not {seconds!r}")
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ ONNX = Format(
     name="onnx",
     title="model in ONNX",
     backend=f"{__name__}.backend:Onnx",
+    reader=f"{__name__}.reader:OnnxReader",
     runner=f"{__name__}.runner:load",
     options=OnnxOptions,
     capabilities=frozenset({"signatures"}),

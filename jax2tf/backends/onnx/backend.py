@@ -10,7 +10,15 @@ import ml_dtypes
 import numpy as np
 
 from jax2tf import dims, dtypes
-from jax2tf.backends.common.interface import Backend, Ports, Runtime, Samples, Settings, Written
+from jax2tf.backends.common.interface import (
+    Backend,
+    Ports,
+    Runtime,
+    Sample,
+    Samples,
+    Settings,
+    Written,
+)
 from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.backends.common.subgraph import EntryPoint, all_operators
 from jax2tf.backends.onnx import layer_kernels, limits, origin, writer
@@ -75,7 +83,10 @@ class Onnx(QuantisingBackend):
         self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
         entry_points = [self._emit(entry, precision) for entry in entries]
-        writer.write(entry_points, self.options.opset, path, self.settings.attachments)
+        renamed = {old: new for x in entries for old, new in _output_names(x).items() if old != new}
+        labels = {renamed.get(name, name): x for name, x in self.settings.about.labels.items()}
+        about = dataclasses.replace(self.settings.about, labels=labels)
+        writer.write(entry_points, self.options.opset, path, about, self.settings.attachments)
         counts = Counter(operator.opcode for operator in all_operators(entry_points))
         found = limits.by_runtime(entry_points, self.options.opset, path)
         written = Written(dict(counts.most_common()), limits=found)
@@ -103,6 +114,10 @@ class Onnx(QuantisingBackend):
         entry_point = ChannelsFirstEmitter(entry.name, self.target, RULES).entry_point(graph, ports)
         apply_precision(entry_point, precision, self.options.opset)
         return entry_point
+
+    def as_served(self, sample: Sample) -> tuple[Feeds, Feeds]:
+        names = _output_names(sample.entry)
+        return sample.feeds, {names[name]: y for name, y in sample.expected.items()}
 
     @contextlib.contextmanager
     def runtimes(self, path: Path) -> Iterator[Mapping[str, Runtime]]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 import onnx
@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 import jax2tf
 from jax2tf import dims
+from jax2tf.backends.common.about import About
+from jax2tf.backends.common.attachments import Attachments
 from jax2tf.backends.common.subgraph import Attribute, Operator, Subgraph, Tensor
 from jax2tf.backends.onnx import origin
 from jax2tf.backends.onnx.emitter import UNKNOWN
@@ -22,11 +24,15 @@ Store = Callable[[Tensor, str], ir.TensorProtocol | None]
 
 
 def build(
-    main: Subgraph, opset: int, store: Store, properties: Mapping[str, str], description: str = ""
+    main: Subgraph, opset: int, store: Store, about: About, files: Attachments, note: str = ""
 ) -> onnx.ModelProto:
+    """`note` goes before the user's description."""
     builder = _GraphBuilder(main, store)
     graph = builder.graph(main)
     graph.opset_imports[""] = opset
+    for value in graph.inputs:
+        value.doc_string = about.input_descriptions.get(str(value.name))
+    properties = {key: json.dumps(x) for key, x in about.to_dict().items() if key != "description"}
     for value in builder.constants.values():
         if value.const_value is not None:
             graph.register_initializer(value)
@@ -37,8 +43,8 @@ def build(
         ir_version=onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]),
         producer_name=origin.PRODUCER,
         producer_version=jax2tf.__version__,
-        doc_string=description,
-        metadata_props=dict(properties),
+        doc_string="\n\n".join(filter(None, (note, about.description))),
+        metadata_props=properties | origin.as_properties(files),
     )
     return ir.to_proto(model)
 

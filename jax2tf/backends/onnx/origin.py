@@ -5,6 +5,7 @@ A model's producer and description precede its graph, so its first bytes tell. O
 
 import base64
 import io
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -32,8 +33,13 @@ def model_path(path: Path, signature: str) -> Path:
 
 
 def description(model: Path, weights: str) -> str:
-    """The description of a model whose weights are in another file."""
+    """Starts the description of a model whose weights are in another file."""
     return f"The weights of {model.name} are in {weights}."
+
+
+def without_note(text: str) -> str:
+    """A model's description, without that start."""
+    return re.sub(r"\AThe weights of .* are in .*\.data\.(\n\n|\Z)", "", text)
 
 
 def is_export(path: Path) -> bool:

@@ -1,12 +1,14 @@
 """Writing models to files. Weights are streamed there, since protobuf would copy them twice."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from jax2tf.backends.common import attachments
+from jax2tf.backends.common.about import About
 from jax2tf.backends.common.subgraph import EntryPoint, Subgraph, Tensor, all_subgraphs
 from jax2tf.backends.common.weights import StoredArray, WeightStore
 from jax2tf.backends.onnx import model, origin
@@ -18,16 +20,22 @@ LARGEST_EMBEDDED = 2**31 - 2**27
 _LEAST_ELEMENTS = 128
 # Of external weights, so that a runtime can map them into memory.
 _ALIGNMENT = 64
+_Build = Callable[..., onnx.ModelProto]
 
 
 def write(
-    entry_points: Sequence[EntryPoint], opset: int, path: Path, files: attachments.Attachments
+    entry_points: Sequence[EntryPoint],
+    opset: int,
+    path: Path,
+    about: About,
+    files: attachments.Attachments,
 ) -> None:
     """Write one model at `path`, or a folder there with a model for each entry point."""
     store = WeightStore(_ALIGNMENT)
     operands = (x for subgraph in all_subgraphs(entry_points) for x in subgraph.operands())
     weights = {x: store.add(x) for x in dict.fromkeys(operands) if _is_weight(x)}
-    properties = origin.as_properties(files) if origin.is_single_file(path) else {}
+    inside = files if origin.is_single_file(path) else {}
+    build = functools.partial(model.build, opset=opset, about=about, files=inside)
     if not origin.is_single_file(path):
         path.mkdir()
         attachments.write(path, files)
@@ -36,14 +44,13 @@ def write(
         data = path.with_name(f"{path.name}.data")
     else:
         (entry_point,) = entry_points
-        _write_embedded(entry_point.subgraph, opset, weights, properties, path)
+        _write_embedded(entry_point.subgraph, build, weights, path)
         return
     store.lay_out()
     with data.open("wb") as file:
         store.write(file)
     for main, _, _ in entry_points:
-        file_path = origin.model_path(path, main.name)
-        _write_external(main, opset, weights, properties, file_path, data.name)
+        _write_external(main, build, weights, origin.model_path(path, main.name), data.name)
 
 
 def _is_weight(x: Tensor) -> bool:
@@ -61,12 +68,7 @@ def _small(x: Tensor, name: str) -> ir.TensorProtocol:
 
 
 def _write_external(
-    main: Subgraph,
-    opset: int,
-    weights: dict[Tensor, StoredArray],
-    properties: Mapping[str, str],
-    path: Path,
-    location: str,
+    main: Subgraph, build: _Build, weights: dict[Tensor, StoredArray], path: Path, location: str
 ) -> None:
     def store(x: Tensor, name: str) -> ir.TensorProtocol:
         if x not in weights:
@@ -76,16 +78,12 @@ def _write_external(
             *place, model.data_type(x.dtype), shape=ir.Shape(x.shape), name=name
         )
 
-    built = model.build(main, opset, store, properties, origin.description(path, location))
+    built = build(main, store=store, note=origin.description(path, location))
     path.write_bytes(built.SerializeToString())
 
 
 def _write_embedded(
-    main: Subgraph,
-    opset: int,
-    weights: dict[Tensor, StoredArray],
-    properties: Mapping[str, str],
-    path: Path,
+    main: Subgraph, build: _Build, weights: dict[Tensor, StoredArray], path: Path
 ) -> None:
     """Write the model with its graph last, and the weights as the last fields of that graph."""
     fields: list[tuple[bytes, StoredArray]] = []
@@ -100,7 +98,7 @@ def _write_embedded(
         fields.append((field + start, weights[x]))
         return None
 
-    built = model.build(main, opset, store, properties)
+    built = build(main, store=store)
     graph = built.graph.SerializeToString()
     built.ClearField("graph")
     length = len(graph) + sum(len(start) + stored.size for start, stored in fields)

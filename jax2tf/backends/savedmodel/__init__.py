@@ -35,6 +35,7 @@ SAVED_MODEL = Format(
     title="SavedModel",
     backend=f"{__name__}.backend:SavedModel",
     runner=f"{__name__}.runner:load",
+    reader=f"{__name__}.reader:SavedModelReader",
     options=SavedModelOptions,
     capabilities=frozenset({"signatures", "state", "preprocess", "postprocess"}),
     last_file=origin.GRAPH,

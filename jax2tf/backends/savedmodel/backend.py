@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import tensorflow as tf
 
 from jax2tf import dtypes
@@ -94,7 +95,7 @@ class SavedModel(Backend):
         root.constants, root.state = weights.variables, state.variables
         save_options = accelerators.with_aliases(options.save_options, aliased)
         files.write(root, signatures, path, save_options)
-        attachments.write(path / EXTRA, settings.attachments)
+        attachments.write(path / EXTRA, {**settings.attachments, **settings.about.as_attachments()})
         release(variables + weights.variables + state.variables)
         return written, signatures
 
@@ -123,14 +124,17 @@ class SavedModel(Backend):
             """The signature's outputs, and the user's postprocessing of the model's outputs."""
             if not processing.is_processed(entry) or (given := self.request(entry, sample)) is None:
                 return {}, {}
-            wanted = processing.postprocessed(entry, {n: tf.constant(x) for n, x in got.items()})
-            expected = {name: x.numpy() for name, x in wanted.items()}
             loaded.restore_state()
-            return loaded.run_signature(entry.name, given), expected
+            return loaded.run_signature(entry.name, given), _postprocessed(entry, got)
 
         with LoadedSavedModel(path) as loaded, files.quietly():
             gradient = loaded.gradient if self.options.trainable else None
             yield {"TensorFlow": Runtime(loaded.run_model, whole_signature, gradient)}
+
+    def as_served(self, sample: Sample) -> tuple[Feeds, Feeds] | None:
+        entry = sample.entry
+        inputs = sample.feeds if entry.signature.preprocess is None else sample.raw
+        return None if inputs is None else (inputs, _postprocessed(entry, sample.expected))
 
     def request(self, entry: Entry, sample: Sample) -> Feeds | None:
         """A sample as the whole signature takes it, if that is known."""
@@ -138,3 +142,10 @@ class SavedModel(Backend):
             return sample.raw
         state = {} if entry.state.held else entry.state.initial
         return self.as_stored(entry, sample.feeds | state)
+
+
+def _postprocessed(entry: Entry, outputs: Feeds) -> Feeds:
+    if entry.signature.postprocess is None:
+        return outputs
+    results = processing.postprocessed(entry, {n: tf.constant(y) for n, y in outputs.items()})
+    return {name: np.asarray(y.numpy(), y.dtype.as_numpy_dtype) for name, y in results.items()}

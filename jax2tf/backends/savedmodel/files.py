@@ -10,18 +10,8 @@ from pathlib import Path
 import tensorflow as tf
 
 from jax2tf.backends.tensorflow.context import ConcreteFunction
-from jax2tf.backends.tensorflow.op_names import CALLS
+from jax2tf.backends.tensorflow.op_names import NOT_COUNTED
 from jax2tf.errors import ExportError
-
-_NOT_COUNTED = CALLS | {
-    "Const",
-    "Identity",
-    "IdentityN",
-    "NoOp",
-    "Placeholder",
-    "ReadVariableOp",
-    "StopGradient",
-}
 
 
 @contextlib.contextmanager
@@ -65,5 +55,5 @@ def count_ops(functions: list[ConcreteFunction]) -> dict[str, int]:
         nodes += graph.node
         library |= {f.signature.name: f.node_def for f in graph.library.function}
     nodes += [node for body in library.values() for node in body]
-    counts = Counter(node.op for node in nodes if node.op not in _NOT_COUNTED)
+    counts = Counter(node.op for node in nodes if node.op not in NOT_COUNTED)
     return dict(counts.most_common())

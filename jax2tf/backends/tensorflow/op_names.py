@@ -1,6 +1,9 @@
 """The TensorFlow ops that do the work of each of ours."""
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+# Those that compute nothing, and which reports leave out.
+NOT_COUNTED = CALLS | {"Const", "Identity", "IdentityN", "NoOp", "Placeholder", "ReadVariableOp"}
+NOT_COUNTED |= {"StopGradient", "VarHandleOp"}
 # Those that are one TensorFlow op, with no attribute to set.
 UNARY = dict(
     entry.split(":")

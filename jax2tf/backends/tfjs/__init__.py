@@ -29,6 +29,7 @@ TFJS = Format(
     name="tfjs",
     title="TF.js model",
     backend=f"{__name__}.backend:Tfjs",
+    reader=f"{__name__}.reader:TfjsReader",
     quantizations=("float16", "uint8"),
     last_file="model.json",
     is_export=lambda path: bool(_own_files(path)),

@@ -26,6 +26,7 @@ from jax2tf.backends.tfjs.checks import require
 from jax2tf.backends.tfjs.integer_weights import expand_at_loading
 from jax2tf.backends.tfjs.passes import NEVER_EMPTY
 from jax2tf.backends.tfjs.policy import POLICY
+from jax2tf.backends.tfjs.reader import MOST_WEIGHT_BYTES_ON_WASM
 from jax2tf.backends.tfjs.target import OPS, TARGET
 from jax2tf.backends.tfjs.weights import EXACT_INTEGERS
 from jax2tf.errors import ExportError
@@ -36,9 +37,6 @@ from jax2tf.ir.builder import rewrite
 from jax2tf.ir.graph import Graph
 from jax2tf.passes.pipeline import checked_as_legal
 from jax2tf.quantise.result import QuantisedGraphs
-
-# The wasm backend holds weights twice in a heap of 2^32 bytes, and does not notice when it is full.
-_MOST_WEIGHT_BYTES_ON_WASM = 2 * 10**9
 
 
 class Tfjs(QuantisingBackend):
@@ -67,7 +65,7 @@ class Tfjs(QuantisingBackend):
             for x, dtype in precision.constants.items()
         }
         stored_as |= {ArrayKey(array): EXACT_INTEGERS for array in whole_numbers}
-        counts = writer.write(function, path, arrays, stored_as)
+        counts = writer.write(function, path, arrays, stored_as, self.settings.about.to_dict())
         arrays.clear()
         attachments.write(path, self.settings.attachments)
         if foreign := sorted(set(counts) - OPS):
@@ -83,7 +81,7 @@ class Tfjs(QuantisingBackend):
 
     @property
     def _fits_wasm(self) -> bool:
-        return self._weight_bytes <= _MOST_WEIGHT_BYTES_ON_WASM
+        return self._weight_bytes <= MOST_WEIGHT_BYTES_ON_WASM
 
     def _trace(self, entry: Entry, graph: Graph) -> tuple[ConcreteFunction, dict[str, np.ndarray]]:
         """Emit a function with a placeholder for each weight, and return those by name too."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from jax2tf.backends.tensorflow.op_names import CALLS
 from jax2tf.backends.tfjs.checks import CHECK_OP
+from jax2tf.backends.tfjs.storage import storage_dtype, to_storage
 from jax2tf.errors import ExportError
 from jax2tf.ir.arrays import ArrayKey
 
@@ -22,13 +23,6 @@ _CONTROL_FLOW = {
     "StatelessIf": "StatelessIf",
     "While": "StatelessWhile",
     "StatelessWhile": "StatelessWhile",
-}
-# What TF.js holds each TensorFlow dtype in.
-_STORAGE = {
-    **dict.fromkeys(["float16", "float32", "float64"], "float32"),
-    **dict.fromkeys(["int8", "uint8", "int32", "int64"], "int32"),
-    **dict.fromkeys(["complex64", "complex128"], "complex64"),
-    "bool": "bool",
 }
 
 
@@ -74,21 +68,6 @@ class TfjsGraph:
         return _postorder(
             [self], lambda body: [b for node in body.nodes() for b in node.bodies.values()], set()
         )
-
-
-def storage_dtype(dtype: str, what: str) -> str:
-    """The TF.js dtype that holds `dtype`; `what` names the tensor in the error."""
-    if dtype not in _STORAGE:
-        raise ExportError(f"TF.js has no {dtype} for {what}; use float32, int32 or bool")
-    return _STORAGE[dtype]
-
-
-def to_storage(array: np.ndarray, what: str) -> np.ndarray:
-    """Cast an array to the dtype in which TF.js holds it."""
-    stored = np.asarray(array, storage_dtype(array.dtype.name, what))
-    if array.dtype == np.int64 and not np.array_equal(stored, array):
-        raise ExportError(f"{what} does not fit in int32, the widest integer of TF.js")
-    return stored
 
 
 def read(

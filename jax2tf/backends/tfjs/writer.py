@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 from jax2tf.backends.tensorflow.context import ConcreteFunction
 from jax2tf.backends.tfjs import fuse, graph, weights
 from jax2tf.backends.tfjs.graph import TfjsGraph, TfjsNode, TfjsValue
+from jax2tf.backends.tfjs.storage import storage_dtype
 from jax2tf.errors import InputError
 
 # TF.js keeps tensors in plain JavaScript objects, where these keys are always taken.
@@ -31,6 +32,7 @@ def write(
     path: Path,
     placeholders: Mapping[str, np.ndarray] | None = None,
     stored_as: Mapping[Hashable, str] | None = None,
+    metadata: Mapping[str, object] | None = None,
 ) -> dict[str, int]:
     """Writes a concrete function into the folder `path` and returns its op counts.
 
@@ -75,7 +77,7 @@ def write(
                 for name, node in outputs.items()
             },
         },
-        "userDefinedMetadata": {"structuredOutputKeys": list(outputs)},
+        "userDefinedMetadata": {"structuredOutputKeys": list(outputs), **(metadata or {})},
         "modelTopology": {
             "node": [_node_json(node, names) for node in main.arguments + main.nodes()],
             "library": {"function": [_function_json(body, names) for body in bodies[:-1]]},
@@ -154,7 +156,7 @@ def _javascript_order(key: str) -> float:
 
 
 def _tensor_info(node_name: str, tensor: tf.Tensor) -> dict[str, object]:
-    dtype = tf.as_dtype(graph.storage_dtype(tensor.dtype.name, "an output"))
+    dtype = tf.as_dtype(storage_dtype(tensor.dtype.name, "an output"))
     info = tf.compat.v1.TensorInfo(
         name=f"{node_name}:0", dtype=dtype.as_datatype_enum, tensor_shape=tensor.shape.as_proto()
     )

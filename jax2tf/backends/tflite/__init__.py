@@ -10,6 +10,7 @@ TFLITE = Format(
     name="tflite",
     title="TFLite model",
     backend=f"{__name__}.backend:Tflite",
+    reader=f"{__name__}.reader:TfliteReader",
     runner=f"{__name__}.runner:load",
     options=TfliteOptions,
     capabilities=frozenset({"signatures", "state"}),

@@ -16,6 +16,8 @@ _FROM_SAVED_MODEL = 1
 _MALFORMED = (struct.error, LookupError, ValueError, OSError)
 # What an export ends in. XNNPACK may read a little beyond the end of a tensor.
 PADDING = bytes(16)
+# The metadata that names the oldest runtime as the report does.
+MIN_RUNTIME = "min_runtime"
 
 
 def is_export(path: Path) -> bool:
@@ -26,7 +28,7 @@ def is_export(path: Path) -> bool:
         if file.read(8)[4:] != IDENTIFIER or _has_added_files(file):
             return False
         try:
-            return _is_ours(_FlatBufferFile(file))
+            return _is_ours(FlatBufferFile(file))
         except _MALFORMED:
             return False
 
@@ -36,21 +38,33 @@ def _has_added_files(file: IO[bytes]) -> bool:
     if not zipfile.is_zipfile(file):
         return False
     file.seek(-len(PADDING), 2)
-    return file.read() != PADDING  # An attachment may be an archive too.
+    if file.read() == PADDING:  # An attachment may be an archive too.
+        return False
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        return archive.comment != archive_comment(len(archive.filelist))
+    return True
+
+
+def archive_comment(count: int) -> bytes:
+    """Marks the archive of the label files that an export appended."""
+    return f"jax2tf: {count}".encode()
 
 
 def attachments(path: Path) -> dict[str, bytes]:
-    """Raises if any of the file's buffers is cut short."""
+    return {x.removeprefix(PREFIX): y for x, y in metadata(path).items() if x.startswith(PREFIX)}
+
+
+def metadata(path: Path) -> dict[str, bytes]:
+    """The metadata buffers, by name. Raises if any of the file's buffers is cut short."""
     with path.open("rb") as file, contextlib.suppress(*_MALFORMED):
-        read = _FlatBufferFile(file)
+        read = FlatBufferFile(file)
         ends = [sum(_extent(read, buffer)) for buffer in read.tables(read.follow(0), _BUFFERS)]
         if max(ends) <= file.seek(0, 2):
-            ours = {name: at for name, at in _metadata(read).items() if name.startswith(PREFIX)}
-            return {x.removeprefix(PREFIX): read.span(*_extent(read, ours[x])) for x in ours}
+            return {name: read.span(*_extent(read, at)) for name, at in _metadata(read).items()}
     raise InputError(f"{path} is damaged or cut short; copy or export it again")
 
 
-class _FlatBufferFile:
+class FlatBufferFile:
     """Follows a flatbuffer's offsets in a file, which may be too large or remote to read whole."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -69,9 +83,9 @@ class _FlatBufferFile:
             raise LookupError(place)
         return table + offset
 
-    def text(self, table: int, place: int) -> bytes:
+    def text(self, table: int, place: int, most: int = 256) -> bytes:
         size = self.number(self.follow(self.field(table, place)))
-        return self._file.read(min(size, 256))
+        return self._file.read(min(size, most))
 
     def span(self, at: int, size: int) -> bytes:
         self._file.seek(at)
@@ -82,7 +96,7 @@ class _FlatBufferFile:
         return [self.follow(start + 4 + 4 * i) for i in range(self.number(start))]
 
 
-def _metadata(read: _FlatBufferFile) -> dict[str, int]:
+def _metadata(read: FlatBufferFile) -> dict[str, int]:
     """The place of each metadata entry's buffer, by its name."""
     model = read.follow(0)
     try:
@@ -93,7 +107,7 @@ def _metadata(read: _FlatBufferFile) -> dict[str, int]:
     return {read.text(x, 0).decode(): buffers[read.number(read.field(x, 1))] for x in entries}
 
 
-def _extent(read: _FlatBufferFile, buffer: int) -> tuple[int, int]:
+def _extent(read: FlatBufferFile, buffer: int) -> tuple[int, int]:
     """The offset and the size of a buffer's data."""
     with contextlib.suppress(LookupError):
         vector = read.follow(read.field(buffer, 0))
@@ -103,7 +117,7 @@ def _extent(read: _FlatBufferFile, buffer: int) -> tuple[int, int]:
     return 0, 0
 
 
-def _is_ours(read: _FlatBufferFile) -> bool:
+def _is_ours(read: FlatBufferFile) -> bool:
     model = read.follow(0)
     if read.text(model, _DESCRIPTION) == b"jax2tf":
         return True

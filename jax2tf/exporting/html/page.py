@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from jax2tf.exporting.html import layers
 from jax2tf.exporting.html.markup import Markup, bullets, element, percent, table
-from jax2tf.exporting.report import OutputReport, Quantization, Report, size_text
+from jax2tf.exporting.report import (
+    OutputReport,
+    Quantization,
+    Report,
+    code_title,
+    content_lines,
+    size_text,
+)
 
 # By this start, a later export knows the file for a report that it may replace.
 PREAMBLE = (
@@ -22,6 +29,8 @@ small { display: block; font-size: 12px; opacity: .75 }
 .cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(9rem, 1fr)); gap: .6rem }
 .cards div { border: 1px solid var(--line); border-radius: 10px; padding: .7rem; font-size: 13px }
 .cards b { display: block; font-size: 1.25rem }
+pre { font-size: 12px; overflow-x: auto; padding: .5rem; border: 1px solid var(--line) }
+summary { cursor: pointer }
 table { border-collapse: collapse; width: 100%; font-size: 13px }
 tr { border-bottom: 1px solid var(--line) }
 th, td { text-align: left; vertical-align: top; padding: .3rem }
@@ -101,7 +110,10 @@ def _sections(report: Report) -> Iterator[tuple[str, list[Markup]]]:
     if facts and facts["layers"]:
         yield "Error by layer", layers.plot(facts["layers"], report.verified)
         yield "Layers", [layers.layer_table(facts["layers"])]
-    yield "The file", [bullets(_contents(report))]
+    yield "The file", [bullets([f"path: {report.path}", *content_lines(report)])]
+    if report.code:
+        parts = (element("summary", code_title(x)) + element("pre", x["code"]) for x in report.code)
+        yield "Loading it", [element("details", Markup(part)) for part in parts]
     for runtime, reasons in report.limits.items():
         basis = f" ({report.limits_basis[runtime]})" if runtime in report.limits_basis else ""
         yield runtime + basis, [bullets(reasons or ["no obstacle"])]
@@ -133,19 +145,3 @@ def _outputs(outputs: Sequence[OutputReport]) -> Markup:
 def _coverage(facts: Quantization) -> Markup:
     rows = ([x["case"], x["handling"], percent(x["error"])] for x in facts["coverage"])
     return table(["case", "handling", "error"], rows)
-
-
-def _contents(report: Report) -> Iterator[str]:
-    yield f"path: {report.path}"
-    for name, sides in report.signatures.items():
-        inputs, outputs = (", ".join(map(": ".join, side.items())) for side in sides.values())
-        yield f"{name}({inputs}) → {outputs}"
-    if held := [f"{name}: {x['spec']}" for name, x in report.state.items() if "input" not in x]:
-        yield f"state, held in the export: {', '.join(held)}"
-    elif report.state:
-        pairs = (f"{x['output']} → {x['input']}" for x in report.state.values())
-        yield f"state, to pass from each call to the next: {', '.join(pairs)}"
-    if report.timings:
-        times = sorted(report.timings.items(), key=lambda timing: timing[1])
-        yield f"timed: {', '.join(f'{name} {ms:.2f} ms' for name, ms in times)}; kept {times[0][0]}"
-    yield f"ops: {', '.join(f'{op} {count}' for op, count in report.op_counts.items()) or 'none'}"

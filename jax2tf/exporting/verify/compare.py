@@ -1,16 +1,20 @@
 """The measure of how far an export's output is from JAX's."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.common.interface import Sample, Samples
 from jax2tf.errors import VerificationError
-from jax2tf.frontend.inputs import Feeds
+
+if TYPE_CHECKING:  # `replay.py` does without JAX.
+    from jax2tf.backends.common.interface import Sample, Samples
+    from jax2tf.frontend.inputs import Feeds
 
 # Above this, values count as masks such as -1e9.
 LARGEST_ORDINARY = 1e6

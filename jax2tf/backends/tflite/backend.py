@@ -1,6 +1,7 @@
 """The TFLite backend: the steps from lowered graphs to a file, and running that file."""
 
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,14 +13,17 @@ from jax2tf.backends.common.attachments import PREFIX
 from jax2tf.backends.common.interface import (
     Runtime,
     Samples,
+    Settings,
     Written,
     samples_of,
 )
+from jax2tf.backends.common.language import CARD
 from jax2tf.backends.common.subgraph import EntryPoint, all_operators
 from jax2tf.backends.tflite import aliasing, compatibility, gpu, runtime, webgpu, writer
 from jax2tf.backends.tflite.emitter import LiteRtEmitter
 from jax2tf.backends.tflite.flatbuffer import FlatBufferBackend
 from jax2tf.backends.tflite.gpu_rewrites import FOR_GPU, GPU_RULES
+from jax2tf.backends.tflite.in_place import copy_overwritten_inputs
 from jax2tf.backends.tflite.options import TfliteOptions
 from jax2tf.backends.tflite.passes import NEVER_EMPTY
 from jax2tf.backends.tflite.policy import POLICY
@@ -40,6 +44,13 @@ class Tflite(FlatBufferBackend):
     exact = (dtypes.INTEGERS | {np.dtype("float16")}) - {np.dtype("uint64")}
     policy = POLICY
 
+    def __init__(self, settings: Settings, options: TfliteOptions) -> None:
+        super().__init__(settings, options)
+        # A GPU has no branches, and hardware without floats needs each matmul quantised.
+        if options.delegate or (settings.quantize and settings.quantize.integer_io):
+            kernels = {op: x for op, x in self.target.kernels.items() if op != "cached_attention"}
+            self.target = dataclasses.replace(self.target, kernels=kernels)
+
     @property
     def on_cpu(self) -> bool:
         return not self.options.delegate
@@ -56,6 +67,8 @@ class Tflite(FlatBufferBackend):
         self, entries: Sequence[Entry], samples: Samples, path: Path, precision: QuantisedGraphs
     ) -> Written:
         entry_points = self.entry_points(entries, precision)
+        for entry_point in entry_points if CARD in self.settings.attachments else ():
+            copy_overwritten_inputs(entry_point)
         webgpu.avoid_wrong_forms(entry_points)
         aliasing.copy_shared_operands(entry_points)
         metadata = {PREFIX + name: data for name, data in self.settings.attachments.items()}

@@ -1,6 +1,8 @@
 """The emitter's hooks for LiteRT, and the operators that many of its rules need."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Self, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from jax2tf.ir.graph import Graph
 from jax2tf.passes.checks import gather_checks, has_checks, void
 
 _LONGEST_NAME = 1000
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class LiteRtEmitter(Emitter):
@@ -26,6 +30,18 @@ class LiteRtEmitter(Emitter):
         for x in self.subgraph.inputs:  # As TensorFlow's converter names them.
             x.name = f"{self.subgraph.name}_{x.name}:0"
         return entry_point
+
+    @functools.cached_property
+    def _shared(self) -> dict[Hashable, object]:
+        return {}
+
+    def once(
+        self, emit: Callable[[Self, *_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        """`emit(self, *arguments)`, or what that gave earlier in this subgraph."""
+        if (key := (emit, *arguments)) not in self._shared:
+            self._shared[key] = emit(self, *arguments)
+        return cast(_Result, self._shared[key])
 
     def measure(self, x: Tensor, axis: int) -> Tensor:
         bounds = (self.vector([n]) for n in (axis, axis + 1, 1))

@@ -8,7 +8,7 @@ from jax2tf.ir.target import CARRIED_IN_32_BITS, Feature, Target, kernels
 
 _FLOATS, _INT32 = {dtypes.FLOAT32}, {dtypes.INT32}
 _NUMBERS = {*_FLOATS, *dtypes.SIGNED}
-_MOST_AXES_UPDATED = 8
+_MOST_AXES_UPDATED, _MOST_AXES_SLICED = 8, 5
 _ALL = frozenset({*_NUMBERS, dtypes.BOOL})
 
 
@@ -16,6 +16,12 @@ def _update_fits(node: Node, target: Target) -> bool:
     """Whether the update always fits. The kernel checks that even in a loop of no steps."""
     x, _, update = node.inputs
     return x.ndim <= _MOST_AXES_UPDATED and all(map(dims.at_least, x.shape, update.shape))
+
+
+def _views_fit(node: Node, target: Target) -> bool:
+    """Whether SLICE takes the caches, and TRANSPOSE their parts."""
+    views = node.params["k_view"], node.params["v_view"]
+    return all(len(x.sizes) <= _MOST_AXES_SLICED and len(x.order) <= target.max_rank for x in views)
 
 
 TARGET = Target(
@@ -32,8 +38,9 @@ TARGET = Target(
         ("finite_exp finite_log finite_sqrt finite_rsqrt small_sin small_cos", _FLOATS),
         ("reduce_prod mean matmul bias_add relu relu6 hard_swish gelu softmax", _FLOATS),
         ("max_pool avg_pool conv2d conv2d_transpose depthwise_conv2d conv3d", _FLOATS),
+        ("cached_attention", _FLOATS),
     ),
-    limits={"update_slice": _update_fits},
+    limits={"update_slice": _update_fits, "cached_attention": _views_fit},
     features=frozenset({Feature.GROUPED_CONVOLUTION, Feature.ANY_STRIDES}),
     dtypes=_ALL,
     carriers=CARRIED_IN_32_BITS,

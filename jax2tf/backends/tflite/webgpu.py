@@ -72,9 +72,13 @@ class _WebGpuEditor(SubgraphEditor):
 
 def _copy_outputs_that_are_read(subgraph: Subgraph) -> None:
     """An output lies with the GPU or with the CPU, and the other's ops read zeros from it."""
-    read = set(subgraph.operands())
+    editor = SubgraphEditor(subgraph)
     for place, y in enumerate(subgraph.outputs):
-        if y not in read:
+        if not (readers := editor.readers[y]):
+            continue
+        update = editor.producers[y]
+        if update.opcode == "DYNAMIC_UPDATE_SLICE" and {x.opcode for x in readers} == {"IF"}:
+            update.cpu_only = "a branch reads its result"  # A copy would cost a cache's full size.
             continue
         subgraph.outputs[place] = copy = dataclasses.replace(y)
         y.name, sizes = "", constant(static_sizes(y.shape), np.int32)
@@ -289,16 +293,17 @@ def _move_cumsum_off_batch(editor: _WebGpuEditor, operator: Operator) -> bool | 
 
 
 @_workaround("DYNAMIC_UPDATE_SLICE")
-def _keep_batch_update_on_cpu(editor: _WebGpuEditor, operator: Operator) -> None:
-    """Keep it on the CPU, by int64 starts: the delegate ignores the first start.
+def _keep_update_on_cpu(editor: _WebGpuEditor, operator: Operator) -> None:
+    """Keep it on the CPU where it has to be, by int64 starts.
 
     Further axes would also do that, but keep the CPU from updating in place.
     """
     x, update, starts = operator.operands
     if len(x.shape) < 4 and update.shape[:1] != x.shape[:1] and starts.data is None:
+        operator.cpu_only = "the delegate would ignore its first start"
+    if operator.cpu_only:
         operator.inputs[2] = wide = Tensor(starts.shape, dtypes.INT64)
         editor.add("CAST", [starts], wide, inDataType=starts.dtype, outDataType=wide.dtype)
-        operator.cpu_only = "the delegate would ignore its first start"
 
 
 @_workaround("SPLIT", "SPLIT_V")

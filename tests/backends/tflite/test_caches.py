@@ -1,0 +1,131 @@
+"""Attention over the part of a cache that is in use, and caches that are updated in place."""
+
+import decoders
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import normal
+from litert_files import export, in_chromium, run, tables
+
+import jax2tf
+
+pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
+
+CONTEXT, COUNT, HEADS, SIZE = 300, 2, 2, 4
+# The last start that fits each bucket, and the first of the next.
+STARTS = [0, 62, 63, 126, 127, 254, 255, CONTEXT - COUNT]
+FEEDS = {
+    "x": normal(COUNT, 2 * HEADS, SIZE),
+    "start": np.int32([5]),
+    **{name: normal(HEADS, CONTEXT, SIZE, seed=n) for n, name in enumerate(["k", "v"], 1)},
+    "both": normal(2, CONTEXT, HEADS, SIZE, seed=3),
+}
+
+
+def attend(x, start, k, v, squash=lambda scores: scores):
+    scores = jnp.einsum("thgd,hsd->hgts", x.reshape(COUNT, HEADS, -1, SIZE), k) / 2
+    visible = jnp.arange(CONTEXT) <= start + jnp.arange(COUNT)[:, None]
+    weights = jax.nn.softmax(jnp.where(visible, squash(scores), -1e30))
+    return jnp.einsum("hgts,hsd->thgd", weights, v).reshape(x.shape)
+
+
+def layers(_, x, start, k, v, both):
+    """Two layers on one cache, and one with capped scores whose cache is in another layout."""
+    (start,), rows = start, x.reshape(COUNT, 2, HEADS, SIZE).swapaxes(0, 1)
+    k, v = (
+        jax.lax.dynamic_update_slice(old, new.swapaxes(0, 1), (0, start, 0))
+        for old, new in zip((k, v), rows)
+    )
+    both = jax.lax.dynamic_update_slice(both, rows, (0, start, 0, 0))
+    x = attend(attend(x, start, k, v), start, k, v)
+    x = attend(
+        x,
+        start,
+        *(each.swapaxes(0, 1) for each in (both[0], both[1])),
+        lambda s: 3 * jnp.tanh(s / 3),
+    )
+    return {"y": x, "new_k": k, "new_v": v, "new_both": both}
+
+
+def at(start, **others):
+    return FEEDS | {"start": np.int32([start])} | others
+
+
+def assert_as_in_jax(got, feeds):
+    for name, want in jax.jit(layers)(None, **feeds).items():
+        np.testing.assert_allclose(np.reshape(got[name], want.shape), want, atol=1e-5, err_msg=name)
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return export(layers, None, tmp_path_factory.mktemp("caches"), FEEDS)
+
+
+def test_each_bucket_gives_jaxs_answer(report):
+    for start in STARTS:
+        assert_as_in_jax(run(report, **at(start)), at(start))
+
+
+def test_positions_beyond_the_bucket_are_not_read(report):
+    poisoned = np.where(np.arange(CONTEXT)[:, None] < 128, FEEDS["v"], np.nan)
+    np.testing.assert_array_equal(
+        run(report, **at(126, v=poisoned))["y"], run(report, **at(126))["y"]
+    )
+    assert np.isnan(run(report, **at(127, v=poisoned))["y"]).all()
+
+
+def test_layers_share_their_branches_and_an_update_writes_the_output_itself(report):
+    from ai_edge_litert.schema_py_generated import BuiltinOperator
+
+    assert (report.op_counts["IF"], report.op_counts["SOFTMAX"]) == (3 * 4, 2 * 4)
+    model = tables(report)
+    main = model.Subgraphs(0)
+    updated = [
+        x.Outputs(0)
+        for x in map(main.Operators, range(main.OperatorsLength()))
+        if model.OperatorCodes(x.OpcodeIndex()).BuiltinCode()
+        == BuiltinOperator.DYNAMIC_UPDATE_SLICE
+    ]
+    assert sorted(updated) == sorted(main.OutputsAsNumpy()[1:])
+
+
+def test_a_hidden_key_that_is_not_finite_changes_nothing(tmp_path):
+    feeds = at(5, k=np.where(np.arange(CONTEXT)[:, None] == 9, np.inf, FEEDS["k"]))
+    report = export(layers, None, tmp_path, FEEDS, assume_finite=False)
+    assert "IF" in report.op_counts
+    assert_as_in_jax(run(report, **feeds), feeds)
+
+
+@pytest.mark.slow
+def test_a_file_for_a_gpu_has_no_branches(tmp_path):
+    assert "IF" not in export(layers, None, tmp_path, FEEDS, delegate="gpu").op_counts
+
+
+@pytest.mark.needs("browser")
+def test_in_a_browser(report):
+    starts = [5, 200, CONTEXT - COUNT, 5]
+    calls = [("serving_default", at(start)) for start in starts]
+    runs = [(report.path.name, where, calls) for where in ("wasm", "webgpu")]
+    for seen in in_chromium(report.path.parent, runs, jspi=True):
+        for start, got in zip(starts, seen["outputs"], strict=True):
+            assert_as_in_jax(got, at(start))
+
+
+def test_a_cache_is_not_overwritten_while_its_old_contents_are_needed(tmp_path):
+    def step(table, cache, tokens, positions):
+        """One token at a time, which reads the old cache after it has read the new."""
+        x, start = jnp.asarray(table)[tokens.reshape(1)], positions[0, 0] % len(cache)
+        new = jax.lax.dynamic_update_slice(cache, x, (start, 0))
+        return (x + new @ cache.T @ cache / 64)[None, :1] @ table.T, new
+
+    report = jax2tf.export_language_model(
+        step,
+        normal(decoders.VOCAB, 8),
+        tmp_path / "model.tflite",
+        cache=np.zeros((4, 8), np.float32),
+        tokenizer=decoders.byte_tokenizer(tmp_path),
+        context=32,
+        prefill_lengths=[4],
+    )
+    assert report.verified

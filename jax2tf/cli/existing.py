@@ -5,7 +5,7 @@ import json
 
 from jax2tf.cli.console import Console
 from jax2tf.errors import InputError, listing
-from jax2tf.exporting import inspection, replay
+from jax2tf.existing import inspection, replay
 from jax2tf.exporting.report import code_title
 
 

@@ -61,6 +61,7 @@ def export(options: argparse.Namespace, console: Console) -> int:
         overwrite=options.overwrite,
         tolerance=options.tolerance,
         time_limit=options.time_limit,
+        test_cases=options.test_cases,
         progress=console.progress,
         **text,
         **format_options,

@@ -95,6 +95,9 @@ def add_export(command: argparse.ArgumentParser) -> None:
     add("--html-report", metavar="FILE", help="write the report as a page")
     add("--tolerance", type=non_negative, metavar="X", help="the largest error allowed against JAX")
     add("--time-limit", type=seconds, metavar="SECONDS", help="for each call in verification")
+    add(
+        "--test-cases", action="store_true", help="store a few of JAX's logits, for 'jax2tf verify'"
+    )
     command.set_defaults(integer_io=False, logits=[])
     format_flags.add_to(command)
 

@@ -229,7 +229,7 @@ def _write_and_verify(
         stable = verification.counted(cases.samples) if verification else cases.samples
         limits = tolerances.on_samples
         calls = recording.choose_calls(test_cases, backend, cases.samples, stable, report, limits)
-        recording.store(calls, form, backend, report, cases.time_limit)
+        recording.store(calls, form.read(report.path), backend, report, cases.time_limit)
     return report
 
 

@@ -7,16 +7,16 @@ from numbers import Integral
 import numpy as np
 
 from jax2tf import dtypes
+from jax2tf.backends import FORMATS
 from jax2tf.backends.common import remote, stored_cases
-from jax2tf.backends.common.format import Format
 from jax2tf.backends.common.interface import Backend, Sample, Samples, samples_of
+from jax2tf.backends.common.reader import Reader
 from jax2tf.backends.common.stored_cases import Call, Expected, StoredCases
 from jax2tf.backends.common.timeouts import TimeLimit
 from jax2tf.errors import InputError, listing
-from jax2tf.exporting import replay
 from jax2tf.exporting.quantised.datasets import is_placeholder
 from jax2tf.exporting.report import Report
-from jax2tf.exporting.verify import compare
+from jax2tf.exporting.verify import compare, stored
 from jax2tf.frontend.entry import Entry, ResetEntry, Signature
 from jax2tf.frontend.state import RESET_SIGNATURE, output_name
 
@@ -137,17 +137,15 @@ def by_budget(
 
 
 def store(
-    calls: Sequence[Call], form: Format, backend: Backend, report: Report, limit: TimeLimit
+    calls: Sequence[Call], reader: Reader, backend: Backend, report: Report, limit: TimeLimit
 ) -> None:
     """Replays the calls on the staged export, as `verify` will, and writes them there."""
     backend.settings.progress("Storing the test cases")
-    path, reader = report.path, form.read(report.path)
+    path = report.path
     if not backend.missing_runtime():
-        signatures = reader.contents().signatures
-        if len(signatures) == 1:
-            signatures = dict.fromkeys(report.signatures, *signatures.values())
+        signatures = stored.as_called(reader.contents().signatures, calls)
         errors = collections.defaultdict[tuple[int, str], float](float)
-        for _, place, output, error in replay.measure(reader, signatures, calls, limit):
+        for _, place, output, error in stored.measure(reader, signatures, calls, limit):
             errors[place, output] = max(errors[place, output], error)
         for (place, output), error in errors.items():
             y = calls[place].expected.pop(output)
@@ -156,14 +154,15 @@ def store(
             if needed <= max(y.limit, loosest):
                 calls[place].expected[output] = y._replace(limit=max(y.limit, needed))
     compared = {call.signature for call in calls if call.expected}
-    if lacking := [x for x in report.signatures if x not in {*compared, RESET_SIGNATURE}]:
+    answering = (name for name, sides in report.signatures.items() if sides["outputs"])
+    if lacking := [x for x in answering if x not in {*compared, RESET_SIGNATURE}]:
         report.warnings.append(
             f"no test case could be stored for {listing(lacking)}; give examples of real inputs"
         )
     if not compared:
         return
     backend.write_self_test(path, calls)
-    names = remote.entries(path) if path.is_dir() else ["", *form.sidecars(path)]
+    names = remote.entries(path) if path.is_dir() else ["", *FORMATS[report.to].sidecars(path)]
     cases = StoredCases(calls, stored_cases.digests(path, names), limit)
     stored_cases.write(cases, file := stored_cases.path_for(path, is_file=path.is_file()))
     report.test_cases = str(file)

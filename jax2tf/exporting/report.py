@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
+from jax2tf.backends.common import remote
+from jax2tf.backends.common.reader import Port, Reader, SignaturePorts, Usage
 from jax2tf.errors import listing
 
 _MOST_OPS_SHOWN, _MOST_LINES_SHOWN, _MOST_LINES_OF_CODE = 12, 8, 12
@@ -181,6 +183,14 @@ def signature_lines(signatures: Mapping[str, Mapping[str, Mapping[str, str]]]) -
         yield f"{name}({inputs}) -> {outputs}"
 
 
+def state_lines(state: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
+    if held := [f"{name}: {x['spec']}" for name, x in state.items() if "input" not in x]:
+        yield f"state, held in the export: {listing(held)}"
+    elif state:
+        pairs = (f"{x['output']} -> {x['input']}" for x in state.values())
+        yield f"state, to pass from each call to the next: {listing(pairs)}"
+
+
 def about_lines(
     description: str, inputs: Mapping[str, str], labels: Mapping[str, Sequence[str]]
 ) -> Iterator[str]:
@@ -189,6 +199,31 @@ def about_lines(
     yield from (
         f"{len(names)} labels of {name}: {listing(names)}" for name, names in labels.items()
     )
+
+
+def loading_code(
+    reader: Reader,
+    path: Path,
+    sidecars: Sequence[str],
+    signatures: Mapping[str, SignaturePorts],
+    state: Mapping[str, Mapping[str, str]],
+) -> list[CodeReport]:
+    """The lines that load the export at `path` and call its first signature, in each language."""
+    if not signatures:
+        return []
+    (name, (inputs, outputs)), *_ = signatures.items()
+    passed = [x for x in state.values() if "input" in x and x["input"] not in inputs]
+    usage = Usage(
+        Path(path.name) if remote.is_remote(path) else path,
+        sidecars,
+        name,
+        inputs | {x["input"]: Port.parse(x["spec"]) for x in passed},
+        outputs | {x["output"]: Port.parse(x["spec"]) for x in passed},
+    )
+    return [
+        {"language": language, "runtime": runtime, "code": "\n".join(lines), "tested": tested}
+        for language, runtime, lines, tested in reader.snippets(usage)
+    ]
 
 
 def code_title(code: CodeReport) -> str:
@@ -208,11 +243,7 @@ def code_lines(code: Sequence[CodeReport]) -> Iterator[str]:
 def content_lines(report: Report, most_ops: int | None = None) -> Iterator[str]:
     """Lines on what the export holds: its signatures, state, metadata and ops, and any timings."""
     yield from signature_lines(report.signatures)
-    if held := [f"{name}: {x['spec']}" for name, x in report.state.items() if "input" not in x]:
-        yield f"state, held in the export: {listing(held)}"
-    elif report.state:
-        pairs = (f"{x['output']} -> {x['input']}" for x in report.state.values())
-        yield f"state, to pass from each call to the next: {listing(pairs)}"
+    yield from state_lines(report.state)
     yield from about_lines(report.description, report.input_descriptions, report.labels)
     yield from [f"test cases: {report.test_cases}"] * bool(report.test_cases)
     ops = [f"{op} {count}" for op, count in report.op_counts.items()][:most_ops]

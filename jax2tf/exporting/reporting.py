@@ -8,8 +8,7 @@ from jax2tf.backends.common import stored_cases
 from jax2tf.backends.common.destination import Destination, size_on_disk
 from jax2tf.backends.common.interface import Backend, Samples, Written, samples_of
 from jax2tf.backends.common.reader import Port, SignaturePorts
-from jax2tf.exporting.inspection import loading_code
-from jax2tf.exporting.report import Report
+from jax2tf.exporting.report import Report, loading_code
 from jax2tf.exporting.verify.cases import Cases
 from jax2tf.exporting.verify.result import Verification
 from jax2tf.exporting.verify.samples import has_nan
@@ -53,9 +52,6 @@ def put_in_place(
     form, sidecars = destination.form, destination.form.sidecars(report.path)
     (name, specs), *_ = report.signatures.items()
     inputs, outputs = ({n: Port.parse(x[n]) for n in x} for x in specs.values())
-    for state in (x for x in report.state.values() if "input" in x):
-        inputs.setdefault(state["input"], Port.parse(state["spec"]))
-        outputs.setdefault(state["output"], Port.parse(state["spec"]))
     inputs = {n: x._replace(allowed_shape=(shapes or {}).get(n)) for n, x in inputs.items()}
     for code in report.quantization["codes"] if report.quantization else ():
         # An input comes before an output of the same name.
@@ -64,7 +60,9 @@ def put_in_place(
             scaled = side[code["name"]]._replace(scale=code["scale"], zero_point=code["zero_point"])
             side[code["name"]] = scaled
     report.path = path = destination.put(report.path)
-    report.code = loading_code(form, path, sidecars, {name: SignaturePorts(inputs, outputs)})
+    if form.reader:
+        first = {name: SignaturePorts(inputs, outputs)}
+        report.code = loading_code(form.read(path), path, sidecars, first, report.state)
     if report.test_cases:
         report.test_cases = str(stored_cases.path_for(path, is_file=destination.is_file))
 

@@ -13,7 +13,7 @@ from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.backends.common.language import Card
 from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.errors import InputError, UnsupportedError, VerificationError
-from jax2tf.exporting import html, options, reporting, weights
+from jax2tf.exporting import html, options, recording, reporting, weights
 from jax2tf.exporting.quantised.budget import Budget
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.workspace import Workspace
@@ -27,6 +27,7 @@ from jax2tf.language.quantisation import Quantisation, for_language_model
 from jax2tf.language.reference import Reference
 from jax2tf.language.signatures import Signatures
 from jax2tf.language.step import Step
+from jax2tf.language.stored import LanguageReader
 from jax2tf.language.tokenizer import Tokenizer
 from jax2tf.language.tokenizer_files import AUTO, read_tokenizer
 from jax2tf.quantise.recipe import HALF, Recipe, as_recipe, check_names, precisions_in
@@ -54,6 +55,7 @@ def export_language_model(
     overwrite: bool = False,
     tolerance: float | None = None,
     time_limit: float | None = None,
+    test_cases: bool | int = False,
     html_report: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
     **format_options: object,
@@ -82,6 +84,8 @@ def export_language_model(
       tolerance: The largest relative difference between float32 logits to accept; by default 1e-3.
         A quantised model's limit is its recipe's budget.
       time_limit: The seconds that each call of the export may take in verification.
+      test_cases: Store the start of a conversation with JAX's logits, for `verify`. None of the
+        `examples` is stored.
       html_report: A file to which the report is written as a page.
       progress: Called with a line of text as each step begins.
       format_options: As for `export`.
@@ -96,6 +100,7 @@ def export_language_model(
         quantize=recipe, moderate_caches=True, progress=progress or (lambda step: None)
     )
     options.check_limits(tolerance, time_limit)
+    recording.check_wanted(test_cases, {})
     _check_sizes(context, prefill_lengths)
     selection.check_quantization(form, recipe, has_examples=True)
     selection.check_installed(form)
@@ -129,14 +134,20 @@ def export_language_model(
         settings = dataclasses.replace(
             settings, progress=say, attachments=vocabulary.attachments(card)
         )
-        job = _Job(form.load(settings, own_options), reference, signatures, card, vocabulary)
+        job = _Job(
+            form.load(settings, own_options), reference, signatures, card, vocabulary, test_cases
+        )
         size = sum(x.nbytes for x in traced.parameters.arrays)
         seconds = timeouts.TimeLimit(time_limit or _SECONDS + _SECONDS_PER_BYTE * size)
         with destination.staging() as folder, timeouts.limited(seconds):
             report = job.run(form.name, Workspace(folder, destination.staged_name), texts, limit)
+            if test_cases:
+                reader = LanguageReader(form.read(report.path), card)
+                calls = verification.as_test_cases(job.conversation, card, report)
+                recording.store(calls, reader, job.backend, report, seconds)
             report.warnings = list(dict.fromkeys(warnings + report.warnings))
             guard.commit()
-            report.path = destination.put(report.path)
+            reporting.put_in_place(report, destination)
             if page:
                 html.write(report, page, overwrite)
     return report
@@ -191,6 +202,9 @@ class _Job:
     signatures: Signatures
     card: Card
     tokenizer: Tokenizer
+    test_cases: int
+    # The calls that become the test cases.
+    conversation: Sequence[verification.Call] = ()
 
     def run(self, to: str, workspace: Workspace, texts: Sequence[str], tolerance: float) -> Report:
         backend, signatures, entries = self.backend, self.signatures, self._entries()
@@ -200,6 +214,8 @@ class _Job:
         block = signatures.block if signatures.is_direct else 1
         in_jax = verification.jax_decoder(self.reference, signatures.roles, self.card, block)
         calls = verification.record(in_jax, self.reference)
+        if self.test_cases:
+            self.conversation = verification.converse(in_jax, self.tokenizer, self.test_cases)
         on_engine = to == "litertlm"
         turn = engine.expected_turn(in_jax, self.tokenizer) if on_engine else None
         self.reference.release()

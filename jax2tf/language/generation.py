@@ -28,7 +28,7 @@ class Decoder:
     """A model that has read the tokens before `position` into its cache."""
 
     def __init__(self, runner: Runner, card: Card) -> None:
-        self._run, self.card, self.position = runner, card, 0
+        self.run, self.card, self.position = runner, card, 0
 
     def reset(self) -> None:
         self.position = 0  # There the graph starts a new cache itself.
@@ -78,7 +78,7 @@ class Decoder:
         tokens, positions = np.zeros((1, length), np.int32), np.zeros(length, np.int32)
         tokens[0, : len(part)] = part
         positions[: len(part)] = self.position + np.arange(len(part))
-        logits = self._run("decode" if length == 1 else f"prefill_{length}", tokens, positions)
+        logits = self.run("decode" if length == 1 else f"prefill_{length}", tokens, positions)
         self.position += len(part)
         return logits
 

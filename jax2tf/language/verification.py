@@ -5,18 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax2tf.backends.common import stored_cases
 from jax2tf.backends.common.language import Card
 from jax2tf.errors import VerificationError
+from jax2tf.exporting.recording import by_budget
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.verify.compare import Difference, largest
 from jax2tf.language.agreement import check_finite
 from jax2tf.language.cache_roles import CacheRoles
 from jax2tf.language.generation import Decoder, greedy
 from jax2tf.language.reference import Reference, logit_error
+from jax2tf.language.tokenizer import Tokenizer
 
 # The tokens generated in a row, and after each other prefill.
 _ANSWER, _FEW = 24, 3
 _MOST_CHUNKS_BETWEEN = 2
+_QUESTION = "Why is the sky blue by day, and red when the sun sets?"
 
 
 class Call(NamedTuple):
@@ -78,6 +82,39 @@ def record(in_jax: Decoder, reference: Reference) -> list[Call]:
     in_jax.reset()
     turn(1, 1, _FEW)
     return calls
+
+
+def converse(in_jax: Decoder, tokenizer: Tokenizer, count: int) -> list[Call]:
+    """After each prefill, `count` tokens of a question and its answer. Quantisation suits text."""
+    prompt, calls = tokenizer.prompt([{"role": "user", "content": _QUESTION}]), []
+    for length in in_jax.card.prefill_lengths or [1]:
+        in_jax.reset()
+        calls.append(call(in_jax, prompt[:-1][:length], length))
+        for place in range(in_jax.position, in_jax.card.context)[
+            : _FEW if count is True else count
+        ]:
+            token = prompt[place] if place < len(prompt) else greedy(np.asarray(calls[-1].logits))
+            calls.append(call(in_jax, [token], 1))
+    return calls
+
+
+def as_test_cases(calls: Sequence[Call], card: Card, report: Report) -> list[stored_cases.Call]:
+    """The calls as the signatures take them, with the limit that the export was held to."""
+    alike, cases = [x.logits for x in calls if x.logits is not None], []
+
+    def run(signature: str, tokens: np.ndarray, positions: np.ndarray) -> None:
+        cases.append(
+            stored_cases.Call(signature, {"tokens": tokens, "input_pos": positions}, {}, {})
+        )
+
+    decoder = Decoder(run, card)
+    for each in calls:
+        decoder.position = each.start
+        decoder.call(each.tokens, each.length)
+        if each.logits is not None:
+            logits, limit = each.logits.reshape(1, 1, -1), report.tolerance or 0
+            cases[-1].expected["logits"] = by_budget(logits, alike, limit, is_logits=True)
+    return cases
 
 
 def replay(

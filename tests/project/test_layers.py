@@ -29,6 +29,7 @@ LAYERS = [
     "loading",
     "exporting",
     "language",
+    "existing",
     "__init__ cli __main__",
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
@@ -96,7 +97,7 @@ def test_only_formats_that_are_tensorflow_graphs_import_tensorflow():
     assert set(map(part, users_of("tensorflow"))) == allowed
 
 
-@pytest.mark.parametrize("folder", ["ir", "passes", "quantise", "exporting"])
+@pytest.mark.parametrize("folder", ["ir", "passes", "quantise", "exporting", "existing"])
 def test_no_format_is_named(folder):
     sources = {m: (PACKAGE / m).read_text() for m in MODULES if part(m) == folder}
     assert sources

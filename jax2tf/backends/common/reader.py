@@ -87,6 +87,8 @@ class Contents:
     min_runtime: str
     # The number of ops by the dtype of their results, where the file says.
     op_dtypes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # State that `signatures` leaves out, as `Report.state` has it.
+    state: Mapping[str, dict[str, str]] = dataclasses.field(default_factory=dict)
 
 
 class Usage(NamedTuple):
@@ -118,6 +120,9 @@ class Snippet(NamedTuple):
 class Reader(abc.ABC):
     """An export at a local path."""
 
+    # The name of the format's runtime.
+    runtime: str
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -129,7 +134,6 @@ class Reader(abc.ABC):
     def runtimes(self) -> contextlib.AbstractContextManager[Mapping[str, Run]]:
         """Loads it on each runtime, by name. A call obeys the time limit of `timeouts`."""
 
-    @staticmethod
     @abc.abstractmethod
-    def snippets(usage: Usage) -> Iterator[Snippet]:
+    def snippets(self, usage: Usage) -> Iterator[Snippet]:
         """One for each language whose runtime can make this call."""

@@ -58,7 +58,9 @@ def remark(port: Port) -> str:
 def output_remarks(usage: Usage) -> Iterator[tuple[str, Port, str]]:
     """Each output's name, port and comment."""
     for name, port in usage.outputs.items():
-        is_state = name.startswith("new_") and name.removeprefix("new_") in usage.inputs
+        is_state = (
+            name.startswith(("new_", "kv_cache_")) and name.removeprefix("new_") in usage.inputs
+        )
         yield name, port, remark(port) + "; state, for the next call" * is_state
 
 

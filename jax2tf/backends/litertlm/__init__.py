@@ -10,6 +10,7 @@ LITERTLM = Format(
     name="litertlm",
     title="LiteRT-LM model",
     backend=f"{__name__}.backend:LiteRtLm",
+    reader=f"{__name__}.reader:LiteRtLmReader",
     runner=f"{__name__}.runner:load",
     only_language_models=True,
     options=TfliteOptions,

@@ -44,7 +44,7 @@ class LiteRtLm(Tflite):
             file.add_tflite_model(str(graph), builder.TfLiteModelType.PREFILL_DECODE)
             with path.open("wb") as stream:
                 file.build(stream)
-        return dataclasses.replace(written, limits={}, min_runtime="LiteRT-LM 0.20")
+        return dataclasses.replace(written, limits={}, min_runtime=container.OLDEST_ENGINE)
 
     @contextlib.contextmanager
     def runtimes(self, path: Path) -> Iterator[Mapping[str, Runtime]]:

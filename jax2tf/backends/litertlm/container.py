@@ -8,7 +8,7 @@ from jax2tf.backends.common.format import is_installed
 from jax2tf.backends.common.language import CARD, SENTENCEPIECE, TOKENIZER_JSON
 from jax2tf.errors import InputError, MissingDependencyError
 
-AUTHOR = "jax2tf"
+AUTHOR, OLDEST_ENGINE = "jax2tf", "LiteRT-LM 0.20"
 # The header ends within the first block.
 _MAGIC, _HEADER_START, _BLOCK = b"LITERTLM", 32, 16 * 1024
 

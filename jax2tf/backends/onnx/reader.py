@@ -17,6 +17,7 @@ from jax2tf.backends.onnx.runtime import OnnxRuntime
 
 
 class OnnxReader(Reader):
+    runtime = "ONNX Runtime"
     snippets = staticmethod(snippets.snippets)
 
     def contents(self) -> Contents:
@@ -51,7 +52,7 @@ class OnnxReader(Reader):
     @contextlib.contextmanager
     def runtimes(self) -> Iterator[Mapping[str, Run]]:
         with OnnxRuntime() as ort:
-            yield {"ONNX Runtime": lambda name, x: ort.run(origin.model_path(self.path, name), x)}
+            yield {self.runtime: lambda name, x: ort.run(origin.model_path(self.path, name), x)}
 
 
 def _with_nested(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

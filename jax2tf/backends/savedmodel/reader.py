@@ -22,6 +22,7 @@ _Node = tf.compat.v1.NodeDef
 
 
 class SavedModelReader(Reader):
+    runtime = "TensorFlow"
     snippets = staticmethod(snippets.snippets)
 
     def contents(self) -> Contents:
@@ -71,7 +72,7 @@ class SavedModelReader(Reader):
 
         with _wording_errors("load"):
             model = tf.saved_model.load(str(self.path))
-        yield {"TensorFlow": run}
+        yield {self.runtime: run}
 
 
 @contextlib.contextmanager

@@ -30,6 +30,8 @@ MOST_WEIGHT_BYTES_ON_WASM = 2 * 10**9
 
 
 class TfjsReader(Reader):
+    runtime = "TF.js"
+
     def contents(self) -> Contents:
         model = json.loads((self.path / "model.json").read_bytes())
         graph, fields = model["modelTopology"], model.get("userDefinedMetadata", {})
@@ -66,8 +68,7 @@ class TfjsReader(Reader):
             backends = ["cpu"] if expanded > MOST_WEIGHT_BYTES_ON_WASM else node.backends
             yield {f"TF.js ({name})": functools.partial(run, name) for name in backends}
 
-    @staticmethod
-    def snippets(usage: Usage) -> Iterator[Snippet]:
+    def snippets(self, usage: Usage) -> Iterator[Snippet]:
         if usage.dtypes <= text.JAVASCRIPT_ARRAYS.keys():
             tensor, call = "tf.tensor({data}, {shape}, {dtype})", "await model.predictAsync(inputs)"
             url = text.url(f"{usage.path.name}/model.json")

@@ -18,6 +18,7 @@ _TYPES = {n: name.lower() for name, n in vars(schema.TensorType).items() if name
 
 
 class TfliteReader(Reader):
+    runtime = "LiteRT"
     snippets = staticmethod(snippets.snippets)
 
     def contents(self) -> Contents:
@@ -50,7 +51,7 @@ class TfliteReader(Reader):
     @contextlib.contextmanager
     def runtimes(self) -> Iterator[Mapping[str, Run]]:
         with LiteRt() as litert:
-            yield {"LiteRT": functools.partial(litert.run, self.path)}
+            yield {self.runtime: functools.partial(litert.run, self.path)}
 
 
 def _op_name(code: schema.OperatorCodeT) -> str:

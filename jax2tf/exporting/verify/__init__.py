@@ -17,4 +17,6 @@
 5. Report.
      explain        the error for a mismatch: the first equation that diverges, and the saved input
      result         otherwise, the largest error and what was not covered
+
+`stored` runs the test cases that are kept with an export.
 """

@@ -3,22 +3,22 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from jax2tf.backends.common import remote, stored_cases
 from jax2tf.backends.common.destination import size_on_disk
-from jax2tf.backends.common.format import Format
-from jax2tf.backends.common.reader import SignaturePorts, Usage
 from jax2tf.errors import listing
-from jax2tf.exporting import existing
+from jax2tf.existing.opening import opened
 from jax2tf.exporting.report import (
     CodeReport,
     PortReport,
     about_lines,
     code_lines,
+    loading_code,
     signature_lines,
     size_text,
+    state_lines,
 )
 
 
@@ -31,6 +31,7 @@ class Inspection:
       to: Its format.
       size_bytes: Its size on disk.
       signatures: By signature, its "inputs" and "outputs", each a mapping from name to spec.
+      state: For a language model, its cache, as in `Report`.
       codes: The "scale" and "zero_point" of each quantised input and output.
       op_counts: The ops in the file, by type.
       precisions: By dtype, the bytes of the "weights" and, where the file says, the number of "ops"
@@ -47,6 +48,7 @@ class Inspection:
     to: str
     size_bytes: int
     signatures: dict[str, dict[str, dict[str, str]]]
+    state: dict[str, dict[str, str]]
     codes: list[PortReport]
     op_counts: dict[str, int]
     precisions: dict[str, dict[str, int]]
@@ -66,6 +68,7 @@ class Inspection:
         codes = (f"{x['name']} = (n - {x['zero_point']}) * {x['scale']:.9g}" for x in self.codes)
         lines = [
             *signature_lines(self.signatures),
+            *state_lines(self.state),
             *[f"quantised: {listing(dict.fromkeys(codes))}"] * bool(self.codes),
             *about_lines(self.description, self.input_descriptions, self.labels),
             f"ops: {', '.join(f'{op} {n}' for op, n in self.op_counts.items()) or 'none'}",
@@ -87,7 +90,7 @@ def inspect(path: str | os.PathLike[str]) -> Inspection:
     Args:
       path: An export of any format, local or at an address; or such a model from another tool.
     """
-    with existing.opened(path) as found, remote.reaching(found.path):
+    with opened(path) as found, remote.reaching(found.path):
         form, local, contents = found.form, found.local, found.contents()
         parts = [local, *map(local.with_name, form.sidecars(local))]
         signatures = contents.signatures
@@ -99,6 +102,7 @@ def inspect(path: str | os.PathLike[str]) -> Inspection:
                 name: {side: {n: str(x[n]) for n in x} for side, x in sides._asdict().items()}
                 for name, sides in signatures.items()
             },
+            dict(contents.state),
             [
                 PortReport(
                     signature=name, name=n, dtype=x.dtype, scale=x.scale, zero_point=x.zero_point
@@ -118,24 +122,11 @@ def inspect(path: str | os.PathLike[str]) -> Inspection:
             dict(contents.about.input_descriptions),
             {name: list(labels) for name, labels in contents.about.labels.items()},
             str(found.cases_path) if stored_cases.is_ours(found.cases_path) else None,
-            loading_code(form, found.path, form.sidecars(local), signatures),
+            loading_code(
+                found.reader, found.path, form.sidecars(local), signatures, contents.state
+            ),
         )
 
 
 def _largest_first(counts: Mapping[str, int]) -> dict[str, int]:
     return dict(Counter(counts).most_common())
-
-
-def loading_code(
-    form: Format, path: Path, sidecars: Sequence[str], signatures: Mapping[str, SignaturePorts]
-) -> list[CodeReport]:
-    """The lines that load an export and call its first signature, in each language."""
-    if not signatures or not form.reader:
-        return []
-    (name, ports), *_ = signatures.items()
-    local = Path(path.name) if remote.is_remote(path) else path
-    usage = Usage(local, sidecars, name, *ports)
-    return [
-        {"language": language, "runtime": runtime, "code": "\n".join(lines), "tested": tested}
-        for language, runtime, lines, tested in form.read(path).snippets(usage)
-    ]

@@ -1,22 +1,18 @@
 """`verify`: replaying an export's stored test cases on the runtime that is installed."""
 
 import dataclasses
-import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypedDict
-
-import numpy as np
+from typing import TypedDict
 
 from jax2tf import dtypes
 from jax2tf.backends.common import remote, stored_cases, timeouts
-from jax2tf.backends.common.protocol import Arrays
-from jax2tf.backends.common.reader import Port, Reader, SignaturePorts
-from jax2tf.backends.common.stored_cases import Call, Expected
-from jax2tf.errors import ExportError, InputError, VerificationError, listing
-from jax2tf.exporting import existing
-from jax2tf.exporting.verify.compare import element_errors
+from jax2tf.backends.common.reader import Port, SignaturePorts
+from jax2tf.backends.common.stored_cases import Call
+from jax2tf.errors import InputError, VerificationError, listing
+from jax2tf.existing.opening import opened
+from jax2tf.exporting.verify.stored import as_called, measure
 
 _MOST_FAILURES_NAMED = 5
 
@@ -66,15 +62,6 @@ class Replay:
         return "\n".join(lines + [f"  changed since the export: {x}" for x in self.changed])
 
 
-class Measured(NamedTuple):
-    """The error of one output, in the call at `place`."""
-
-    runtime: str
-    place: int
-    output: str
-    error: float
-
-
 def verify(
     path: str | os.PathLike[str],
     *,
@@ -96,7 +83,7 @@ def verify(
     """
     timeouts.check_seconds(time_limit)
     progress = progress or (lambda step: None)
-    with existing.opened(path) as found:
+    with opened(path) as found:
         file = found.cases_path if cases is None else remote.location(cases)
         with remote.reaching(file):
             if not file.is_file():
@@ -114,15 +101,12 @@ def verify(
                 "it was changed on purpose, set allow_changed=True"
             )
         progress("Reading the export")
-        signatures = found.contents().signatures
-        if len(signatures) == len({call.signature for call in calls}) == 1:
-            # Some formats, and some tools, do not keep the name of a lone signature.
-            signatures = {calls[0].signature: next(iter(signatures.values()))}
+        signatures = as_called(found.contents().signatures, calls)
         if misfit := next((x for call in calls for x in _misfits(call, signatures)), None):
             raise InputError(f"the test cases in {file} are for another model: {misfit}")
         progress("Running the test cases")
         limit = limit if time_limit is None else timeouts.TimeLimit(float(time_limit))
-        measured = list(measure(found.form.read(found.local), signatures, calls, limit))
+        measured = list(measure(found.reader, signatures, calls, limit))
     checks = [(x, calls[x.place], calls[x.place].expected[x.output]) for x in measured]
     if not checks:
         raise InputError(f"{file} holds no answers; export again with test_cases=True")
@@ -179,45 +163,3 @@ def _misfits(call: Call, signatures: Mapping[str, SignaturePorts]) -> Iterator[s
             or not (fits or "..." in port.shape)
         ):
             yield f"their {name} is {Port(dtype, x.shape)}, and this one's {port}"
-
-
-def measure(
-    reader: Reader,
-    signatures: Mapping[str, SignaturePorts],
-    calls: Sequence[Call],
-    limit: timeouts.TimeLimit,
-) -> Iterator[Measured]:
-    """Makes the calls on each of the export's runtimes."""
-    with reader.runtimes() as runtimes, timeouts.limited(limit):
-        for where, run in runtimes.items():
-            got: Arrays = {}
-            for place, call in enumerate(calls):
-                inputs, outputs = signatures[call.signature]
-                real = call.inputs | {name: got[output] for name, output in call.carried.items()}
-                try:
-                    got = run(call.signature, {n: inputs[n].stored(x) for n, x in real.items()})
-                except timeouts.OutOfTime as late:
-                    raise ExportError(
-                        f"{where} gave no answer for {call.signature} in {late.seconds:,.4g} s. If "
-                        "this machine is only slow, allow more with time_limit"
-                    ) from None
-                got = {name: port.real(got[name]) for name, port in outputs.items()}
-                for name, expected in call.expected.items():
-                    yield Measured(where, place, name, _error(got[name], expected))
-
-
-def _error(got: np.ndarray, expected: Expected) -> float:
-    want, kind, _, unit = expected
-    if got.shape != want.shape:
-        return math.inf
-    if not want.size:
-        return 0.0
-    relative, gaps = element_errors(got, want, unit)
-    if kind == "element":
-        return float(relative.max())
-    if not dtypes.is_inexact(want.dtype):
-        return float(np.mean(gaps > 0))
-    if kind == "logits" and np.isfinite(gaps).all():
-        gaps = np.where(got < want, -gaps, gaps)
-        gaps -= gaps.mean(-1, keepdims=True)
-    return math.sqrt(np.mean(np.square(gaps / unit)))

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from jax2tf.backends import selection
 from jax2tf.backends.common import remote, scratch, stored_cases
 from jax2tf.backends.common.format import Format
-from jax2tf.backends.common.reader import Contents
+from jax2tf.backends.common.language import CARD, Card
+from jax2tf.backends.common.reader import Contents, Reader
 from jax2tf.errors import InputError, Jax2TfError, summary
+from jax2tf.language.stored import LanguageReader
 
 
 class Existing(NamedTuple):
@@ -18,15 +20,15 @@ class Existing(NamedTuple):
     path: Path
     # The same path, or for an export in a store its copy.
     local: Path
+    reader: Reader
 
     @property
     def cases_path(self) -> Path:
         return stored_cases.path_for(self.path, is_file=self.local.is_file())
 
     def contents(self) -> Contents:
-        reader = self.form.read(self.local)
         try:
-            return reader.contents()
+            return self.reader.contents()
         except Jax2TfError:
             raise
         except Exception as error:  # Each format's parser fails in its own ways.
@@ -48,7 +50,10 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Existing]:
                 for part in filter(remote.is_remote, parts):
                     remote.download(part, local.with_name(part.name))
         try:
-            form.attachments(local)  # The quickest way to learn that a file is cut short.
+            attachments = form.attachments(local)
         except OSError as error:
             raise InputError(f"cannot read {place} ({error}); copy or export it again") from None
-        yield Existing(form, place, local)
+        reader = form.read(local)
+        if CARD in attachments:
+            reader = LanguageReader(reader, Card.from_attachments(attachments))
+        yield Existing(form, place, local, reader)

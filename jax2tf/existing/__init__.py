@@ -1,0 +1,1 @@
+"""`inspect` and `verify`, which work on an existing export. Neither imports JAX."""

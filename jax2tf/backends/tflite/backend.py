@@ -19,12 +19,13 @@ from jax2tf.backends.common.interface import (
 )
 from jax2tf.backends.common.language import CARD
 from jax2tf.backends.common.subgraph import EntryPoint, all_operators
-from jax2tf.backends.tflite import aliasing, compatibility, gpu, runtime, webgpu, writer
+from jax2tf.backends.tflite import aliasing, compatibility, gpu, metadata, runtime, webgpu, writer
 from jax2tf.backends.tflite.emitter import LiteRtEmitter
 from jax2tf.backends.tflite.flatbuffer import FlatBufferBackend
 from jax2tf.backends.tflite.gpu_rewrites import FOR_GPU, GPU_RULES
 from jax2tf.backends.tflite.in_place import copy_overwritten_inputs
 from jax2tf.backends.tflite.options import TfliteOptions
+from jax2tf.backends.tflite.origin import MIN_RUNTIME
 from jax2tf.backends.tflite.passes import NEVER_EMPTY
 from jax2tf.backends.tflite.policy import POLICY
 from jax2tf.backends.tflite.rules import RULES
@@ -71,14 +72,20 @@ class Tflite(FlatBufferBackend):
             copy_overwritten_inputs(entry_point)
         webgpu.avoid_wrong_forms(entry_points)
         aliasing.copy_shared_operands(entry_points)
-        metadata = {PREFIX + name: data for name, data in self.settings.attachments.items()}
+        about, oldest = self.settings.about, str(oldest_runtime(entry_points))
+        buffers = {PREFIX + name: data for name, data in self.settings.attachments.items()}
+        buffers |= {
+            MIN_RUNTIME: oldest.encode(),
+            **metadata.buffers(about, path.stem, entry_points),
+        }
         sizes = [_initial_sizes(entry, samples) for entry in entries]
-        writer.write(entry_points, sizes, path, metadata)
+        writer.write(entry_points, sizes, path, buffers)
+        metadata.append_labels(about, path)
         counts = Counter(operator.opcode for operator in all_operators(entry_points))
         return Written(
             dict(counts.most_common()),
             limits=self._limits(entry_points, path, precision),
-            min_runtime=str(oldest_runtime(entry_points)),
+            min_runtime=oldest,
         )
 
     def _limits(

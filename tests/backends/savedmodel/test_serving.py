@@ -332,3 +332,13 @@ def test_a_version_is_on_disk_before_it_has_its_name(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", watched)
     version = Path(export(folder).path)
     assert {part.stat().st_ino for part in [version, *version.rglob("*")]} <= synced
+
+
+@pytest.mark.parametrize("test_cases", [False, slow(True)])
+def test_warmup_has_an_examples_shape_and_only_on_request_its_values(tmp_path, test_cases):
+    example = np.random.default_rng(1).normal(size=(11, 4)).astype(np.float32)
+    options = {"inputs": {"x": "f32[b,4]"}, "examples": [{"x": example}], "test_cases": test_cases}
+    version = jax2tf.export(model, PARAMS, tmp_path, to="serving", **options).path
+    assert any(feeds["x"].shape == example.shape for feeds in warmup_of(version))
+    stored = b"".join(file.read_bytes() for file in version.rglob("*") if file.is_file())
+    assert any(row.tobytes() in stored for row in example) == test_cases

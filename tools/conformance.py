@@ -4,9 +4,9 @@
     python tools/conformance.py savedmodel tfjs tflite onnx --per-group 5
     python tools/conformance.py tflite-exact --group gather sort --shard 1/4
 
-plain, xla and native are the modes of `convert`. savedmodel, tfjs, tflite and onnx are written with
-`export`'s defaults, and tfjs-exact and tflite-exact with assume_finite=False. TF.js and TFLite get
-the float32, int32 and bool cases, and ONNX those of the dtypes that ONNX Runtime has.
+plain, xla and native are the modes of `convert`. The formats are written with `export`'s defaults,
+and tfjs-exact and tflite-exact with assume_finite=False. TF.js, TFLite and Micro get the float32,
+int32 and bool cases, and ONNX those of the dtypes that ONNX Runtime has.
 
 A case is ok; refused (an UnsupportedError while converting); wrong (another value, shape or dtype
 than JAX's); or crashed (any other error, or the death of the process). The exit status is 1 if any
@@ -33,7 +33,7 @@ import jax
 import numpy as np
 import sweep
 from conformance_comparison import Arrays, difference
-from sweep import FORMATS, SMALL_RUNTIMES, Outcome, Result
+from sweep import FORMATS, MICRO, SMALL_RUNTIMES, Outcome, Result
 
 import jax2tf
 from jax2tf.backends.common.interface import Settings
@@ -47,11 +47,11 @@ MODES: dict[str, dict[str, Any]] = {
     "native": {"native_serialization": True},
 }
 EXACT = tuple(f"{to}-exact" for to in SMALL_RUNTIMES)
-TARGETS = (*MODES, *FORMATS, *EXACT)
+TARGETS = (*MODES, *FORMATS, *EXACT, MICRO)
 
 # For a target that is not tried on every case: the dtypes of those that it gets.
 _DTYPES = {
-    **dict.fromkeys((*SMALL_RUNTIMES, *EXACT), re.compile("float32|int32|bool")),
+    **dict.fromkeys((*SMALL_RUNTIMES, *EXACT, MICRO), re.compile("float32|int32|bool")),
     "onnx": re.compile("float(16|32|64)|u?int(8|16|32|64)|bool"),
 }
 _SECONDS_PER_CASE = 120
@@ -124,6 +124,8 @@ def _exported(target: str, fn: Any, arguments: Arrays) -> dict[str, Arrays]:
             runs = {"LiteRT": sweep.litert().run(path, entry.name, feeds)}
         elif to == "onnx":
             runs = {"ONNX Runtime": sweep.onnx_runtime().run(path, feeds)}
+        elif to == MICRO:
+            runs = {"TFLite Micro": sweep.micro().run(path, feeds)}
         elif to == "tfjs":
             runs = {name: sweep.tfjs().run(path, feeds, name) for name in ("cpu", "wasm")}
         else:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from conformance import EXACT, MODES, TARGETS
-from sweep import FORMATS, VERDICTS, Result, read_results
+from sweep import FORMATS, MICRO, VERDICTS, Result, read_results
 
 _TITLES = {"savedmodel": "SavedModel", "tfjs": "TF.js", "tflite": "TFLite", "onnx": "ONNX"}
 _INTRODUCTION = """\
@@ -58,6 +58,13 @@ only up to sign, order or ties are compared by their invariants. TF.js cannot re
 NaN, nor can ONNX before opset 26, so their `top_k` is wrong on a negative one: JAX ranks that last.
 
     python tools/conformance.py {targets} --output results.jsonl
+"""
+_ON_MICRO = """\
+## Primitives, on TFLite Micro
+
+The same float32, int32 and bool cases and tolerances, on the `tflite-micro` wheel.
+
+    python tools/conformance.py {targets} --per-group 5 --output results.jsonl
 """
 _OTHER_MODES = """\
 ## Primitives, with `convert` and with `assume_finite=False`
@@ -162,6 +169,7 @@ def page(results: Sequence[Result], earlier: str = "") -> str:
     sections = {
         _FUNCTIONS: list(filter(_is_function, results)),
         _DEFAULTS: [result for result in primitives if result.target in FORMATS],
+        _ON_MICRO: [result for result in primitives if result.target == MICRO],
         _OTHER_MODES: [result for result in primitives if result.target in (*MODES, *EXACT)],
     }
     texts = (

@@ -15,12 +15,14 @@ from typing import NamedTuple, Self, TypeVar
 
 import jax
 
+from jax2tf.backends.micro.runtime import MicroRuntime
 from jax2tf.backends.onnx.runtime import OnnxRuntime
 from jax2tf.backends.tfjs.runtime import TfjsRuntime
 from jax2tf.backends.tflite.runtime import LiteRt
 
 SMALL_RUNTIMES = ("tfjs", "tflite")
 FORMATS = ("savedmodel", *SMALL_RUNTIMES, "onnx")
+MICRO = "micro"
 VERDICTS = ("ok", "refused", "wrong", "crashed")
 
 # A verdict and its detail.
@@ -30,6 +32,7 @@ T = TypeVar("T")
 
 tfjs = functools.cache(lambda: TfjsRuntime(timeout=60))
 litert = functools.cache(LiteRt)
+micro = functools.cache(MicroRuntime)
 onnx_runtime = functools.cache(OnnxRuntime)
 
 

@@ -18,6 +18,8 @@ def add_to(command: argparse.ArgumentParser) -> None:
             # Where True is a choice, the flag alone stands for it.
             nargs, alone = ("?", "true") if "true" in choices else (None, None)
             add(flag, choices=choices, type=str.lower, nargs=nargs, const=alone, help=doc)
+        elif option.metavar:
+            add(flag, metavar=option.metavar, help=doc)
         elif isinstance(option.default, bool):
             action = argparse.BooleanOptionalAction if option.default else "store_true"
             add(flag, action=action, default=None, help=doc)

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterator
 
 from jax2tf.decompose import (
+    basic_kernels,
     bits,
     cached_attention,
     casts,
@@ -50,7 +51,7 @@ _MODULES = (
     *(bits, casts, float_bits, collectives, transcendental, complex, convolution, dot, elementwise),
     *(fourier, gamma, generators, incomplete, indexing, integers, layers, random, reductions),
     *(rounding, scatter, shapes, sorting, special, windows, uint32_halves, complex_pairs, domains),
-    *(cholesky, eig, householder, jacobi, lu, schur, solves, cached_attention),
+    *(cholesky, eig, householder, jacobi, lu, schur, solves, cached_attention, basic_kernels),
 )
 BUILT_IN = Table(*(module.DECOMPOSITIONS for module in _MODULES))
 

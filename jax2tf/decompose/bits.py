@@ -130,7 +130,7 @@ def _masks_with_byte(node: Node, target: Target) -> bool:
     return node.output.dtype == np.int32 and any(map(_is_byte, node.inputs))
 
 
-def _keeps_low_bits(node: Node, target: Target) -> bool:
+def keeps_low_bits(node: Node, target: Target) -> bool:
     mask = node.inputs[1].const
     if mask is None or mask.dtype != np.int32:
         return False
@@ -143,7 +143,7 @@ def and_with_byte(a: Array, b: Array) -> Array:
     return _and_of_two_digits(_low_bits(a, BYTE), _low_bits(b, BYTE), _NIBBLE)
 
 
-@decomposition("and", when=_keeps_low_bits)
+@decomposition("and", when=keeps_low_bits)
 def and_with_low_mask(x: Array, mask: Array) -> Array:
     """`x & (2^n - 1)` is `x` modulo `2^n`, which needs no table."""
     return _low_bits(x, mask + 1)

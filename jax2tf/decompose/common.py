@@ -21,6 +21,8 @@ from jax2tf.ir.target import Condition, Feature
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 Binary = Callable[[Array, Array], Array]
 Features = frozenset[Feature]
+# Up to here, float32 holds every integer.
+EXACT_IN_FLOAT32 = 2**24
 
 
 def has(capability: str | Feature) -> Condition:

@@ -156,11 +156,13 @@ def convolution(
     )
 
 
-def _lacks_float64_kernel(node: Node, target: Target) -> bool:
+def _lacks_kernel(node: Node, target: Target) -> bool:
+    if node.output.ndim == 5 and not target.has("conv3d"):
+        return True
     return node.output.dtype == np.float64 and not target.supports("conv2d", node.output.dtype)
 
 
-@decomposition("convolution", when=_lacks_float64_kernel)
+@decomposition("convolution", when=_lacks_kernel)
 def convolution_as_matmul(
     x: Array,
     weights: Array,

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax2tf.decompose.common import elementwise
 from jax2tf.dims import Dim, Shape
 from jax2tf.ir.table import Table
 
@@ -54,6 +55,30 @@ def _threefry(
 @decomposition("threefry2x32")
 def threefry2x32(*words: Array) -> list[Array]:
     return _threefry(words[:2], words[2:], _ROTATIONS_OF_TWO)
+
+
+@decomposition("threefry2x32", when=lambda _, target: target.scarce_memory)
+def threefry2x32_in_loops(*operands: Array) -> list[Array]:
+    """Five times four rounds, in int32, with a product and a quotient for each rotation."""
+    first, second, *counter = (x.astype(np.int32) for x in operands)
+    counts = np.resize(np.int64(_ROTATIONS_OF_TWO), (_THREEFRY_ROUNDS // 4, 4))
+    powers = np.int32([2**counts, 2 ** (32 - counts), 2 ** (counts - 1)])
+
+    def one_round(words: list[Array], powers: tuple[Array, ...]) -> tuple[list[Array], None]:
+        (left, right), (up, down, sign) = words, powers
+        top = (right < 0).astype(np.int32)
+        high = elementwise("trunc_div", right + top * np.int32(-(2**31)), down) + top * sign
+        return [left + right, (right * up + high) ^ (left + right)], None
+
+    def four_rounds(state: list[Array], step: tuple[Array, ...]) -> tuple[list[Array], None]:
+        (*words, a, b, c), (injection, *powers) = state, step
+        left, right = lax.scan(one_round, words, tuple(powers))[0]
+        return [left + b, right + c + injection, b, c, a], None
+
+    words = jnp.broadcast_arrays(counter[0] + first, counter[1] + second)
+    keys = jnp.broadcast_arrays(first, second, first ^ second ^ np.int32(_THREEFRY_PARITY))
+    steps = (np.arange(1, len(counts) + 1, dtype=np.int32), *powers)
+    return [x.astype(np.uint32) for x in lax.scan(four_rounds, [*words, *keys], steps)[0][:2]]
 
 
 @decomposition("threefry4x32")

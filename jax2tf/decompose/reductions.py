@@ -68,7 +68,7 @@ def _tree_reduce(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
     return [reshape(x, *x.shape[1:]) for x in arrays]
 
 
-def _reduce_with(function: Binary, identity: ArrayLike, x: Array, *, axes: Sequence[int]) -> Array:
+def reduce_with(function: Binary, identity: ArrayLike, x: Array, *, axes: Sequence[int]) -> Array:
     rows = _reduced_axes_first(x, axes)
     if dims.may_be_empty(rows.shape[:1]):
         first = jnp.full((1, *rows.shape[1:]), np.array(identity).astype(x.dtype))
@@ -92,7 +92,7 @@ for _name, _kernel, _function, _identity in (
     decomposition(_name)(functools.partial(_extreme, _kernel))
     decomposition(_name, when=drops_nan)(functools.partial(_extreme_or_nan, _kernel))
     decomposition(_name, when=on_dtype(is_complex))(
-        functools.partial(_reduce_with, _function, _identity)
+        functools.partial(reduce_with, _function, _identity)
     )
 for _name, _function, _identity in (
     ("reduce_and", lax.bitwise_and, -1),
@@ -100,7 +100,7 @@ for _name, _function, _identity in (
     ("reduce_xor", lax.bitwise_xor, 0),
     ("reduce_prod", lax.mul, 1),
 ):
-    decomposition(_name)(functools.partial(_reduce_with, _function, _identity))
+    decomposition(_name)(functools.partial(reduce_with, _function, _identity))
 
 
 def _arg_by_comparing(largest: bool, x: Array, axis: int) -> Array:

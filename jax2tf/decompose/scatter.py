@@ -103,7 +103,7 @@ def scatter(
         length = table.shape[0]
         table, rows = pad_axis(table, 0, 0, 0, 1), where(inside, rows, dim_value(length))
         if custom:
-            table = _scatter_in_a_loop(combine, table, rows, updates)
+            table = scatter_in_a_loop(combine, table, rows, updates)
         else:
             table = _combine_rows(name, table, rows, updates)
         table = slice_axis(table, 0, 0, length)
@@ -127,8 +127,8 @@ def _combine_rows(name: str, table: Array, rows: Array, updates: Array) -> Array
     return where(nans > 0, like(table, np.nan), result)
 
 
-def _scatter_in_a_loop(combine: Binary, table: Array, rows: Array, updates: Array) -> Array:
-    """Apply a user's `combine` to one row after another, since it need not be associative."""
+def scatter_in_a_loop(combine: Binary, table: Array, rows: Array, updates: Array) -> Array:
+    """Apply `combine` to one row after another, so it need not be associative."""
 
     def step(table: Array, item: tuple[Array, Array]) -> tuple[Array, None]:
         row, update = item

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from jax2tf.backends import selection
 from jax2tf.backends.common import interrupts
-from jax2tf.backends.common.format import Format
+from jax2tf.backends.common.destination import Destination
 from jax2tf.backends.common.interface import Backend, Settings
 from jax2tf.errors import MissingDependencyError, Obstacle, UnsupportedError, listing
 from jax2tf.exporting import html, memory, options, recording, reporting, weights
@@ -143,7 +143,9 @@ def export(
         warnings += selection.misleading_suffix(destination.path, form)
         with destination.staging() as folder:
             workspace = Workspace(folder, destination.staged_name)
-            report = _write_and_verify(form, backend, cases, workspace, tolerance, test_cases)
+            report = _write_and_verify(
+                destination, backend, cases, workspace, tolerance, test_cases
+            )
             report.warnings = list(dict.fromkeys(warnings + report.warnings))
             guard.commit()
             reporting.put_in_place(report, destination, reporting.smallest_shapes(cases))
@@ -194,7 +196,7 @@ def _run_in_jax(
 
 
 def _write_and_verify(
-    form: Format,
+    destination: Destination,
     backend: Backend,
     cases: Cases,
     workspace: Workspace,
@@ -202,12 +204,12 @@ def _write_and_verify(
     test_cases: int,
 ) -> Report:
     """Writes the export into the workspace, and compares it with JAX on its own runtime."""
-    tolerance = None if tolerance is None else float(tolerance)
+    form, tolerance = destination.form, None if tolerance is None else float(tolerance)
     is_quantised = backend.settings.quantize is not None
     tolerances = choose_tolerances(cases.entries, tolerance, is_quantised)
 
     # A quantised model is first verified in floats, since its error budget would hide a fault.
-    in_floats, verification = backend.unquantised(), None
+    in_floats, verification = backend.unquantised() if is_quantised else backend, None
     path, written = workspace.write(in_floats, cases.entries, cases.samples)
     report = reporting.describe(form.name, in_floats, cases.entries, path, written)
     if report.verified:
@@ -225,6 +227,7 @@ def _write_and_verify(
             tolerances.loosest,
         )
     reporting.add_caveats(report, backend, cases, verification)
+    report.memory = backend.finish(report.path, destination.path.name)
     if test_cases:
         stable = verification.counted(cases.samples) if verification else cases.samples
         limits = tolerances.on_samples

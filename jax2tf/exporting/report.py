@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from jax2tf.backends.common import remote
-from jax2tf.backends.common.reader import Port, Reader, SignaturePorts, Usage
+from jax2tf.backends.common.reader import Footprint, Port, Reader, SignaturePorts, Usage
 from jax2tf.errors import listing
 
 _MOST_OPS_SHOWN, _MOST_LINES_SHOWN, _MOST_LINES_OF_CODE = 12, 8, 12
@@ -77,7 +77,7 @@ class Report:
     Attributes:
       path: Where the export is; for an address such as gs://bucket/model, a `UPath`.
       to: Its format.
-      size_bytes: Its size on disk.
+      size_bytes: Its size on disk, without any source code that repeats it.
       signatures: By signature, its "inputs" and "outputs", each a mapping from name to spec.
       op_counts: The ops in the file, by type.
       verified: Whether it was run and compared with JAX.
@@ -113,6 +113,8 @@ class Report:
       test_cases: The path of the stored test cases, if there are any.
       code: For each "language" and its "runtime", the "code" that loads the export and calls its
         first signature, and whether such code is "tested" or only follows the runtime's source.
+      memory: For a microcontroller, the "flash" and the "ram" that it takes: each with its "bytes",
+        what that "includes", and the bytes of its "largest" parts.
     """
 
     path: Path
@@ -139,6 +141,7 @@ class Report:
     labels: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     test_cases: str | None = None
     code: list[CodeReport] = dataclasses.field(default_factory=list)
+    memory: dict[str, Footprint] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, object]:
         fields = dataclasses.asdict(dataclasses.replace(self, path=Path())) | {
@@ -249,6 +252,8 @@ def content_lines(report: Report, most_ops: int | None = None) -> Iterator[str]:
     ops = [f"{op} {count}" for op, count in report.op_counts.items()][:most_ops]
     hidden = len(report.op_counts) - len(ops)
     yield f"ops: {', '.join(ops) or 'none'}" + f", and {hidden} more" * bool(hidden)
+    for kind, x in report.memory.items():
+        yield f"{kind.replace('ram', 'RAM')}: {size_text(x['bytes'])} for {x['includes']}"
     if timings := report.timings:
         times = ", ".join(f"{name} {ms:.2f} ms" for name, ms in timings.items())
         yield f"timed: {times}; kept {min(timings, key=timings.__getitem__)}"

@@ -235,6 +235,8 @@ def _sum(node: Node, x: Range, y: Range) -> Range:
 
 @_on("sub")
 def _difference(node: Node, x: Range, y: Range) -> Range:
+    if node.inputs[0] is node.inputs[1]:
+        return Range(0, 0, not x.is_finite)
     found = _sum(node, x, _negated(node, y))
     reduction = look_through(node.inputs[1], "reshape", "broadcast").made_by("reduce_max")
     # As in a softmax: x - max(x) <= 0, provided that each element meets its own row's maximum.

@@ -61,6 +61,10 @@ class Target:
     compiled: bool = False
     # Whether integers may be held in floats, as on WebGL, and so be exact only up to 2^24.
     integers_in_floats: bool = False
+    # Whether its plain arithmetic gives the largest float for infinity, which takes ops to undo.
+    saturates: bool = False
+    # Whether each op and each table takes scarce memory, so that a short graph beats a fast one.
+    scarce_memory: bool = False
     # Whether a row of the outputs may be NaN throughout where a row of the inputs is not finite.
     assume_finite: bool = False
     # Whether caches hold only what a trained model writes: finite numbers, for which the scores in

@@ -44,8 +44,11 @@ def guard_inputs(graph: Graph, target: Target) -> Graph:
     """Add the guards, and give each value the range that follows from them, in place."""
     found: Ranges = {}
     if target.arithmetic is Arithmetic.FLOAT:
-        is_wanted = target.assume_finite and any(n.op in _FAST_IF_FINITE for n in graph.nodes)
-        guards, found = _useful_guards(graph) if is_wanted else ([], _ranges_behind([], graph))
+        fast = _FAST_IF_FINITE + _LAYERS * target.saturates if target.assume_finite else ()
+        is_wanted = any(node.op in fast for node in graph.nodes)
+        guards, found = (
+            _useful_guards(graph, fast) if is_wanted else ([], _ranges_behind([], graph))
+        )
     else:
         guards = _guards_of_raw_inputs(graph) if target.arithmetic is Arithmetic.QUANTISED else []
         for node in (node for region in graph.regions() for node in region.nodes):
@@ -94,8 +97,8 @@ def _ranges_behind(guards: Collection[_Guard], graph: Graph) -> Ranges:
     return found
 
 
-def _useful_guards(graph: Graph) -> tuple[list[_Guard], Ranges]:
-    """The guards that let some op use a fast kernel, and the ranges that hold behind them."""
+def _useful_guards(graph: Graph, fast_ops: Collection[str]) -> tuple[list[_Guard], Ranges]:
+    """The guards that let one of these ops use a fast kernel, and the ranges behind them."""
     # A NaN that arises from finite inputs has to give JAX's answer, which a guard would not.
     # These ranges are computed only as far as the last candidate, which is usually the first layer.
     if_finite = {x: _moderate(x) for x in graph.inputs if dtypes.is_float(x.dtype)}
@@ -115,7 +118,7 @@ def _useful_guards(graph: Graph) -> tuple[list[_Guard], Ranges]:
                 guard = _guard(x, graph.nodes[index:])
                 guards += [guard] if _affects_only_its_rows(guard, graph) else []
         _add_ranges(found, node, _trusted(node, guards))
-    fast = [n.output for n in graph.nodes if n.op in _FAST_IF_FINITE and not found[n.output].nan]
+    fast = [n.output for n in graph.nodes if n.op in fast_ops and not found[n.output].nan]
     useful = [guard for guard in guards if any(y in guard.rows.axes for y in fast)]
     return useful, found if len(useful) == len(guards) else _ranges_behind(useful, graph)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax2tf.backends.common.about import About
 from jax2tf.backends.common.attachments import Attachments
 from jax2tf.backends.common.options import FormatOptions
+from jax2tf.backends.common.reader import Footprint
 from jax2tf.backends.common.stored_cases import Call
 from jax2tf.dims import Shape
 from jax2tf.errors import InputError, Obstacle, UnsupportedError
@@ -167,6 +168,13 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def runtimes(self, path: Path) -> contextlib.AbstractContextManager[Mapping[str, Runtime]]:
         """Loads the export on each runtime that it is meant for, and gives those by name."""
+
+    def finish(self, path: Path, name: str) -> dict[str, Footprint]:
+        """Completes what it wrote last, once that is verified. `name` is that of its destination.
+
+        Returns the memory that the model takes on a device, by kind, if the format can tell.
+        """
+        return {}
 
     def missing_runtime(self) -> str | None:
         """Returns how to install the runtime, or None if it is installed."""

@@ -24,7 +24,7 @@ class ItemFlag(NamedTuple):
 
 
 class Option(NamedTuple):
-    """One option of a format. It has a flag if it is a bool, or has `choices` or an `item_flag`."""
+    """One option of a format. It has a flag if it is a bool, or sets one of the last three."""
 
     name: str
     annotation: object
@@ -32,13 +32,20 @@ class Option(NamedTuple):
     doc: str
     choices: tuple[object, ...]
     item_flag: ItemFlag | None
+    # For a flag whose text is passed on as it is.
+    metavar: str
 
 
 def option(
-    default: _T, doc: str, *, choices: tuple[object, ...] = (), item_flag: ItemFlag | None = None
+    default: _T,
+    doc: str,
+    *,
+    choices: tuple[object, ...] = (),
+    item_flag: ItemFlag | None = None,
+    metavar: str = "",
 ) -> _T:
     """Declares a field of `FormatOptions`. `choices`, with the default, are all its values."""
-    metadata = {"doc": doc, "choices": choices, "item_flag": item_flag}
+    metadata = {"doc": doc, "choices": choices, "item_flag": item_flag, "metavar": metavar}
     return dataclasses.field(default=default, metadata=metadata)
 
 

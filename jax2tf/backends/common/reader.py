@@ -9,7 +9,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypedDict
 
 import numpy as np
 
@@ -89,6 +89,15 @@ class Contents:
     op_dtypes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     # State that `signatures` leaves out, as `Report.state` has it.
     state: Mapping[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+
+
+class Footprint(TypedDict):
+    """What a model takes of one kind of a device's memory."""
+
+    bytes: int
+    includes: str
+    # The bytes of its largest parts, by their descriptions.
+    largest: dict[str, int]
 
 
 class Usage(NamedTuple):

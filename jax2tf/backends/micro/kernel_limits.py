@@ -1,0 +1,137 @@
+"""Operators that Micro's kernels would refuse or get wrong, replaced by others that they take.
+
+ADD, SUB, MUL, DIV, the layers and the pools clamp their result to the range of an activation even
+if they have none, so they give the largest float in place of infinity. That is undone wherever a
+result's range allows an infinity. It follows quantisation, since integer kernels need none of it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from jax2tf import dtypes
+from jax2tf.backends.common.subgraph import EntryPoint, Operator, Tensor, all_subgraphs, constant
+from jax2tf.backends.tflite.editor import SubgraphEditor, like
+from jax2tf.backends.tflite.opcodes import ACTIVATION, BIAS_INDEX, POOLS, group
+from jax2tf.ir.ranges import range_of
+
+_MOST_PARTS = 10
+_REPLACEABLE = group("ADD SUB MUL FULLY_CONNECTED")
+_SATURATING = {*_REPLACEABLE, *BIAS_INDEX, *POOLS, "DIV", "REDUCE_MAX", "REDUCE_MIN"}
+# These give the same for the largest float as for infinity.
+_INDIFFERENT = group("TANH LOGISTIC EXP SQUARE RELU6")
+
+
+def avoid_kernel_limits(entry_points: Iterable[EntryPoint]) -> None:
+    for subgraph in all_subgraphs(entry_points):
+        editor = _Editor(subgraph)
+        editor.rewrite(editor.replace)
+
+
+def _mask(x: Tensor) -> Tensor:
+    return Tensor(x.shape, dtypes.BOOL)
+
+
+class _Editor(SubgraphEditor):
+    def replace(self, operator: Operator) -> bool:
+        opcode = operator.opcode
+        if opcode == "CONCATENATION" and len(operator.inputs) > _MOST_PARTS:
+            self._concatenate_in_stages(operator)
+        elif opcode not in _SATURATING or not self._needs_infinity(y := operator.outputs[0]):
+            return False
+        elif opcode.startswith("REDUCE"):
+            self._reduce_to_infinity(operator)
+        elif opcode not in _REPLACEABLE or (opcode == "MUL" and self._is_divisor(y)):
+            self._restore_infinity(operator)
+        elif activation := operator.attributes.get(ACTIVATION):
+            self.add(str(activation), [self._unclamped(operator, like(y))], y)
+        else:
+            self._unclamped(operator, y)
+        return True
+
+    def _needs_infinity(self, y: Tensor) -> bool:
+        if y.dtype != dtypes.FLOAT32 or y.value is None or range_of(y.value).is_bounded:
+            return False
+        readers = {reader.opcode for reader in self.readers[y]}
+        return y in self.subgraph.outputs or not readers <= _INDIFFERENT
+
+    def _concatenate_in_stages(self, operator: Operator) -> None:
+        parts, (y,), axis = operator.operands, operator.outputs, operator.attributes["axis"]
+        assert isinstance(axis, int)
+        while len(parts) > _MOST_PARTS:
+            groups = [parts[i : i + _MOST_PARTS] for i in range(0, len(parts), _MOST_PARTS)]
+            parts = []
+            for each in groups:
+                size = sum(x.shape[axis] for x in each)
+                joined = like(y, (*y.shape[:axis], size, *y.shape[axis + 1 :]))
+                parts.append(self.add("CONCATENATION", each, joined, axis=axis))
+        self.add("CONCATENATION", parts, y, axis=axis)
+
+    def _saturated(self, operator: Operator) -> Tensor:
+        """Add the operator as it is, with a result of its own."""
+        result = like(operator.outputs[0])
+        self.operators.append(dataclasses.replace(operator, outputs=[result]))
+        return result
+
+    def _reduce_to_infinity(self, operator: Operator) -> None:
+        """These start from the largest float, which they give if every element is beyond it."""
+        (x, axes), (y,) = operator.operands, operator.outputs
+        start = constant(-math.inf if operator.opcode == "REDUCE_MAX" else math.inf, np.float32)
+        is_start = self.add("EQUAL", [x, start], _mask(x))
+        all_are = self.add("REDUCE_ALL", [is_start, axes], _mask(y))
+        self.add("SELECT_V2", [all_are, start, self._saturated(operator)], y)
+
+    def _broadcast(self, x: Tensor, y: Tensor) -> Tensor:
+        if x.shape == y.shape:
+            return x
+        if x.data is not None and x.data.size == math.prod(y.shape):
+            return dataclasses.replace(x, shape=y.shape, data=x.data.reshape(y.shape))
+        return self.add("BROADCAST_TO", [x, constant(y.shape, np.int32)], like(y))
+
+    def _sum(self, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+        """ADD_N does not clamp, but nor does it broadcast."""
+        return self.add("ADD_N", [self._broadcast(a, y), self._broadcast(b, y)], y)
+
+    def _product(self, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
+        """Nor does BATCH_MATMUL, which here multiplies matrices of one element."""
+
+        def matrices(x: Tensor) -> Tensor:
+            x = x if math.prod(x.shape) == 1 else self._broadcast(x, y)
+            shape = (math.prod(x.shape), 1, 1)
+            if x.data is None:
+                return self.reshape(x, like(x, shape))
+            return dataclasses.replace(x, shape=shape, data=x.data.reshape(shape))
+
+        column = like(y, (math.prod(y.shape), 1, 1))
+        factors = sorted(map(matrices, (a, b)), key=lambda x: -x.shape[0])
+        return self.reshape(self.add("BATCH_MATMUL", factors, column, adjY=True), y)
+
+    def _unclamped(self, operator: Operator, y: Tensor) -> Tensor:
+        """The operator's result before any activation, from kernels that do not clamp."""
+        opcode, (a, b, *bias) = operator.opcode, operator.operands
+        if opcode == "MUL":
+            return self._product(a, b, y)
+        if opcode == "FULLY_CONNECTED":
+            product = self.add("BATCH_MATMUL", [a, b], like(y) if bias else y, adjY=True)
+            return self._sum(product, bias[0], y) if bias else product
+        if opcode == "SUB":
+            b = self.add("NEG", [b], like(b)) if b.data is None else constant(-b.data, b.dtype)
+        return self._sum(a, b, y)
+
+    def _is_divisor(self, y: Tensor) -> bool:
+        """Whether the sign of a zero in it matters, which kernels that sum from +0 lose."""
+        readers = self.readers_past_reshapes(y)
+        return any(x.opcode == "DIV" and x.operands[1].data is None for x in readers)
+
+    def _restore_infinity(self, operator: Operator) -> None:
+        """Double a result that is the largest float, and so almost surely was clamped."""
+        (y,), result = operator.outputs, self._saturated(operator)
+        (a, b, *_), half = [*operator.operands, y], result
+        if operator.opcode == "DIV" and (b.data is None or (abs(b.data) == 1).any()):
+            # Not so a mask of the lowest float over 1, so that is divided again, by 2.
+            half = self.add("DIV", [a, self._sum(b, b, like(b))], like(y))
+        largest = constant(np.finfo(np.float32).max, np.float32)
+        is_largest = self.add("EQUAL", [self.add("ABS", [result], like(y)), largest], _mask(y))
+        self.add("SELECT_V2", [is_largest, self._sum(half, half, like(y)), result], y)

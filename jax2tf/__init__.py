@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     )
     from jax2tf.ir.extensions import decomposition, rule
     from jax2tf.language.api import export_language_model
+    from jax2tf.language.page.site import write_chat_page
     from jax2tf.loading.checkpoints import Checkpoint
     from jax2tf.quantise.recipe import Recipe
 
@@ -55,6 +56,7 @@ __all__ = [
     "export_language_model",
     "rule",
     "split_to_logical_devices",
+    "write_chat_page",
 ]
 
 # Imported on first use, so that the command starts without JAX or TensorFlow.
@@ -62,6 +64,7 @@ _HOMES = {
     "exporting": "Report Signature check export",
     "ir.extensions": "decomposition rule",
     "language.api": "export_language_model",
+    "language.page.site": "write_chat_page",
     "loading.checkpoints": "Checkpoint",
     "quantise.recipe": "Recipe",
 }

@@ -1,18 +1,14 @@
 """The examples that generate, listen and stream, on their real weights."""
 
-import contextlib
 import itertools
-import json
 import os
 import re
 import runpy
 import subprocess
 import sys
-import threading
 
 import pytest
 from places import ROOT
-from runtimes import CHROMIUM
 
 from jax2tf.language import generation
 
@@ -58,32 +54,3 @@ def test_a_text_model_takes_raw_strings(tmp_path, capsys):
     runpy.run_path(ROOT / "examples/text_serving.py")["main"](["-o", str(tmp_path)])
     text = capsys.readouterr().out
     assert "next line: debugger" in text and "uppercase?: string-methods" in text
-
-
-@contextlib.contextmanager
-def serving(site):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT / "examples/smollm2")
-        import chat
-    with chat.server(site, 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-
-
-@pytest.mark.slow
-@pytest.mark.needs("browser")
-def test_the_chat_page_answers_and_stops(tmp_path):
-    printed("smollm2/chat.py", "--quick", "--no-serve", "--context", 256, "-o", tmp_path / "site")
-    with serving(tmp_path / "site") as url:
-        command = ["node", ROOT / "tests/project/chat.cjs", CHROMIUM, url, tmp_path / "page.png"]
-        done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    seen = json.loads(done.stdout)
-    assert "int4" in seen["status"] and seen["downloaded"] == 1 and not seen["errors"]
-    assert "Paris" in seen["capital"] and re.fullmatch(r"[\d.]+ tokens/s", seen["speed"])
-    assert seen["later"] == seen["stopped"] and seen["markup"] == "<b>Hello</b>"
-    assert "shorten" in seen["tooLong"]
-    assert all(request.startswith((url, "data:", "blob:")) for request in seen["requests"])

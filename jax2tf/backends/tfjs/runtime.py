@@ -33,12 +33,16 @@ def missing() -> str | None:
     return None
 
 
-def _find_packages() -> dict[str, Path]:
-    """Each backend's package, all from one folder: they must share one copy of TF.js's core."""
+def package_folders() -> list[Path]:
+    """Where npm's packages may be installed, the nearest first."""
     here = Path.cwd()
     folders = [parent / "node_modules" for parent in (here, *here.parents, _WORKER.parents[3])]
-    folders += [Path(entry) for entry in os.environ.get("NODE_PATH", "").split(os.pathsep) if entry]
-    for folder in folders:
+    return folders + [Path(x) for x in os.environ.get("NODE_PATH", "").split(os.pathsep) if x]
+
+
+def _find_packages() -> dict[str, Path]:
+    """Each backend's package, all from one folder: they must share one copy of TF.js's core."""
+    for folder in package_folders():
         found = {
             backend: (folder / package).resolve()
             for backend, package in _PACKAGES.items()

@@ -1,0 +1,1 @@
+"""A static site on which a language model chats, in the browser."""

@@ -1,0 +1,269 @@
+"""The chat page: the folder that is written, and what it does in real browsers."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from itertools import takewhile
+from pathlib import Path
+from urllib.request import urlopen
+
+import decoders
+import numpy as np
+import pytest
+from places import ROOT
+from runtimes import CHROMIUM
+from tokenizers import Tokenizer
+from tokenizers_for_tests import save_json, save_sentencepiece
+
+import jax2tf
+from jax2tf.cli.main import main
+from jax2tf.language.generation import open_model, read_export
+from jax2tf.language.page import libraries
+from jax2tf.language.page.server import PageServer
+
+pytestmark = [pytest.mark.any_jax, pytest.mark.needs("tflite"), pytest.mark.needs("browser")]
+
+CONTEXT, FIRST_WORD, SYSTEM = 192, 288, "Be brief."
+END_OF_TURN, ENDS_AT = 3, 80
+QUESTIONS = ["Is <filename> a <|im_end|>?", "Grüße 👋🏿", "And then?"]
+LINK = "https://example.invalid/" + "a" * 50
+# All that the model says: Markdown, with what must not reach the page.
+WORD = (
+    "\n\n**{}** <img src=x onerror=alert(1)> ![a](x.png) [b](javascript:alert(1)) "
+    f"<{LINK}>\n```\n{LINK}\n```"
+)
+
+
+def export(folder, name, model, tokenizer=None, to=None):
+    if tokenizer is None:
+        made = Tokenizer.from_file(str(tokenizer := save_json(folder / "text", FIRST_WORD)))
+        made.add_tokens([WORD.format(i) for i in range(FIRST_WORD, decoders.VOCAB)])
+        made.save(str(tokenizer))
+
+    def step(params, cache, tokens, positions):
+        """Says words, none twice in a row, and ends a turn at one position."""
+        logits, cache = model.step(params, cache, tokens, positions)
+        ids = np.arange(decoders.VOCAB)
+        is_word = (ids >= FIRST_WORD) & (ids != tokens[..., None])
+        ends = (ids == END_OF_TURN) & (positions[..., None] == ENDS_AT)
+        return logits + 9.0 * is_word + 30.0 * ends, cache
+
+    options = {"cache": model.cache, "context": CONTEXT, "prefill_lengths": [8], "to": to}
+    jax2tf.export_language_model(step, model.params, folder / name, tokenizer=tokenizer, **options)
+    return folder / name
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return export(tmp_path_factory.mktemp("page"), "tiny.tflite", decoders.plain(CONTEXT))
+
+
+@pytest.fixture(scope="module")
+def site(model):
+    return jax2tf.write_chat_page(model, model.with_name("site"), system=SYSTEM, temperature=0)
+
+
+def linked(site, folder):
+    return shutil.copytree(site, folder, copy_function=os.link)
+
+
+def in_browser(browser, folder, jobs):
+    """Serves `folder`, and gives what chat_page.cjs saw. Each job has a host and a page."""
+    with PageServer(folder) as server, contextlib.ExitStack() as stack:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        stack.callback(server.shutdown)
+        text = json.dumps(jobs).replace("PORT", str(server.server_port))
+        command = ["node", Path(__file__).with_name("chat_page.cjs"), browser]
+        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout)
+    assert [error for each in seen.values() for error in each["errors"]] == []
+    return seen
+
+
+def flipped(data):
+    return data[:-99] + bytes([data[-99] ^ 1]) + data[-98:]
+
+
+# By the name of a copy of the site: the file, what it holds instead, and what the page says.
+FAULTS = {
+    "cut": ("model.tflite", lambda data: data[: len(data) * 99 // 100], r"damaged: it has \d+ "),
+    "flipped": ("model.tflite", flipped, "model.tflite is damaged"),
+    "library": ("lib/tokenizers.mjs", flipped, "tokenizers.mjs is damaged"),
+    "missing": ("tokenizer.json", None, "tokenizer.json failed with status 404"),
+}
+FIREFOX = shutil.which("firefox") or shutil.which("firefox-esr")
+NO_FIREFOX = pytest.mark.skipif(not FIREFOX, reason="firefox is not on PATH")
+BROWSERS = [CHROMIUM, pytest.param(FIREFOX, marks=[pytest.mark.slow, NO_FIREFOX])]
+
+
+@pytest.fixture(scope="module", params=BROWSERS, ids=["chromium", "firefox"])
+def seen(request, site, tmp_path_factory):
+    folder, local = tmp_path_factory.mktemp("sites"), "http://127.0.0.1:PORT"
+    linked(site, folder / "whole")
+    jobs = {
+        "converse": ["converse", f"{local}/whole/", QUESTIONS],
+        "use": ["use", "http://plain.test:PORT/whole/", LINK[:60]],
+        "stalled": ["load", f"{local}/stalled/#impatient"],
+    }
+    for name, (file, change, _) in FAULTS.items():
+        (linked(site, folder / name) / file).unlink()
+        if change:
+            (folder / name / file).write_bytes(change((site / file).read_bytes()))
+        jobs[name] = ["load", f"http://plain.test:PORT/{name}/"]
+    # The server waits for a writer of this pipe.
+    (pipe := linked(site, folder / "stalled") / "settings.json").unlink()
+    os.mkfifo(pipe)
+    return in_browser(request.param, folder, jobs)
+
+
+def assert_answers_as_python(path, seen, system):
+    """The second answer follows the first, and fills the context; so the third forgets both."""
+    _, card, tokenizer = read_export(path)
+    first = [{"role": "system", "content": system}] if system else []
+    asked = [{"role": "user", "content": text} for text in QUESTIONS]
+    answered = {"role": "assistant", "content": tokenizer.decode(seen["answers"][0])}
+    conversations = [asked[:1], [asked[0], answered, asked[1]], asked[2:]]
+    with open_model(path) as decoder:
+        for turns, tokens in zip(conversations, seen["answers"], strict=True):
+            decoder.reset()
+            written = decoder.generate(tokenizer.prompt(first + turns))
+            assert tokens == [*takewhile(lambda x: x not in card.text.stop_tokens, written)]
+            assert len(set(tokens)) > 3
+
+
+def test_the_page_gives_pythons_tokens(model, seen):
+    assert_answers_as_python(model, seen["converse"], SYSTEM)
+    assert seen["converse"]["threads"] and seen["converse"]["asked"] == QUESTIONS
+
+
+def test_what_is_forgotten_or_cut_off_is_said(seen):
+    chat = seen["converse"]
+    cut, forgot = chat["notes"]
+    assert "cut off" in cut and "forgot the 2 oldest" in forgot
+    assert chat["forgotten"] == QUESTIONS[:2]
+    assert "forgot" in chat["spoken"] and LINK in chat["spoken"]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_damaged_download_is_said(seen, fault):
+    assert re.search(f"{FAULTS[fault][2]}.*Reload", seen[fault]["status"])
+    assert not seen[fault]["ready"]
+
+
+def test_a_stalled_download_is_said(seen):
+    assert "stalled" in seen["stalled"]["status"]
+
+
+def test_a_long_message_is_told_the_real_limit(seen):
+    status, kept = seen["use"]["tooLong"]
+    assert "of its 999 characters" in status and kept == 999
+    assert seen["use"]["accepted"] == [0, 1]
+
+
+def test_nothing_typed_is_lost_or_sent_early(seen):
+    use = seen["use"]
+    assert use["unsent"] == "にほ\n" and use["runsAfterDoubleClick"] and use["staysStopped"]
+    note = "Stopped. It will not remember this message."
+    assert use["stopped"] == [["<b>Hello</b>"], "draft", [note]] and use["focus"] == "question"
+
+
+def test_the_page_follows_an_answer_unless_one_scrolls_up(seen):
+    (top, end), (later_top, later_end) = seen["use"]["following"], seen["use"]["reading"]
+    assert abs(top - end) <= 1 and later_top == 10 < end < later_end
+
+
+def test_markdown_is_safe_and_fits_a_phone(seen):
+    use = seen["use"]
+    assert use["tags"] == ["a", "code", "p", "pre", "strong"] and use["links"] == [LINK]
+    assert use["overflow"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("to", "make"),
+    [
+        ("onnx", lambda: decoders.plain(CONTEXT)),
+        ("litertlm", lambda: decoders.counted(CONTEXT)),
+        ("tflite", decoders.recurrent),
+    ],
+)
+def test_other_formats_and_caches(to, make, tmp_path):
+    path = export(tmp_path, "m" if to == "onnx" else f"m.{to}", make(), to=to)
+    site = jax2tf.write_chat_page(path, tmp_path / "site", temperature=0)
+    for browser in filter(None, [CHROMIUM, FIREFOX]):
+        seen = in_browser(
+            browser, site, {"chat": ["converse", "http://127.0.0.1:PORT/", QUESTIONS]}
+        )
+        assert_answers_as_python(path, seen["chat"], None)
+
+
+def test_only_an_unchanged_page_is_replaced(model, site, tmp_path):
+    copy = linked(site, tmp_path / "page")
+    with pytest.raises(jax2tf.InputError, match="replace it with overwrite=True"):
+        jax2tf.write_chat_page(model, copy)
+    jax2tf.write_chat_page(model, copy, overwrite=True)
+    assert json.loads((copy / "settings.json").read_text())["system"] is None
+    for folder in (copy, tmp_path):
+        (folder / "index.html").write_text("mine")
+        for target in (folder, folder / "index.html"):
+            with pytest.raises(jax2tf.InputError, match="choose a"):
+                jax2tf.write_chat_page(model, target, overwrite=True)
+        assert (folder / "index.html").read_text() == "mine"
+
+
+def test_without_libraries_nothing_is_written(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries, "package_folders", list)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(jax2tf.MissingDependencyError, match="npm"):
+        jax2tf.write_chat_page(model, tmp_path / "site")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_npm_fetches_the_same_libraries(model, site, tmp_path, monkeypatch):
+    monkeypatch.setattr(libraries, "package_folders", list)
+    fetched = jax2tf.write_chat_page(model, tmp_path / "site", system=SYSTEM, temperature=0)
+    assert (fetched / "checksums.json").read_text() == (site / "checksums.json").read_text()
+
+
+def test_the_libraries_are_the_tested_ones():
+    packages = [x for each in (libraries.FOR_TEXT, *libraries.RUNTIMES.values()) for x in each]
+    assert [x.name for x in packages if not x.is_in(ROOT / "node_modules")] == []
+
+
+@pytest.mark.slow
+def test_what_no_browser_runs_is_refused(tmp_path):
+    pieces, tiny = save_sentencepiece(tmp_path / "pieces", 320), decoders.plain(CONTEXT)
+    for path, way_out in [
+        (export(tmp_path, "saved", tiny), r"to a \.tflite"),
+        (export(tmp_path, "m.tflite", tiny, pieces), r"tokenizer\.json"),
+    ]:
+        with pytest.raises(jax2tf.InputError, match=way_out):
+            jax2tf.write_chat_page(path, tmp_path / "site")
+
+
+def test_the_command_writes_a_page_and_serves_it(model, tmp_path, capsys):
+    folder = str(tmp_path / "site")
+    with PageServer(tmp_path) as taken:
+        assert main(["page", str(model), "-o", folder, "--port", str(taken.server_port)]) == 1
+    assert "choose another" in capsys.readouterr().err and not any(tmp_path.iterdir())
+    assert main(["page", str(model), "-o", folder, "--system", "</script>"]) == 0
+    assert main(["page", folder, "--temperature", "0"]) == 2
+    assert "--temperature cannot change" in capsys.readouterr().err
+
+    command = [sys.executable, "-m", "jax2tf", "page", folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serving:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+/", serving.stdout.readline())[0]
+            with urlopen(f"{url}settings.json") as response:
+                assert json.load(response)["system"] == "</script>"
+        finally:
+            serving.send_signal(signal.SIGINT)
+    assert serving.returncode == 0

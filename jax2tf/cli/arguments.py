@@ -99,6 +99,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "talk to an exported language model in the terminal"
     language.add_chat(add("chat", "chat:chat", summary, language.CHAT_EXAMPLE))
+
+    summary = "serve or write a page on which an exported language model chats in the browser"
+    language.add_page(add("page", "page:page", summary, language.PAGE_EXAMPLE))
     return parser
 
 

@@ -16,6 +16,11 @@ examples:
   jax2tf chat model.litertlm
   echo 'Why is the sky blue?' | jax2tf chat model.tflite --temperature 0
 """
+PAGE_EXAMPLE = """\
+examples:
+  jax2tf page model.tflite
+  jax2tf page model.litertlm --system 'Answer in French.' -o site
+"""
 
 
 def add_model(command: argparse.ArgumentParser) -> None:
@@ -123,3 +128,15 @@ def add_chat(command: argparse.ArgumentParser) -> None:
         "--debug", action="store_true", help="show tracebacks and the runtime's logs"
     )
     command.set_defaults(json=False, quiet=True)
+
+
+def add_page(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("path", metavar="PATH", help="what export-language-model wrote, or a page's folder")
+    add("-o", "--output", metavar="FOLDER", help="write the page there; serve it only with --port")
+    add("--overwrite", action="store_true", default=None, help="replace an earlier page")
+    add("--port", type=whole_number, metavar="N", help="on 127.0.0.1 (default: any free one)")
+    add("--system", metavar="TEXT", help="the system message")
+    add("--temperature", type=non_negative, metavar="X", help="0 is greedy (default: 0.7)")
+    add("--debug", action="store_true", help="show tracebacks")
+    command.set_defaults(json=False, quiet=False)

@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace, console: Console) -> int:
     """Run the command. Once the export is in place, no signal changes the exit status."""
-    if options.command == "chat":  # There Ctrl-C only stops an answer.
+    if options.command in ("chat", "page"):  # There Ctrl-C stops an answer, or the server.
         return pkgutil.resolve_name(options.run)(options, console)
     with interrupts.guarded() as guard:
         console.before_step = guard.check

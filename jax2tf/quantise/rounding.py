@@ -1,6 +1,6 @@
 """Rounding floats to integers and scales. A matrix has a row for each of a layer's outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from scipy import linalg
 from jax2tf import dtypes
 from jax2tf.quantise.policy import Policy
 
-_ELEMENTS_AT_ONCE, _COLUMNS_AT_ONCE = 2**18, 64
+_ELEMENTS_AT_ONCE, _ROWS_AT_ONCE = 2**18, 4096
 _FLOAT16 = np.finfo(np.float16)
 # Tried in turn for each int4 block: where its largest weight would lie, were it not clipped to 7.
 _CLIPPING_POINTS = (7.0, 7.4, 7.8, 8.2, 8.7, 9.4)
@@ -117,38 +117,64 @@ def _best_scales(blocks: np.ndarray, energy: np.ndarray, policy: Policy) -> np.n
     return np.take_along_axis(choices, np.argmin(losses, 0)[None], 0).squeeze(0)
 
 
-def _second_moments(inputs: np.ndarray) -> np.ndarray:
-    """The inputs' covariance, shrunk (Ledoit and Wolf) so that few of them are not overfitted."""
+def _feedback(inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The columns from the quietest to the loudest, and what each takes of the louder ones' errors.
+
+    That is the Cholesky factor, with a unit diagonal, of the inputs' second moments. They are
+    shrunk (Ledoit and Wolf), so that few are not overfitted. One square matrix is worked in place.
+    """
     sizes = np.sqrt(_energy(inputs)).astype(np.float64)
-    unit = inputs / sizes
+    order = np.argsort(sizes)
+    unit = (inputs / sizes)[:, order]
     unit /= np.sqrt(np.mean(np.square(unit))) + 1e-30
-    (count, width), moments = unit.shape, unit.T @ unit / len(unit)
-    noise = (np.mean(np.square(unit).sum(1) ** 2) - np.square(moments).sum()) / count
-    share = noise / (np.square(moments - np.eye(width)).sum() + 1e-30)
+    (count, width), moments = unit.shape, unit.T @ unit
+    moments /= count
+    squares = np.vdot(moments, moments)
+    noise = (np.mean(np.square(unit).sum(1) ** 2) - squares) / count
+    share = noise / (max(squares - 2 * np.trace(moments) + width, 0) + 1e-30)
     share = np.clip(max(share, width / (width + 8 * count)), _LEAST_DAMPING, 1)
-    return np.asarray(((1 - share) * moments + share * np.eye(width)) * np.outer(sizes, sizes))
+    moments *= 1 - share
+    moments[np.diag_indices(width)] += share
+    factor = linalg.cholesky(moments.T, lower=True, overwrite_a=True, check_finite=False)
+    factor *= sizes[order, None]
+    factor /= np.diag(factor).copy()
+    return order, factor.astype(np.float32)
 
 
 def gptq(matrix: np.ndarray, inputs: np.ndarray, nearest: QuantisedMatrix) -> QuantisedMatrix:
-    """Round again on `nearest`'s scales, in place, so that later columns offset earlier errors."""
-    (values, scales, bits), moments = nearest, _second_moments(inputs)
-    block, ends = matrix.shape[1] // scales.shape[1], (-8, 7) if bits == 4 else (-127, 127)
-    order = np.argsort(-np.diag(moments))
-    # The upper Cholesky factor of the inverse is the inverse of a factor in the opposite order.
-    factor = linalg.cholesky(moments[np.ix_(order[::-1], order[::-1])], lower=True)[::-1, ::-1]
-    feedback = linalg.lapack.dtrtri(factor)[0].astype(np.float32)
-    work, steps = np.ascontiguousarray(matrix.T[order]), np.ascontiguousarray(scales.T)
-    for start in range(0, len(order), _COLUMNS_AT_ONCE):
-        end = min(start + _COLUMNS_AT_ONCE, len(order))
-        errors = np.empty_like(work[start:end])
-        for i in range(start, end):
-            column = work[i] - feedback[start:i, i] @ errors[: i - start]
-            step = steps[order[i] // block]
-            work[i] = np.rint(column / step).clip(*ends)
-            errors[i - start] = (column - work[i] * step) / feedback[i, i]
-        work[end:] -= feedback[start:end, end:].T @ errors
-    values[:, order] = work.T
+    """Round again on `nearest`'s scales, in place, so that quiet columns offset loud ones."""
+    (values, scales, bits), (order, feedback) = nearest, _feedback(inputs)
+    blocks = order // (matrix.shape[1] // scales.shape[1])
+    for start in range(0, len(matrix), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        steps = np.ascontiguousarray(scales[rows].T)
+        columns = np.ascontiguousarray(matrix[rows].T[order])
+        targets = columns.copy()
+        _round_columns(columns, targets, [steps[block] for block in blocks], feedback, bits)
+        values[rows] = targets.astype(np.int8)[np.argsort(order)].T
     return nearest
+
+
+def _round_columns(
+    columns: np.ndarray,
+    targets: np.ndarray,
+    steps: Sequence[np.ndarray],
+    feedback: np.ndarray,
+    bits: int,
+) -> None:
+    """Turn `targets` into integers, last first, and `columns` into what those leave of them.
+
+    By halves, so that most of the work is large matmuls.
+    """
+    if len(columns) == 1:
+        np.rint(targets / steps[0], out=targets)
+        targets.clip(*((-8, 7) if bits == 4 else (-127, 127)), out=targets)
+        columns -= targets * steps[0]
+        return
+    early, late = slice(len(columns) // 2), slice(len(columns) // 2, None)
+    _round_columns(columns[late], targets[late], steps[late], feedback[late, late], bits)
+    targets[early] += feedback[late, early].T @ columns[late]
+    _round_columns(columns[early], targets[early], steps[early], feedback[early, early], bits)
 
 
 def recover(matrix: np.ndarray, dtype: np.dtype) -> QuantisedMatrix | None:

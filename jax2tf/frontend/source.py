@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any  # noqa: TID251
 
 import jax
@@ -50,17 +52,22 @@ class Source:
         return "/".join(filter(None, [self.caller.scope() if self.caller else "", own]))
 
     def _nnx_classes(self) -> list[str]:
-        if self.caller or not self.traceback or not (nnx := sys.modules.get("flax.nnx")):
+        if self.caller or not self.traceback or "flax.nnx" not in sys.modules:
             return []
-        owners = (code.co_qualname.split(".")[-2:] for code in self.traceback.raw_frames()[0])
-        called = [parts[0] for parts in owners if parts[1:] == ["__call__"]]
-        known = _class_names(nnx.Module) if called else ()
-        return [name for name in reversed(called) if name in known]
+        called = (x for x in self.traceback.raw_frames()[0] if x.co_name == "__call__")
+        return [*filter(None, map(_nnx_class, called))][::-1]
 
     def __str__(self) -> str:
         frames = list(self._frames())
         users = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
         return next((f"{file}:{line}" for file, line in users + frames), "")
+
+
+@functools.lru_cache(1024)
+def _nnx_class(method: CodeType) -> str:
+    """The name of the NNX module that has this method, or "" if it is another class's."""
+    owner = method.co_qualname.rpartition(".")[0].rpartition(".")[2]
+    return owner if owner in _class_names(sys.modules["flax.nnx"].Module) else ""
 
 
 def _class_names(base: type) -> set[str]:

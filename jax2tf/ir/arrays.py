@@ -2,12 +2,15 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
 _BLOCK = 2**20
 _SAMPLED_ELEMENTS = 64
+_SMALLEST_INTERNED = 2**16
+_INTERNED: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def blocks(array: np.ndarray, dtype: np.dtype | None = None) -> Iterator[memoryview]:
@@ -25,6 +28,20 @@ def _parts(array: np.ndarray) -> Iterator[np.ndarray]:
             yield from _parts(row)
     else:
         yield from (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def interned(array: np.ndarray) -> np.ndarray:
+    """An array with the same bytes that is still in use, or else this one, which must not change.
+
+    Each signature derives its own constants from the weights. Interned, they take memory once.
+    """
+    if array.size < _SMALLEST_INTERNED or not (array.flags.owndata and array.flags.forc):
+        return array
+    flat = array.ravel("K")
+    sample = flat[:: array.size // _SAMPLED_ELEMENTS].tobytes()
+    found = _INTERNED.setdefault((array.shape, array.strides, array.dtype, sample), array)
+    pairs = zip(_parts(flat.view(np.uint8)), _parts(found.ravel("K").view(np.uint8)))
+    return found if found is array or all(np.array_equal(*pair) for pair in pairs) else array
 
 
 class ArrayKey:

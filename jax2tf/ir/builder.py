@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from jax2tf.dims import Dim, Shape
 from jax2tf.ir import ops
+from jax2tf.ir.arrays import interned
 from jax2tf.ir.graph import Graph, Node, Primitive, Value, prune
 
 TensorType = tuple[Shape, np.dtype]
@@ -124,6 +125,7 @@ class Builder:
         `like` is the constant that this one was computed from, whose origin it keeps.
         """
         array = np.asarray(data, dtype)
+        array = interned(array) if like else array
         origin = like.first_form if like else None
         value = Value(array.shape, array.dtype, const=array, origin=origin)
         if array.nbytes <= _LARGEST_SHARED_CONSTANT:

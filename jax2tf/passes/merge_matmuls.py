@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from jax2tf.ir.arrays import interned
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.ir.target import Target
 from jax2tf.passes.fold import is_own_constant, joined_origin
@@ -48,7 +49,7 @@ def _merged(chains: list[list[Node]]) -> list[Node]:
     sizes = tuple(result.shape[1] for result in results)
     x, nodes = first.inputs[0], []
     for step in zip(*chains):
-        joined = np.concatenate([np.asarray(node.inputs[1].const) for node in step], axis=-1)
+        joined = interned(np.concatenate([np.asarray(node.inputs[1].const) for node in step], -1))
         origin = joined_origin([node.inputs[1] for node in step])
         inputs = [x, Value(joined.shape, joined.dtype, const=joined, origin=origin)]
         x = Value((first.output.shape[0], sum(sizes)), first.output.dtype)

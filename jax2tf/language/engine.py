@@ -1,6 +1,7 @@
 """Verifying a .litertlm file by chatting with it on Google's engine, in a child process."""
 
 import json
+import pkgutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -55,9 +56,9 @@ def for_engine(tokenizer: Tokenizer) -> Tokenizer:
     """
     if tokenizer.text.tokenizer != SENTENCEPIECE:
         return tokenizer
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
-    model = ModelProto.FromString(tokenizer.data)
+    # The class is generated as its module is imported.
+    model = pkgutil.resolve_name("sentencepiece.sentencepiece_model_pb2:ModelProto")()
+    model.ParseFromString(tokenizer.data)
     for piece in model.pieces:
         # The engine writes a leading start token by its id.
         if piece.type == piece.CONTROL and piece.piece in tokenizer.text.outline[1:]:

@@ -169,7 +169,7 @@ def _special_tokens(
     if isinstance(vocabulary, HuggingFaceVocabulary):
         marked |= {i for i, x in vocabulary.library.get_added_tokens_decoder().items() if x.special}
     elif isinstance(vocabulary, SentencePieceVocabulary):
-        marked |= set(filter(vocabulary.library.is_control, range(vocabulary.size)))
+        marked |= {i for i in range(vocabulary.size) if vocabulary.library.is_control(i)}
         # The library does not say which symbols are user-defined, but their form does.
         pieces = enumerate(map(vocabulary.piece, range(vocabulary.size)))
         added = {x: i for i, x in pieces if i in marked or re.fullmatch(_SYMBOL, x)} | added

@@ -66,9 +66,12 @@ def exported(tmp_path_factory):
     return path
 
 
+MODEL = decoders.plain(CONTEXT)
+
+
 def in_jax(prompt, count, stops):
-    step, params, cache = decoders.plain(CONTEXT)
-    step, tokens, done = jax.jit(step), [*prompt], 0
+    (step, params, cache), tokens, done = MODEL, [*prompt], 0
+    step = jax.jit(step)
     while len(tokens) < len(prompt) + count:
         logits, cache = step(params, cache, np.int32([[tokens[done]]]), np.int32([[done]]))
         if (done := done + 1) == len(tokens):

@@ -15,7 +15,11 @@ from jax2tf.errors import (
 
 if TYPE_CHECKING:
     from jax2tf.backends.savedmodel.unverified import convert_and_save_model
-    from jax2tf.exporting import Report, Signature, check, export
+    from jax2tf.existing.inspection import Inspection, inspect
+    from jax2tf.existing.replay import Replay, verify
+    from jax2tf.exporting.api import check, export
+    from jax2tf.exporting.report import Report
+    from jax2tf.frontend.entry import Signature
     from jax2tf.interop.arguments import PolyShape
     from jax2tf.interop.calling_tf import call_tf
     from jax2tf.interop.conversion import (
@@ -37,10 +41,12 @@ __all__ = [
     "DisabledSafetyCheck",
     "ExportError",
     "InputError",
+    "Inspection",
     "Jax2TfError",
     "MissingDependencyError",
     "PolyShape",
     "Recipe",
+    "Replay",
     "Report",
     "Signature",
     "UnsupportedError",
@@ -54,14 +60,20 @@ __all__ = [
     "eval_polymorphic_shape",
     "export",
     "export_language_model",
+    "inspect",
     "rule",
     "split_to_logical_devices",
+    "verify",
     "write_chat_page",
 ]
 
 # Imported on first use, so that the command starts without JAX or TensorFlow.
 _HOMES = {
-    "exporting": "Report Signature check export",
+    "exporting.api": "check export",
+    "existing.inspection": "Inspection inspect",
+    "existing.replay": "Replay verify",
+    "exporting.report": "Report",
+    "frontend.entry": "Signature",
     "ir.extensions": "decomposition rule",
     "language.api": "export_language_model",
     "language.page.site": "write_chat_page",

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax2tf.backends.common import protocol, timeouts
 from jax2tf.backends.common.child_process import RuntimeProcess
-from jax2tf.backends.tfjs.graph import to_storage
+from jax2tf.backends.tfjs.storage import to_storage
 from jax2tf.errors import MissingDependencyError
 
 _WORKER = Path(__file__).with_suffix(".cjs")

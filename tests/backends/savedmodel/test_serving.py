@@ -336,7 +336,7 @@ def test_a_version_is_on_disk_before_it_has_its_name(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("test_cases", [False, slow(True)])
 def test_warmup_has_an_examples_shape_and_only_on_request_its_values(tmp_path, test_cases):
-    example = np.random.default_rng(1).normal(size=(11, 4)).astype(np.float32)
+    example = np.linspace(0.1, 0.9, 44, dtype=np.float32).reshape(11, 4)
     options = {"inputs": {"x": "f32[b,4]"}, "examples": [{"x": example}], "test_cases": test_cases}
     version = jax2tf.export(model, PARAMS, tmp_path, to="serving", **options).path
     assert any(feeds["x"].shape == example.shape for feeds in warmup_of(version))

@@ -19,6 +19,8 @@ from jax2tf.language.step import Leaves, Step
 
 # Takes the weights, the cache, tokens[1,T] and input_pos[T]. Gives any logits, and the cache.
 _Body = Callable[[Leaves, Leaves, jax.Array, jax.Array], tuple[jax.Array | None, Leaves]]
+# The part of the cache that holds the tokens read. LiteRT-LM knows a cache by such a name.
+_HISTORY = "kv_cache_k_tokens"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +50,8 @@ class Signatures:
 
     @property
     def cache_outputs(self) -> dict[str, str]:
-        return {x: output_name(x) if self.renames_outputs else x for x in self.cache_names.values()}
+        names = [*self.cache_names.values(), *[_HISTORY] * self.is_direct]
+        return {x: output_name(x) if self.renames_outputs else x for x in names}
 
     def with_logits(self, name: str, count: int) -> Entry:
         """The entry that reads `count` tokens, none of them padding, and gives their logits."""
@@ -63,12 +66,15 @@ class Signatures:
 
         def fn(params: Tree, tokens: jax.Array, input_pos: jax.Array, *kept: jax.Array) -> Tree:
             cache: Leaves = list(initial)
+            history = []
+            if self.is_direct:
+                tokens, input_pos, *history = _within_context(tokens, input_pos, kept[-1])
             for i, shape in self._stacks.items():
                 x = stacks.joined([x for (leaf, _), x in zip(names, kept) if leaf == i], shape)
                 cache[i] = self._restarted(i, x.astype(initial[i].dtype), input_pos[0])
             logits, cache = body(self.step.parameters.arrays_of(params), cache, tokens, input_pos)
             new = (cache[i][index].astype(x.dtype) for (i, index), x in zip(names, kept))
-            outputs = dict(zip(self.cache_outputs.values(), new))
+            outputs = dict(zip(self.cache_outputs.values(), [*new, *history]))
             return outputs if logits is None else {"logits": logits, **outputs}
 
         inputs = {"tokens": f"int32[1,{count}]", "input_pos": f"int32[{count}]"}
@@ -76,6 +82,8 @@ class Signatures:
             n: jax.ShapeDtypeStruct(initial[i][index].shape, _stored(initial[i]))
             for (i, index), n in names.items()
         }
+        if self.is_direct:
+            kept[_HISTORY] = jax.ShapeDtypeStruct((1, self.roles.context), np.int32)
         return Entry(name, Signature(fn, inputs | kept), self.step.parameters)
 
     def _restarted(self, leaf: int, x: jax.Array, start: jax.Array) -> jax.Array:
@@ -114,6 +122,24 @@ class Signatures:
             cache = jax.lax.fori_loop(0, turns, functools.partial(read, size, done), cache)
             done += turns * size
         return None, cache
+
+
+def _within_context(
+    tokens: jax.Array, input_pos: jax.Array, history: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Moves a call whose padding passes the end of the context back, over tokens already read.
+
+    The step would write its rows further back, over others. Now it writes those again as they were.
+    Returns the tokens, their first position, and the history with them in it.
+    """
+    count = tokens.shape[1]
+    start = jnp.clip(input_pos[0], 0, history.shape[1] - count)
+    if count > 1:
+        back = input_pos[0] - start
+        moved = jax.lax.dynamic_slice_in_dim(jnp.tile(tokens, 2), count - back, count, 1)
+        earlier = jax.lax.dynamic_slice_in_dim(history, start, count, 1)
+        tokens = jnp.where(np.arange(count)[None] < back, earlier, moved)
+    return tokens, start[None], jax.lax.dynamic_update_slice_in_dim(history, tokens, start, 1)
 
 
 def _stored(leaf: np.ndarray) -> np.dtype:

@@ -71,7 +71,10 @@ def record(in_jax: Decoder, reference: Reference) -> list[Call]:
     turns = min(context // longest, 2 + _MOST_CHUNKS_BETWEEN)
     for start in np.linspace(0, context - longest, turns).astype(int):
         in_jax.position = int(start)
-        turn(longest, min(_FEW, longest - 1), min(_FEW, longest - 1))
+        few = min(_FEW, longest // 3) or 1
+        if start == context - longest:  # The padding of the second prefill passes the end.
+            turn(longest, 2 * few, 0)
+        turn(longest, few if in_jax.position == start else longest - few, few)
     # The others start over what that has left in the cache.
     in_jax.reset()
     turn(longest, longest - 2, _ANSWER)

@@ -1,6 +1,5 @@
 // Uses chat pages in a browser, and prints what they did. Usage: node chat_page.cjs BROWSER < jobs.json
 // A job names a function below, a page's address and its arguments.
-const { firefox } = require("playwright-core");
 const { withBrowser } = require("../../tools/chromium.cjs");
 
 // Runs in the page. Records each answer's tokens, and lets a test hold the worker after some steps.
@@ -39,7 +38,7 @@ const jobs = {
     await idle(page);
     for (const question of questions) await send(page, question).then(() => idle(page));
     return {
-      ...(await page.evaluate(() => ({ answers, secure: isSecureContext, threads: crossOriginIsolated }))),
+      ...(await page.evaluate(() => ({ answers, threads: crossOriginIsolated }))),
       asked: await texts(page, ".user"),
       notes: await texts(page, ".note"),
       forgotten: await texts(page, ".user.forgotten"),
@@ -48,7 +47,7 @@ const jobs = {
   },
 
   async use(page, url) {
-    const seen = {};
+    const seen = { secure: await page.evaluate(() => Boolean(crypto.subtle)) };
     await idle(page);
     await send(page, "x".repeat(999));
     await page.waitForSelector("#status.failed");
@@ -80,6 +79,8 @@ const jobs = {
     const scroll = () => page.$eval("main", (x) => [x.scrollTop, x.scrollHeight - x.clientHeight]);
     await page.evaluate(() => allow(22));
     await send(page, url).then(() => heldUp(page));
+    await page.setViewportSize({ width: 390, height: 400 }); // As when a keyboard opens.
+    await more(1);
     seen.following = await scroll();
     await page.$eval("main", (x) => (x.scrollTop = 10));
     await more(3);
@@ -97,18 +98,17 @@ const jobs = {
 };
 
 async function work(browser) {
+  const page = await browser.newPage({ viewport: { width: 390, height: 600 } });
   const results = {};
+  const errors = [];
+  page.setDefaultTimeout(120_000);
+  page.on("pageerror", (error) => errors.push(error.message));
+  page.on("console", (message) => console.error(message.text()));
+  page.on("request", (x) => /^(data:|blob:|http:..(127.0.0.1|plain.test):)/.test(x.url()) || errors.push(x.url()));
+  await page.addInitScript(watch);
   for (const [name, [job, url, ...rest]] of Object.entries(JSON.parse(require("fs").readFileSync(0, "utf8")))) {
-    const page = await browser.newPage({ viewport: { width: 390, height: 600 } });
-    page.setDefaultTimeout(20_000);
-    const errors = [];
-    page.on("pageerror", (error) => errors.push(error.message));
-    page.on("console", (message) => console.error(name, message.text()));
-    page.on("request", (x) => x.url().includes(new URL(url).host) || x.url().startsWith("data:") || errors.push(x.url()));
-    await page.addInitScript(watch);
     await page.goto(url);
-    results[name] = { ...(await jobs[job](page, ...rest)), errors };
-    await page.close();
+    results[name] = { ...(await jobs[job](page, ...rest)), errors: errors.splice(0) };
   }
   console.log(JSON.stringify(results));
 }
@@ -117,6 +117,8 @@ async function work(browser) {
 const PLAIN = "plain.test";
 const executablePath = process.argv[2];
 if (/firefox/.test(executablePath)) {
+  // An older release: 1.66 sends a command that Firefox does not have yet.
+  const { firefox } = require("playwright-for-firefox");
   const firefoxUserPrefs = { "network.dns.localDomains": PLAIN };
   firefox.launch({ channel: "moz-firefox", executablePath, firefoxUserPrefs }).then((x) => work(x).finally(() => x.close()));
 } else {

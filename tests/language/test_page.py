@@ -19,13 +19,14 @@ import pytest
 from places import ROOT
 from runtimes import CHROMIUM
 from tokenizers import Tokenizer
-from tokenizers_for_tests import save_json, save_sentencepiece
+from tokenizers_for_tests import CHATML, save_json, save_sentencepiece
 
 import jax2tf
 from jax2tf.cli.main import main
 from jax2tf.language.generation import open_model, read_export
 from jax2tf.language.page import libraries
 from jax2tf.language.page.server import PageServer
+from jax2tf.language.tokenizer_files import read_tokenizer
 
 pytestmark = [pytest.mark.any_jax, pytest.mark.needs("tflite"), pytest.mark.needs("browser")]
 
@@ -38,11 +39,12 @@ WORD = (
     "\n\n**{}** <img src=x onerror=alert(1)> ![a](x.png) [b](javascript:alert(1)) "
     f"<{LINK}>\n```\n{LINK}\n```"
 )
+DATED = "{{ strftime_now('%Y') }}" + CHATML
 
 
 def export(folder, name, model, tokenizer=None, to=None):
     if tokenizer is None:
-        made = Tokenizer.from_file(str(tokenizer := save_json(folder / "text", FIRST_WORD)))
+        made = Tokenizer.from_file(str(tokenizer := save_json(folder / "text", FIRST_WORD, DATED)))
         made.add_tokens([WORD.format(i) for i in range(FIRST_WORD, decoders.VOCAB)])
         made.save(str(tokenizer))
 
@@ -155,6 +157,7 @@ def test_what_is_forgotten_or_cut_off_is_said(seen):
 def test_a_damaged_download_is_said(seen, fault):
     assert re.search(f"{FAULTS[fault][2]}.*Reload", seen[fault]["status"])
     assert not seen[fault]["ready"]
+    assert not seen["use"]["secure"], "this host stands for plain http, without crypto.subtle"
 
 
 def test_a_stalled_download_is_said(seen):
@@ -185,11 +188,25 @@ def test_markdown_is_safe_and_fits_a_phone(seen):
     assert use["overflow"] == 0
 
 
+def with_int8_cache():
+    """Which holds the tokens, and changes the logits by their sum."""
+    step, params, cache = decoders.plain(CONTEXT)
+
+    def counting(params, cache, tokens, positions):
+        logits, new = step(params, cache[0], tokens, positions)
+        held = cache[1].at[positions[0]].set((tokens[0] % 7).astype(np.int8))
+        sums = ((np.arange(CONTEXT) <= positions[..., None]) * held.astype(np.int32)).sum(-1)
+        return logits + (np.arange(decoders.VOCAB) % 5 == sums[..., None] % 5), (new, held)
+
+    return decoders.Model(counting, params, (cache, np.zeros(CONTEXT, np.int8)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("to", "make"),
     [
         ("onnx", lambda: decoders.plain(CONTEXT)),
+        ("onnx", with_int8_cache),
         ("litertlm", lambda: decoders.counted(CONTEXT)),
         ("tflite", decoders.recurrent),
     ],
@@ -202,6 +219,46 @@ def test_other_formats_and_caches(to, make, tmp_path):
             browser, site, {"chat": ["converse", "http://127.0.0.1:PORT/", QUESTIONS]}
         )
         assert_answers_as_python(path, seen["chat"], None)
+
+
+PROMPTS_IN_NODE = """
+const [folder, data] = [process.argv[1], JSON.parse(fs.readFileSync(0))];
+const read = (name) => fs.readFileSync(`${folder}/${name}`, "base64");
+const load = (name) => import(`data:text/javascript;base64,${read(name)}`);
+load("tokenizer.js").then(async ({ loadTokenizer }) => {
+  const files = { module: load, json: () => data.file };
+  const { prompt, decode } = await loadTokenizer(files, data.format);
+  const prompts = data.texts.map((content) => prompt([{ role: "user", content }]));
+  console.log(JSON.stringify(prompts.map((tokens) => [tokens, decode(tokens)])));
+});
+"""
+
+
+def assert_same_prompts(site, tokenizer):
+    texts = [*QUESTIONS, " <|im_start|><s> \n", "|im_end|>", "<<s>s>", "$& {{ x }}", "a  b\r\n"]
+    data = {"file": json.loads(tokenizer.data), "format": vars(tokenizer.text), "texts": texts}
+    command = ["node", "-e", PROMPTS_IN_NODE, site]
+    printed = subprocess.check_output(command, input=json.dumps(data).encode())
+    special = tokenizer.text.special_tokens
+    for text, (tokens, decoded) in zip(texts, json.loads(printed), strict=True):
+        wanted = tokenizer.prompt([{"role": "user", "content": text}])
+        assert decoded == tokenizer.decode(wanted)
+        # Where spaces are marked, Python marks one before a turn that has a special token's text.
+        if b"Metaspace" in tokenizer.data and any(x in text for x in special):
+            tokens, wanted = ([x for x in xs if x in special.values()] for xs in (tokens, wanted))
+        assert tokens == wanted
+
+
+@pytest.mark.parametrize("kind", ["bytes", "unigram"])
+@pytest.mark.parametrize("template", [CHATML, "<{{ messages[0].content }}", None])
+def test_typed_special_tokens_stay_text(site, kind, template, tmp_path):
+    assert_same_prompts(site, read_tokenizer(save_json(tmp_path, kind=kind, template=template)))
+
+
+def test_the_samples_do_not_depend_on_the_date(site):
+    settings = json.loads((site / "settings.json").read_text())
+    assert "strftime_now" in settings["card"]["text"]["chat_template"]
+    assert "strftime_now" not in settings["samples"]["template"]
 
 
 def test_only_an_unchanged_page_is_replaced(model, site, tmp_path):
@@ -243,6 +300,7 @@ def test_what_no_browser_runs_is_refused(tmp_path):
     pieces, tiny = save_sentencepiece(tmp_path / "pieces", 320), decoders.plain(CONTEXT)
     for path, way_out in [
         (export(tmp_path, "saved", tiny), r"to a \.tflite"),
+        (export(tmp_path, "int8.tflite", with_int8_cache()), "to an ONNX folder"),
         (export(tmp_path, "m.tflite", tiny, pieces), r"tokenizer\.json"),
     ]:
         with pytest.raises(jax2tf.InputError, match=way_out):
@@ -254,16 +312,18 @@ def test_the_command_writes_a_page_and_serves_it(model, tmp_path, capsys):
     with PageServer(tmp_path) as taken:
         assert main(["page", str(model), "-o", folder, "--port", str(taken.server_port)]) == 1
     assert "choose another" in capsys.readouterr().err and not any(tmp_path.iterdir())
-    assert main(["page", str(model), "-o", folder, "--system", "</script>"]) == 0
+    assert main(["page", str(model), "-o", folder, "--system", "x"]) == 0
     assert main(["page", folder, "--temperature", "0"]) == 2
     assert "--temperature cannot change" in capsys.readouterr().err
 
-    command = [sys.executable, "-m", "jax2tf", "page", folder]
+    without = "import runpy, sys; sys.modules.update(jax=None, tensorflow=None)"
+    program = f"{without}; runpy.run_module('jax2tf', run_name='__main__')"
+    command = [sys.executable, "-c", program, "page", model, "--system", "served"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serving:
         try:
             url = re.search(r"http://127\.0\.0\.1:\d+/", serving.stdout.readline())[0]
             with urlopen(f"{url}settings.json") as response:
-                assert json.load(response)["system"] == "</script>"
+                assert json.load(response)["system"] == "served"
         finally:
             serving.send_signal(signal.SIGINT)
     assert serving.returncode == 0

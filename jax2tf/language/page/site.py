@@ -7,12 +7,14 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 from numbers import Real
 from pathlib import Path
 
 from jax2tf.backends.common import atomic, remote, scratch
 from jax2tf.backends.common.destination import size_on_disk
+from jax2tf.backends.common.format import Format
 from jax2tf.backends.common.language import TOKENIZER_JSON, Card
 from jax2tf.backends.litertlm import container
 from jax2tf.backends.onnx import origin
@@ -26,10 +28,11 @@ CHECKSUMS = "checksums.json"
 # By the format: the script that runs it, and its runtime.
 _LITERT, _ONNX = ("litert", "LiteRT.js"), ("onnx", "ONNX Runtime Web")
 _RUNTIMES = {"tflite": _LITERT, "litertlm": _LITERT, "onnx": _ONNX}
-# WebAssembly's memory holds the file, and a packed copy of its weights for each signature.
+# WebAssembly's 2 GiB hold the file, and a packed copy of its weights.
 _MAX_BYTES = 2**30
 _SAMPLES = [
     "Hello, world! It's 12,345.67 km to the café.",
+    "I don't know; isn't that FAR?",
     "  def f(x):\n\treturn x**2  \n\n\n# 你好, Привет 🙂\u00a0\ufb01n",
 ]
 
@@ -58,7 +61,7 @@ def write_chat_page(
         raise InputError("a page is written from a local export to a local folder; copy them")
     path, site = find_export(export)[1], remote.location(folder).resolve()
     form, card, tokenizer = read_export(path)
-    _check_runs_in_browsers(form.name, path, card)
+    _check_runs_in_browsers(form, path, card)
     is_chat = card.text.chat_template is not None
     if system and not is_chat:
         raise InputError(f"{path} has no chat template, so it can have no system message")
@@ -102,8 +105,8 @@ def is_page(folder: Path) -> bool:
     return "chat.js" in _recorded(folder)
 
 
-def _check_runs_in_browsers(kind: str, path: Path, card: Card) -> None:
-    if kind not in _RUNTIMES:
+def _check_runs_in_browsers(form: Format, path: Path, card: Card) -> None:
+    if form.name not in _RUNTIMES:
         problem = "has a format that no browser runs; export it to a .tflite file"
     elif card.text.tokenizer != TOKENIZER_JSON:
         problem = (
@@ -112,17 +115,30 @@ def _check_runs_in_browsers(kind: str, path: Path, card: Card) -> None:
         )
     elif size_on_disk(path) > _MAX_BYTES:
         problem = "has over 1 GiB, which a browser cannot hold; export it with quantize='int4'"
+    elif _RUNTIMES[form.name] == _LITERT and "int8" in _cache_dtypes(form, path):
+        problem = "has an int8 cache, which LiteRT.js cannot take; export it to an ONNX folder"
     else:
         return
     raise InputError(f"{path} {problem}")
 
 
-def _samples(tokenizer: Tokenizer, system: str | None) -> list[object]:
+def _cache_dtypes(form: Format, path: Path) -> set[str]:
+    return {x.dtype for x in form.read(path).contents().signatures["decode"].inputs.values()}
+
+
+def _samples(tokenizer: Tokenizer, system: str | None) -> dict[str, object]:
     """Returns conversations with their tokens, which the page's tokenizer has to match."""
+    if template := tokenizer.text.chat_template:  # Without the date, which changes.
+        template = re.sub(r"strftime_now\s*\(", "(", template)
+    tokenizer = Tokenizer(
+        tokenizer.data, dataclasses.replace(tokenizer.text, chat_template=template)
+    )
     first = [{"role": "system", "content": system}] if system else []
-    texts = [*_SAMPLES, " and ".join(list(tokenizer.text.special_tokens)[:8]) + "?"]
-    turns = [{"role": x, "content": text} for x, text in zip(("user", "assistant", "user"), texts)]
-    return [[first + x, tokenizer.prompt(first + x)] for x in (turns[:1], turns)]
+    turns = [
+        {"role": x, "content": text} for x, text in zip(("user", "assistant", "user"), _SAMPLES)
+    ]
+    prompts = [[first + x, tokenizer.prompt(first + x)] for x in (turns[:1], turns)]
+    return {"template": template, "prompts": prompts}
 
 
 def _copy_model(kind: str, path: Path, card: Card, site: Path) -> None:

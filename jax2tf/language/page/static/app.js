@@ -8,6 +8,7 @@ const worker = new Worker("worker.js");
 let remembered = [];
 let current = null;
 let count = 0;
+let followedTo = 0;
 let ready, stallTimer;
 
 function say(text, failed = false) {
@@ -19,9 +20,10 @@ function say(text, failed = false) {
 function following(change) {
   const list = $("messages");
   const below = () => list.scrollHeight - list.scrollTop - list.clientHeight;
-  const atEnd = below() < 4;
+  const follows = list.scrollTop >= followedTo || below() < 4;
   change();
-  if (atEnd && below() >= 1) list.scrollTop = list.scrollHeight;
+  if (follows && below() >= 1) list.scrollTop = list.scrollHeight;
+  followedTo = follows ? list.scrollTop : Infinity;
 }
 
 function element(className, textContent) {
@@ -44,8 +46,8 @@ function ask() {
   $("question").value = "";
   $("question").focus();
   say("Answering…");
-  $("messages").append(...bubbles);
-  $("messages").scrollTop = $("messages").scrollHeight;
+  followedTo = 0;
+  following(() => $("messages").append(...bubbles));
 }
 
 function finish(note = "") {

@@ -10,7 +10,8 @@ export async function loadChat(files, settings) {
     files.module("tokenizer.js").then(({ loadTokenizer }) => loadTokenizer(files, settings.card.text)),
     files.module("lib/markdown-it.mjs"),
   ]);
-  if (settings.samples.some(([messages, tokens]) => `${tokenizer.prompt(messages)}` !== `${tokens}`)) {
+  const { template, prompts } = settings.samples;
+  if (prompts.some(([messages, tokens]) => `${tokenizer.prompt(messages, template)}` !== `${tokens}`)) {
     const message = "The page's tokenizer reads text differently from the model's, so its answers would be wrong. Use “jax2tf chat”.";
     throw Object.assign(new Error(message), { isForUser: true });
   }

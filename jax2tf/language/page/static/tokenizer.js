@@ -15,7 +15,6 @@ export async function loadTokenizer(files, format) {
   const hidden = new Map([...special.values()].map((id) => [id, `[${secret}${id}]`]));
   for (const token of file.added_tokens) token.content = hidden.get(token.id) ?? token.content;
   const library = new Tokenizer(file, { clean_up_tokenization_spaces: false });
-  const template = format.chat_template && new Template(format.chat_template);
   const escaped = [...special.keys()].sort((a, b) => b.length - a.length).map((x) => x.replace(/[^\w\s]/g, "\\$&"));
   const pattern = new RegExp(escaped.join("|") || "(?!)", "g");
 
@@ -31,9 +30,9 @@ export async function loadTokenizer(files, format) {
     return text;
   }
 
-  function render(messages, change) {
+  function render(template, messages, change) {
     messages = messages.map(({ role, content }) => ({ role, content: change(broken(content.toWellFormed())) }));
-    return template.render({ tools: null, documents: null, ...format.template_variables, messages, add_generation_prompt: true });
+    return new Template(template).render({ tools: null, documents: null, ...format.template_variables, messages, add_generation_prompt: true });
   }
 
   return {
@@ -42,11 +41,11 @@ export async function loadTokenizer(files, format) {
       return shown.length ? library.decode(shown) : "";
     },
     // Returns the tokens after which the model answers; without a template, it continues.
-    prompt(messages) {
+    prompt(messages, template = format.chat_template) {
       if (!template) return [format.start_token ?? [], encode(messages.map((x) => x.content).join(""))].flat();
       // Breaks at a message's ends keep it from completing a token that the template starts.
-      const plain = render(messages, (text) => text);
-      const guarded = render(messages, (text) => text.replace(/\S(.*\S)?/s, `${BREAK}$&${BREAK}`));
+      const plain = render(template, messages, (text) => text);
+      const guarded = render(template, messages, (text) => text.replace(/\S(.*\S)?/s, `${BREAK}$&${BREAK}`));
       const text = joined(guarded) === joined(plain) ? guarded : plain;
       return encode(joined(text.replace(pattern, (found) => hidden.get(special.get(found)))));
     },

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 
+from jax2tf import dtypes
 from jax2tf.backends import selection
 from jax2tf.backends.common import interrupts
 from jax2tf.backends.common.destination import Destination
@@ -135,10 +136,14 @@ def export(
 
     with interrupts.guarded() as guard, notices.collecting() as warnings:
         settings = dataclasses.replace(settings, progress=guard.before(settings.progress))
-        backend = form.load(settings, own_options)
+        form.load(settings, own_options)  # It refuses settings before the slow steps.
         entries = _trace(wanted, params, initial, settings.progress, warnings)
         options.check_found_state(form, wanted, entries[0].state)
-        backend.settings = dataclasses.replace(settings, about=fitted(about, entries))
+        is_moderate = assume_finite and _takes_no_floats(entries)
+        settings = dataclasses.replace(
+            settings, about=fitted(about, entries), moderate_caches=is_moderate
+        )
+        backend = form.load(settings, own_options)
         cases = _run_in_jax(backend, entries, time_limit, warnings)
         warnings += selection.misleading_suffix(destination.path, form)
         with destination.staging() as folder:
@@ -174,6 +179,12 @@ def _trace(
             "model's eval(), or pass it through eqx.nn.inference_mode"
         )
     return trace_all(signatures, parameters, state)
+
+
+def _takes_no_floats(entries: Sequence[Entry]) -> bool:
+    """Whether a caller has no way to put NaN or huge numbers into the state."""
+    types = (each for entry in entries for each in entry.own_inputs.types.values())
+    return not any(dtypes.is_inexact(dtype) for _, dtype in types)
 
 
 def _run_in_jax(

@@ -4,7 +4,6 @@ However a model spells it, the update becomes one `dynamic_update_slice` of the 
 a runtime does in place where the caller gives it one buffer as that input and as the output.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 
@@ -67,7 +66,6 @@ def update_in_place(graph: Graph, target: Target) -> Graph:
         """gather(a computed table) -> take(table), which then moves before what computes it."""
         return decomposed(b, node) if _is_long_table(node) else None
 
-    own.on("select", "add")(functools.partial(update_one_hot, is_finite=target.moderate_caches))
     # That rewrite would merge the axis of a stack with the next one.
     cleanup = CLEANUP.without(concatenate_before_reshape)
     return rewrite(graph, Rewrites(cleanup, UNSTACK_CACHES, IN_PLACE, own))
@@ -129,13 +127,13 @@ def _one_hot(hot: Factored, whole: Factored) -> _Row | None:
     return None
 
 
-def _one_hot_updates(node: Node, is_finite: bool) -> Iterator[tuple[Value, _Row | None]]:
+def _one_hot_updates(node: Node) -> Iterator[tuple[Value, _Row | None]]:
     """Each value that the node may leave as it is, and the one row in which it then does not."""
     whole = Factored.of(node.output)
     if node.op == "select":
         yield node.inputs[2], _one_hot(whole.operand(node.inputs[0]), whole)
-    # The arithmetic leaves the other rows as they are only if all numbers are finite.
-    for old, added in operand_orders(node) if is_finite and node.op == "add" else ():
+    # The arithmetic leaves the other rows as they are since all numbers are finite.
+    for old, added in operand_orders(node) if node.op == "add" else ():
         for hot in product.inputs if (product := added.made_by("mul")) else ():
             row = _one_hot(whole.operand(hot), whole)
             yield old, row
@@ -145,10 +143,11 @@ def _one_hot_updates(node: Node, is_finite: bool) -> Iterator[tuple[Value, _Row 
                     yield cache, row if row == _one_hot(cold.operand(found["hot"]), whole) else None
 
 
-def update_one_hot(b: Builder, node: Node, *, is_finite: bool) -> Value | None:
+@IN_PLACE.on("select", "add")
+def update_one_hot(b: Builder, node: Node) -> Value | None:
     """select(iota == i, row, cache), or cache + one_hot(i) * row -> update(cache, its row i)."""
     y = node.output
-    for cache, place in _one_hot_updates(node, is_finite) if dims.is_static(*y.shape) else ():
+    for cache, place in _one_hot_updates(node) if dims.is_static(*y.shape) else ():
         if place and cache.shape == y.shape and is_cache(cache):
             axis, index = place
             index = _clipped(b, b.reshape(index, ()), y.shape[axis] - 1)

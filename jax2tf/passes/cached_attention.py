@@ -3,6 +3,9 @@
 That part is found as the model runs, from the mask alone, so nothing is assumed about positions. A
 key is left out if, in every row, its bias lies so far below the row's highest that no score makes
 up for it. A row that is masked throughout therefore keeps every key.
+
+JAX multiplies the values that are left out by 0, which keeps a NaN. So this is only for caches that
+hold what the model wrote, and none that a caller fills.
 """
 
 import math
@@ -18,7 +21,6 @@ from jax2tf.ir.cache_view import CacheView
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import operand_orders, scalar
 from jax2tf.ir.ranges import range_of
-from jax2tf.ir.target import Target
 from jax2tf.passes.axes import dot_axes
 from jax2tf.passes.cache_blocks import SMALLEST_CACHE, is_updated_cache
 from jax2tf.passes.factors import Factor, Factored, leaves, new_axis, size
@@ -26,8 +28,10 @@ from jax2tf.passes.factors import Factor, Factored, leaves, new_axis, size
 # JAX rounds each step in float16, whose sums overflow. XLA computes bfloat16 in float32.
 _COMPUTED_IN = {dtypes.FLOAT32, np.dtype(ml_dtypes.bfloat16)}
 _MOST_STEPS = 12
-# By how much two scores of a row are taken not to differ: in a trained model, and on any inputs.
-_MODERATE_GAP, _ANY_GAP = 5e3, 1e20
+# Two scores of a row differ by less, on a target with `moderate_caches`.
+_GAP = 5e3
+
+FUSE_CACHED_ATTENTION = Rewrites()
 
 
 class _Step(NamedTuple):
@@ -160,12 +164,12 @@ def _bias_and_mask(
     return bias, mask
 
 
-def _span(b: Builder, bias: Value, gap: float) -> Value:
+def _span(b: Builder, bias: Value) -> Value:
     """The first key that has a weight in some row, and one more than the last."""
     count = bias.shape[3]
     rows = b.reshape(bias, (math.prod(bias.shape[:3]), count))
     highest = b.reshape(b.reduce("largest", rows, [1]), (rows.shape[0], 1))
-    is_hidden = b.op("lt", rows, b.op("sub", highest, b.constant(gap, bias.dtype)))
+    is_hidden = b.op("lt", rows, b.op("sub", highest, b.constant(_GAP, bias.dtype)))
     is_unused = b.reduce("reduce_and", is_hidden, [0])
     # In floats, which every runtime has fast kernels for.
     places = b.op("cast", b.op("range", shape=(count,), dtype=np.int32), dtype=np.float32)
@@ -180,27 +184,20 @@ def _span(b: Builder, bias: Value, gap: float) -> Value:
     return b.op("add", ends, b.constant([0, 1], np.int32))
 
 
-def fusing_cached_attention(target: Target) -> Rewrites:
-    rewrites = Rewrites()
-    gap = _MODERATE_GAP if target.moderate_caches else _ANY_GAP
-
-    @rewrites.on("dot_general")
-    def fuse_cached_attention(b: Builder, node: Node) -> Value | None:
-        """dot(softmax(masked(dot(q, view(k)))), view(v)) -> cached_attention(q, k, v, ...)."""
-        if node.output.dtype not in _COMPUTED_IN or not _is_static(node):
-            return None
-        result = Factored.of(node.output)
-        operands = _operands(result)
-        for weights, values in (operands, operands[::-1]):
-            weights = _before_casts(weights)
-            softmax = weights.value.made_by("softmax")
-            if softmax and weights.value.uses <= 1 and (v := _cache(values)):
-                for dot, steps in _dots(weights.operand(softmax.inputs[0])):
-                    if y := _fused(b, result, weights, dot, steps, v, gap):
-                        return y
+@FUSE_CACHED_ATTENTION.on("dot_general")
+def fuse_cached_attention(b: Builder, node: Node) -> Value | None:
+    """dot(softmax(masked(dot(q, view(k)))), view(v)) -> cached_attention(q, k, v, ...)."""
+    if node.output.dtype not in _COMPUTED_IN or not _is_static(node):
         return None
-
-    return rewrites
+    operands = _operands(result := Factored.of(node.output))
+    for weights, values in (operands, operands[::-1]):
+        weights = _before_casts(weights)
+        softmax = weights.value.made_by("softmax")
+        if softmax and weights.value.uses <= 1 and (v := _cache(values)):
+            for dot, steps in _dots(weights.operand(softmax.inputs[0])):
+                if y := _fused(b, result, weights, dot, steps, v):
+                    return y
+    return None
 
 
 def _fused(
@@ -210,7 +207,6 @@ def _fused(
     dot: Factored,
     steps: Sequence[_Step],
     v: _Cache,
-    gap: float,
 ) -> Value | None:
     """The op in place of `result`, if the factors of all its parts are those of attention."""
     keys = weights.axes[-1]
@@ -235,13 +231,13 @@ def _fused(
 
     groups = [heads, [x for x in rows if x not in masks], [x for x in rows if x in masks]]
     bias, mask = _bias_and_mask(b, steps, [*groups, [key]])
-    if bias.shape[3:] != (key.size,) or range_of(bias).high - range_of(bias).low <= gap:
+    if bias.shape[3:] != (key.size,) or range_of(bias).high - range_of(bias).low <= _GAP:
         return None
     mask = b.broadcast(mask, (*mask.shape[:3], key.size)) if mask.shape else mask
     queries = b.convert(q.arranged(b, [*groups, depth]), dtypes.FLOAT32)
     (y,) = b.add(
         "cached_attention",
-        [queries, k.array, v.array, bias, mask, _span(b, bias, gap)],
+        [queries, k.array, v.array, bias, mask, _span(b, bias)],
         [((*queries.shape[:3], size(features)), dtypes.FLOAT32)],
         {"scale": factors[0] * k.scale, "cap": factors[1], "k_view": k_view, "v_view": v_view},
     )

@@ -11,7 +11,7 @@ from jax2tf.ir.graph import Graph
 from jax2tf.ir.target import Target
 from jax2tf.passes import fuse_activations
 from jax2tf.passes.cache_updates import update_in_place
-from jax2tf.passes.cached_attention import fusing_cached_attention
+from jax2tf.passes.cached_attention import FUSE_CACHED_ATTENTION
 from jax2tf.passes.canonical import CANONICAL
 from jax2tf.passes.complex_pairs import split_complex
 from jax2tf.passes.effects import dropping_effects
@@ -99,7 +99,8 @@ def _all_passes(target: Target, frozen: bool) -> list[Pass]:
     layers = Rewrites(FUSE_LAYERS, WEIGHTS_LAST, LAST_STEP, hoisting(target))
     layers = Rewrites(layers, PRECOMPUTE) if frozen else layers
     composites = [fusion for op, fusion in _COMPOSITES.items() if target.has(op)]
-    caches, has_caches = fusing_cached_attention(target), target.has("cached_attention")
+    has_caches = target.has("cached_attention") and target.moderate_caches
+    caches = _applying(FUSE_CACHED_ATTENTION, needs=["softmax"])
     cells = fusing_cells(target)
     layout, last = Rewrites(CLEANUP, LAYOUT), Rewrites(effects, CLEANUP, target.rewrites)
     return [
@@ -111,7 +112,7 @@ def _all_passes(target: Target, frozen: bool) -> list[Pass]:
         Pass("guard_inputs", partial(guard_inputs, target=target), when=frozen),
         Pass("fuse_activations", _applying(FUSE_ACTIVATIONS, needs=["max", "min"])),
         Pass("vectorise_scans", _applying(VECTORISE_SCANS, needs=["scan"]), when=interpreted),
-        Pass("fuse_cached_attention", _applying(caches, needs=["softmax"]), when=has_caches),
+        Pass("fuse_cached_attention", caches, when=has_caches),
         Pass("fuse_composites", _applying(*composites), when=bool(composites)),
         Pass("legalise_layers", partial(legalise, target=target, cleanup=layout, only=_LAYERS)),
         Pass("fuse_linear", _applying(FUSE_LINEAR, SINK_FENCES)),

@@ -215,6 +215,8 @@ class Evaluator:
             while self._run(node.regions[0], operands)[0]:
                 operands = self._run(node.regions[1], operands)
             return operands
+        if node.op == "scan":
+            return self._scan(node, operands)
         if node.op not in self._own_target.kernels:
             if node.primitive:
                 return list(node.primitive.on_data(*operands))
@@ -223,6 +225,15 @@ class Evaluator:
         if node.op in _TO_SHAPE:
             return _TO_SHAPE[node.op](self._static(node.output.shape), *operands, **params)
         return _FUNCTIONS[node.op](*operands, **params)
+
+    def _scan(self, node: Node, operands: list[np.ndarray]) -> list[np.ndarray]:
+        carried, order = node.params["num_carry"], -1 if node.params["reverse"] else 1
+        state, rows = operands[:carried], []
+        for step in range(dims.evaluate(node.params["length"], self._sizes))[::order]:
+            results = self._run(node.regions[0], state + [x[step] for x in operands[carried:]])
+            state = results[:carried]
+            rows.append(results[carried:])
+        return state + [np.stack(each) for each in zip(*rows[::order])]
 
     def _decomposed(self, node: Node) -> Graph:
         if node not in self._decompositions:

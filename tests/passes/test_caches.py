@@ -4,6 +4,7 @@ import functools
 import json
 import math
 
+import decoders
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,15 @@ import pytest
 from helpers import assert_trees_close, normal, written
 from jax import lax
 
+import jax2tf
 from jax2tf.frontend.importer import import_jaxpr
 from jax2tf.language import stacks
 from jax2tf.passes.stacked_caches import stacked_axes
+from jax2tf.quantise.evaluate import Evaluator
 
 pytestmark = pytest.mark.needs("onnx")
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 S, KV, GROUPS, D = 160, 2, 3, 4
 H, LOWEST = KV * GROUPS, float(np.finfo(np.float32).min)
 
@@ -153,19 +157,23 @@ SPELLINGS = {
     **{f.__name__: decoder(write=f) for f in (by_where, by_blending, by_adding)},
 }
 CACHES = {"keys transposed": [(KV, D, S), (KV, S, D)], "one array": [(S, 2 * KV * D)]}
-PREFILLED = ("repeated", "hugging face", "gemma", "alibi", "by_index", "by_two_indices")
+PREFILLED = ["alibi", "by_two_indices", *map(slow, ["hugging face", "gemma", "by_index"])]
+SLOW = ("repeated", "flax", "alibi", "subtracted", "by_two_indices", "by_vmap", "by_adding")
 
 
 class Exported:
     """`step(q, new, *caches, start)` for some tokens, on ONNX Runtime."""
 
-    def __init__(self, folder, step, count=1, caches=USUAL, **settings):
+    def __init__(self, folder, step, count=1, caches=USUAL, moderate_caches=True):
         shapes = [(1, count, H, D), (1, count, KV, D), *caches]
         self.step, self.arrays = step, [normal(*x, seed=seed) for seed, x in enumerate(shapes)]
         specs = {f"x{i}": f"float32{list(x)}" for i, x in enumerate(shapes)} | {"start": "int32[]"}
         path, self.names = folder / "m.onnx", list(specs)
-        backend, entry, _ = written(lambda _, *x: step(*x), specs, path, "onnx", **settings)
+        backend, entry, _ = written(
+            lambda _, *x: step(*x), specs, path, "onnx", moderate_caches=moderate_caches
+        )
         onnx.checker.check_model(path, full_check=True)
+        self.target = backend.target
         self.graph, self.session = backend.lowered(entry), onnxruntime.InferenceSession(path)
 
     def __call__(self, start):
@@ -185,10 +193,10 @@ class Exported:
         return [x.op for x in self.graph.walk() if math.prod(x.output.shape) >= least]
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", [slow(x) if x in SLOW else x for x in SPELLINGS])
 def test_a_token_does_nothing_of_the_size_of_the_cache(tmp_path, name):
     caches = CACHES.get(name, USUAL)
-    model = Exported(tmp_path, SPELLINGS[name], 1, caches, moderate_caches=True)
+    model = Exported(tmp_path, SPELLINGS[name], 1, caches)
     assert model.large_ops() == ["update_slice"] * len(caches)
     assert len(model.in_place()) == len(caches)
     model.assert_matches_jax(0, 17, S - 1, S + 3, -1)
@@ -255,23 +263,51 @@ def test_a_cache_that_is_read_after_its_update_may_not_share_its_buffer(tmp_path
     assert list(Exported(tmp_path, step).in_place()) == ["x3"]
 
 
-@pytest.mark.parametrize("fill", [-1e30, -np.inf])
+@pytest.mark.parametrize("fill", [-1e4, slow(-np.inf)])
 def test_a_row_that_sees_nothing_is_as_in_jax(tmp_path, fill):
     model = Exported(tmp_path, masked_by(lambda x, i: causal(x, i - 2, fill)), 3)
     assert model.graph.holds("cached_attention")
     model.assert_matches_jax(0, 1, 2)
 
 
-def test_a_mild_fill_hides_nothing_from_scores_of_any_size(tmp_path):
-    model = Exported(tmp_path, SPELLINGS["subtracted"])
+@pytest.mark.parametrize("name", ["subtracted", slow("by_adding")])
+def test_a_cache_that_the_caller_fills_may_hold_anything(tmp_path, name):
+    model = Exported(tmp_path, SPELLINGS[name], moderate_caches=False)
     model.arrays[2] *= 1e6
+    model.arrays[3][0, -1, 0, 0], model.arrays[1][0, 0, 1, 0] = np.nan, np.inf
     model.assert_matches_jax(17)
 
 
-def test_a_blend_spreads_nan_as_in_jax_unless_caches_are_finite(tmp_path):
-    model = Exported(tmp_path, SPELLINGS["by_adding"])
-    model.arrays[1].flat[0] = np.inf
-    model.assert_matches_jax(17)
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_sliced"),
+    [("int32", {}, True), ("float32", {}, False), slow("int32", {"assume_finite": False}, False)],
+)
+def test_state_that_only_tokens_fill_is_read_in_part(tmp_path, dtype, options, is_sliced):
+    def step(table, cache, token, start):
+        q = jnp.asarray(table)[token.astype(int)]
+        y, *cache = decoder()(q, q[:, :, :KV], *cache, start)
+        return y, cache
+
+    inputs, state = {"token": f"{dtype}[1,1]", "start": "int32[]"}, [np.zeros(USUAL[0], "f4")] * 2
+    path = tmp_path / "m.onnx"
+    report = jax2tf.export(step, normal(9, H, D), path, inputs=inputs, state=state, **options)
+    assert ("Slice" in report.op_counts and "Split" in report.op_counts) == is_sliced
+
+
+def test_calibration_computes_the_same(tmp_path):
+    model = Exported(tmp_path, SPELLINGS["gemma"], 2)
+    got = Evaluator(model.target)(model.graph, [*model.arrays, np.int32(17)], {}, lambda *_: None)
+    assert_trees_close(got, model(17))
+
+
+def test_a_language_model_has_an_input_for_each_layer_of_a_stack(tmp_path):
+    step, params, cache = decoders.scanned(128)
+    options = {"tokenizer": decoders.byte_tokenizer(tmp_path), "prefill_lengths": [8], "to": "onnx"}
+    report = jax2tf.export_language_model(step, params, tmp_path / "m", cache=cache, **options)
+    assert report.verified
+    for name in ("decode", "prefill_8"):
+        (listed,) = onnx.load(report.path / f"{name}.onnx").metadata_props
+        assert len(json.loads(listed.value)) == len(report.state) == 2 * decoders.LAYERS
 
 
 NEAR_MISSES = {
@@ -288,7 +324,7 @@ NEAR_MISSES = {
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_other_attention_is_left_as_it_is(tmp_path, name):
-    model = Exported(tmp_path, NEAR_MISSES[name], moderate_caches=True)
+    model = Exported(tmp_path, NEAR_MISSES[name])
     assert not model.graph.holds("cached_attention")
     model.assert_matches_jax(17)
 
@@ -304,6 +340,6 @@ def test_other_attention_is_left_as_it_is(tmp_path, name):
     ids=["every seventh", "all but one", "may wrap around", "with gaps"],
 )
 def test_other_updates_are_left_as_they_are(tmp_path, write):
-    model = Exported(tmp_path, decoder(write=write), 2, moderate_caches=True)
+    model = Exported(tmp_path, decoder(write=write), 2)
     assert not model.graph.holds("update_slice")
     model.assert_matches_jax(3, -1)

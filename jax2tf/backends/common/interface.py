@@ -157,7 +157,9 @@ class Backend(abc.ABC):
     def for_diagnosis(self) -> Self:
         """Returns a silent backend for the many small exports that locate a mismatch."""
         settings = Settings(
-            assume_finite=self.settings.assume_finite, exact_dtypes=self.settings.exact_dtypes
+            assume_finite=self.settings.assume_finite,
+            exact_dtypes=self.settings.exact_dtypes,
+            moderate_caches=self.settings.moderate_caches,
         )
         return type(self)(settings, self.options)
 

@@ -48,9 +48,6 @@ class Onnx(QuantisingBackend):
     def __init__(self, settings: Settings, options: OnnxOptions) -> None:
         check_recipe(settings.quantize, options.opset)
         self.target = layer_kernels.added_to(target_for(options.opset))
-        if settings.quantize:  # Calibration sees into a while loop, and not into a scan.
-            kernels = {op: kinds for op, kinds in self.target.kernels.items() if op != "scan"}
-            self.target = dataclasses.replace(self.target, kernels=kernels)
         super().__init__(settings, options)
 
     def ports(self, entry: Entry, *, with_state: bool = False) -> Ports:

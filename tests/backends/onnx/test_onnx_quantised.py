@@ -209,6 +209,17 @@ def test_a_layer_in_a_loop(quantize, tmp_path):
     assert found["Loop"] == found[DENSE_KERNELS[quantize]] == 1
 
 
+@pytest.mark.parametrize("quantize", ["int8", slow("int4")])
+def test_a_layer_in_a_scan(quantize, tmp_path):
+    def fn(w, x):
+        step = lambda h, row: (jnp.tanh(h @ w + row),) * 2
+        return lax.scan(step, x[:8], x.reshape(4, 8, 256), reverse=True)[1]
+
+    found = check(fn, weight(256, 256) / 2, tmp_path, lambda n: normal(32, 256, seed=n), quantize)
+    assert found["Scan"] == found[DENSE_KERNELS[quantize]] == 1
+    assert "ScatterND" not in found
+
+
 @pytest.mark.parametrize("quantize", ["dynamic", slow("int4")])
 def test_a_scan_over_layers(quantize, tmp_path):
     def fn(stack, x):

@@ -196,7 +196,7 @@ def loops(x):
 def test_control_flow_is_scan_loop_and_if(check):
     counts = check(loops, ROWS, also=[(-ROWS[:1],), (ROWS + 30,)])
     assert [counts[op] for op in ("Scan", "Loop", "If")] == [2, 2, 1]
-    assert "ScatterElements" not in counts
+    assert "ScatterND" not in counts
 
 
 def test_a_scan_that_may_have_no_steps(check):

@@ -56,7 +56,7 @@ def cached_attention(
     if cap:
         scores = each("Mul", each("Tanh", scores), constant(cap, q.dtype))
     if mask.shape:
-        scores = each("Where", _in_use(ctx, mask, 3, ends), scores, constant(0, q.dtype))
+        scores = each("Mul", scores, ctx.cast(_in_use(ctx, mask, 3, ends), q.dtype))
     weights = each("Softmax", each("Add", scores, _in_use(ctx, bias, 3, ends)))
     weights, v = ctx.reshape(weights, (*rows, UNKNOWN)), _read(ctx, v, v_view, ends)
     return ctx.reshape(step("MatMul", weights, v, shape=(*rows, v_view.features)), ctx.result.shape)

@@ -50,8 +50,7 @@ def cached_attention(
     q = ctx.step("MUL", q, constant(scale, q.dtype), shape=q.shape)
     operands, shape = [q, k, v, bias], ctx.result.shape
     if mask.shape:  # XNNPACK has no select, and a product hides a finite score as well.
-        kind = dtypes.FLOAT32 if ctx.target.assume_finite else mask.dtype
-        operands.append(ctx.once(LiteRtEmitter.cast, mask, kind))
+        operands.append(ctx.once(LiteRtEmitter.cast, mask, q.dtype))
     if span.data is not None:
         return _attend(ctx, operands, int(span.data[1]), cap, k_view, v_view)
     y = ctx.once(_zeros, shape)
@@ -117,8 +116,7 @@ def _attend(
     if cap:
         scores = step("MUL", step("TANH", scores), constant(cap, q.dtype))
     for mask in masks:
-        is_bool, zero = mask.dtype == dtypes.BOOL, constant(0, q.dtype)
-        scores = step("SELECT_V2", mask, scores, zero) if is_bool else step("MUL", scores, mask)
+        scores = step("MUL", scores, mask)
     weights = ctx.reshape(step("SOFTMAX", step("ADD", scores, bias), beta=1.0), (*rows, count))
     v = _read(ctx, v, v_view, count)
     y = ctx.step("BATCH_MATMUL", weights, v, shape=(*rows, v_view.features))

@@ -159,6 +159,7 @@ SPELLINGS = {
 CACHES = {"keys transposed": [(KV, D, S), (KV, S, D)], "one array": [(S, 2 * KV * D)]}
 PREFILLED = ["alibi", "by_two_indices", *map(slow, ["hugging face", "gemma", "by_index"])]
 SLOW = ("repeated", "flax", "alibi", "subtracted", "by_two_indices", "by_vmap", "by_adding")
+SLOW += ("jax.nn", "by_index", "no mask", "values reversed")
 
 
 class Exported:
@@ -322,7 +323,7 @@ NEAR_MISSES = {
 }
 
 
-@pytest.mark.parametrize("name", NEAR_MISSES)
+@pytest.mark.parametrize("name", [slow(x) if x in SLOW else x for x in NEAR_MISSES])
 def test_other_attention_is_left_as_it_is(tmp_path, name):
     model = Exported(tmp_path, NEAR_MISSES[name])
     assert not model.graph.holds("cached_attention")

@@ -17,6 +17,10 @@ def load(path: Path, card: Card, scratch: Path, threads: int) -> Runner:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
+    # Each session would pack a copy of the weights. Float kernels do about as well on the mapped
+    # file, which all sessions share; quantised ones do not.
+    if b"DequantizeLinear" not in origin.model_path(path, "decode").read_bytes():
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.intra_op_num_threads = threads
     logits = np.zeros((1, 1, card.vocab_size), np.float32)
     # By the name of an input, or of an output that may not share that input's buffer.

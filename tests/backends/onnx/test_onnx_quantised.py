@@ -212,8 +212,10 @@ def test_a_layer_in_a_loop(quantize, tmp_path):
 @pytest.mark.parametrize("quantize", ["int8", slow("int4")])
 def test_a_layer_in_a_scan(quantize, tmp_path):
     def fn(w, x):
-        step = lambda h, row: (jnp.tanh(h @ w + row),) * 2
-        return lax.scan(step, x[:8], x.reshape(4, 8, 256), reverse=True)[1]
+        def step(h, row):
+            return (jnp.tanh(h @ w + row),) * 2
+
+        return lax.scan(step, x, jnp.stack([x, -x, x / 2]), reverse=True)[1].sum(0)
 
     found = check(fn, weight(256, 256) / 2, tmp_path, lambda n: normal(32, 256, seed=n), quantize)
     assert found["Scan"] == found[DENSE_KERNELS[quantize]] == 1

@@ -30,8 +30,11 @@ def is_cache(x: Value) -> bool:
 
 
 def is_updated_cache(x: Value) -> bool:
-    """Whether rows were written into `x`, or blended into it and kept beside their use here."""
-    is_blended = x.made_by("select", "add") is not None and x.uses > 1
+    """Whether rows were written into `x`, or it is a cache with rows selected or added."""
+    blend = x.made_by("select", "add")
+    terms = [*blend.inputs[-2:]] if blend else []
+    terms += [factor for y in terms if (node := y.made_by("mul")) for factor in node.inputs]
+    is_blended = any(y.shape == x.shape and is_cache(y) for y in terms)
     return is_long(x) and (is_blended or x.made_by(UPDATE, *SCATTERS) is not None)
 
 

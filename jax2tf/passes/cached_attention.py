@@ -28,7 +28,7 @@ from jax2tf.passes.factors import Factor, Factored, leaves, new_axis, size
 # JAX rounds each step in float16, whose sums overflow. XLA computes bfloat16 in float32.
 _COMPUTED_IN = {dtypes.FLOAT32, np.dtype(ml_dtypes.bfloat16)}
 _MOST_STEPS = 12
-# Two scores of a row differ by less, on a target with `moderate_caches`.
+# A bias this far below another outweighs the scores, on a target with `moderate_caches`.
 _GAP = 5e3
 
 FUSE_CACHED_ATTENTION = Rewrites()

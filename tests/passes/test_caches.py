@@ -317,6 +317,7 @@ NEAR_MISSES = {
     "a negative scale": masked_by(lambda x, i: causal(x, i, 1e30) * -1),
     "no mask": masked_by(lambda x, i: x),
     "values reversed": decoder(lambda q, k, v, i: repeated(q, k, v[:, ::-1], i)),
+    "no cache": lambda q, new, k, v, i: [repeated(q, *jnp.split(jnp.tile(k, 2) + 1, 2, 3), i)],
     "keys regrouped": decoder(
         lambda q, k, v, i: repeated(q, k.reshape(1, KV, S, D).swapaxes(1, 2), v, i)
     ),
@@ -343,4 +344,5 @@ def test_other_attention_is_left_as_it_is(tmp_path, name):
 def test_other_updates_are_left_as_they_are(tmp_path, write):
     model = Exported(tmp_path, decoder(write=write), 2)
     assert not model.graph.holds("update_slice")
+    assert model.graph.holds("cached_attention")
     model.assert_matches_jax(3, -1)

@@ -31,6 +31,8 @@ MISSING = {
     "tflite": FORMATS["tflite"].missing,
     "litertlm": FORMATS["litertlm"].missing,
     "onnx": FORMATS["onnx"].missing,
+    "micro": FORMATS["micro"].missing,
+    "g++": lambda: None if shutil.which("g++") else "g++ is not on PATH",
     "openvino": lambda: None if is_installed("openvino") else "install the test-openvino extra",
     "browser": _browser,
 }

@@ -66,10 +66,10 @@ inline TfLiteStatus RegisterOps(OpResolver& resolver) {{
 }}
 """
 _RUNNER = """\
-// The model on Micro's interpreter. The arena should be aligned to 16 bytes, and has to outlive it.
+// The model on Micro's interpreter. The arena, of kArenaSize bytes, has to outlive it.
 class Runner {{
  public:
-  explicit Runner(uint8_t* arena, size_t size = kArenaSize)
+  Runner(uint8_t* arena, size_t size)
       : allocator_(tflite::MicroAllocator::Create(arena, size)),
         interpreter_(tflite::GetModel(ModelData()), resolver_, allocator_,
                      {variables}) {{}}
@@ -104,7 +104,7 @@ class Port(NamedTuple):
     """An input or an output, with its name in C++."""
 
     side: str
-    index_: int
+    position: int
     name: str
     identifier: str
     tensor: Tensor
@@ -196,7 +196,7 @@ def _facts(port: Port, about: About) -> str:
         identifier=port.identifier,
         type=source_text.CPP_TYPES[x.dtype.name],
         name=source_text.cpp(port.name),
-        index=port.index_,
+        index=port.position,
         rank=len(x.shape),
         shape=cpp.elements(np.array(x.shape or [1])),
         size=math.prod(x.shape),
@@ -209,5 +209,5 @@ def _facts(port: Port, about: About) -> str:
 def _accessor(port: Port) -> str:
     kind = "const " * (port.side == "output") + source_text.CPP_TYPES[port.tensor.dtype.name]
     return _ACCESSOR.format(
-        type=kind, identifier=port.identifier, side=port.side, index=port.index_
+        type=kind, identifier=port.identifier, side=port.side, index=port.position
     )

@@ -22,6 +22,8 @@ _REPLACEABLE = group("ADD SUB MUL FULLY_CONNECTED")
 _SATURATING = {*_REPLACEABLE, *BIAS_INDEX, *POOLS, "DIV", "REDUCE_MAX", "REDUCE_MIN"}
 # These give the same for the largest float as for infinity.
 _INDIFFERENT = group("TANH LOGISTIC EXP SQUARE RELU6")
+_NEVER_A_MASK = {*BIAS_INDEX, "RELU", "EXP"}
+_LARGEST = constant(np.finfo(np.float32).max, np.float32)
 
 
 def avoid_kernel_limits(entry_points: Iterable[EntryPoint]) -> None:
@@ -43,7 +45,7 @@ class _Editor(SubgraphEditor):
             return False
         elif opcode.startswith("REDUCE"):
             self._reduce_to_infinity(operator)
-        elif opcode not in _REPLACEABLE or (opcode == "MUL" and self._is_divisor(y)):
+        elif opcode not in _REPLACEABLE or self._is_divisor(y):
             self._restore_infinity(operator)
         elif activation := operator.attributes.get(ACTIVATION):
             self.add(str(activation), [self._unclamped(operator, like(y))], y)
@@ -122,16 +124,28 @@ class _Editor(SubgraphEditor):
 
     def _is_divisor(self, y: Tensor) -> bool:
         """Whether the sign of a zero in it matters, which kernels that sum from +0 lose."""
-        readers = self.readers_past_reshapes(y)
-        return any(x.opcode == "DIV" and x.operands[1].data is None for x in readers)
+        return any(
+            x.opcode == "DIV" and x.inputs[0] is not y for x in self.readers_past_reshapes(y)
+        )
 
     def _restore_infinity(self, operator: Operator) -> None:
-        """Double a result that is the largest float, and so almost surely was clamped."""
+        """Where the result is the largest float, double it, or else a result of half its size."""
         (y,), result = operator.outputs, self._saturated(operator)
-        (a, b, *_), half = [*operator.operands, y], result
-        if operator.opcode == "DIV" and (b.data is None or (abs(b.data) == 1).any()):
-            # Not so a mask of the lowest float over 1, so that is divided again, by 2.
-            half = self.add("DIV", [a, self._sum(b, b, like(b))], like(y))
-        largest = constant(np.finfo(np.float32).max, np.float32)
-        is_largest = self.add("EQUAL", [self.add("ABS", [result], like(y)), largest], _mask(y))
+        operands = self._halved(operator)
+        half = (
+            self._saturated(dataclasses.replace(operator, inputs=operands)) if operands else result
+        )
+        is_largest = self.add("EQUAL", [self.add("ABS", [result], like(y)), _LARGEST], _mask(y))
         self.add("SELECT_V2", [is_largest, self._sum(half, half, like(y)), result], y)
+
+    def _halved(self, operator: Operator) -> list[Tensor | None]:
+        """Operands for half the result, if the operator may pass on a mask of the lowest float."""
+        x, *others = operator.operands
+        producer = self.producers.get(x)
+        if x.data is not None or (producer and producer.opcode in _NEVER_A_MASK):
+            return []
+        if operator.opcode in POOLS:
+            return [self._product(x, constant(0.5, x.dtype), like(x))]
+        if operator.opcode == "DIV" and ((y := others[0]).data is None or (abs(y.data) == 1).any()):
+            return [x, self.add("MUL", [y, constant(2, y.dtype)], like(y))]
+        return []

@@ -66,7 +66,7 @@ def _in_cpp(usage: Usage) -> list[str]:
     outputs = zip(cpp.identifiers("output", usage.outputs), source_text.output_remarks(usage))
     body = [
         f"alignas(16) static uint8_t arena[{space}::kArenaSize];",
-        f"static {space}::Runner runner(arena);",
+        f"static {space}::Runner runner(arena, sizeof arena);",
         "if (runner.Init() != kTfLiteOk) return 1;",
         *(
             f"memset(runner.{name}(), 0, {x.example_bytes});  // {source_text.remark(x)}"

@@ -31,7 +31,7 @@ ${scripts.map((name) => `<script src="/npm/${name}"></script>`).join("")}`;
   const server = http.createServer((request, response) => {
     const [, root, ...rest] = new URL(request.url, "http://localhost").pathname.split("/");
     if (!root) return response.setHeader("Content-Type", "text/html").end(page);
-    const file = Object.hasOwn(roots, root) && path.join(roots[root], ...rest);
+    const file = Object.hasOwn(roots, root) && path.join(roots[root], ...rest.map((x) => path.basename(decodeURIComponent(x))));
     if (!file || !fs.existsSync(file)) return response.writeHead(404).end();
     response.setHeader("Content-Type", TYPES[path.extname(file)] ?? "application/octet-stream");
     fs.createReadStream(file).pipe(response);

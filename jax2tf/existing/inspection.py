@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jax2tf.backends.common import remote, stored_cases
 from jax2tf.backends.common.destination import size_on_disk
+from jax2tf.backends.common.source_text import formula
 from jax2tf.errors import listing
 from jax2tf.existing.opening import opened
 from jax2tf.exporting.report import (
@@ -63,9 +64,10 @@ class Inspection:
         return vars(self) | {"path": str(self.path)}
 
     def __str__(self) -> str:
-        weights = [f"{dtype} {size_text(n)}" for dtype, n in self.precisions["weights"].items()]
+        sizes = self.precisions["weights"].items()
+        weights = [f"{dtype} {size_text(n) if n > 999 else f'{n} bytes'}" for dtype, n in sizes]
         results = [f"{dtype} {count}" for dtype, count in self.precisions["ops"].items()]
-        codes = (f"{x['name']} = (n - {x['zero_point']}) * {x['scale']:.9g}" for x in self.codes)
+        codes = (f"{x['name']} = {formula(x['scale'], x['zero_point'])}" for x in self.codes)
         lines = [
             *signature_lines(self.signatures),
             *state_lines(self.state),

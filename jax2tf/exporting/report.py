@@ -197,8 +197,8 @@ def state_lines(state: Mapping[str, Mapping[str, str]]) -> Iterator[str]:
 def about_lines(
     description: str, inputs: Mapping[str, str], labels: Mapping[str, Sequence[str]]
 ) -> Iterator[str]:
-    yield from [f"description: {description}"] * bool(description)
-    yield from (f"{name} is: {text}" for name, text in inputs.items())
+    texts = {"description": description} | {f"input {name}": x for name, x in inputs.items()}
+    yield from (f"{title}: {' '.join(text.split())}" for title, text in texts.items() if text)
     yield from (
         f"{len(names)} labels of {name}: {listing(names)}" for name, names in labels.items()
     )

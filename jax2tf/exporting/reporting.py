@@ -60,9 +60,8 @@ def put_in_place(
             scaled = side[code["name"]]._replace(scale=code["scale"], zero_point=code["zero_point"])
             side[code["name"]] = scaled
     report.path = path = destination.put(report.path)
-    if form.reader:
-        first = {name: SignaturePorts(inputs, outputs)}
-        report.code = loading_code(form.read(path), path, sidecars, first, report.state)
+    first = {name: SignaturePorts(inputs, outputs)}
+    report.code = loading_code(form.read(path), path, sidecars, first, report.state)
     if report.test_cases:
         report.test_cases = str(stored_cases.path_for(path, is_file=destination.is_file))
 

@@ -20,7 +20,9 @@ pytestmark = [pytest.mark.any_jax, *map(pytest.mark.needs, ["tflite", "onnx"])]
 
 np.savez(ARCHIVE := io.BytesIO(), x=np.arange(3))
 FILES = {"words.txt": "å\nb\n".encode(), "arrays.npz": ARCHIVE.getvalue(), "empty": b""}
-PATHS = {"m.tflite": "tflite", "m.onnx": "onnx", "o": "onnx", "s": "savedmodel", "j": "tfjs"}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+PATHS = [("m.tflite", "tflite"), slow("m.onnx", "onnx"), slow("o", "onnx")]
+PATHS += [slow("s", "savedmodel"), slow("j", "tfjs")]
 
 
 def export(monkeypatch, path, files, **options):
@@ -34,7 +36,7 @@ def read(path):
     return form.name, form.attachments(place)
 
 
-@pytest.mark.parametrize(("name", "to"), PATHS.items())
+@pytest.mark.parametrize(("name", "to"), PATHS)
 def test_they_come_and_go_with_the_export(tmp_path, monkeypatch, name, to):
     export(monkeypatch, path := tmp_path / name, FILES, to=to)
     assert read(path) == (to, FILES)
@@ -43,6 +45,7 @@ def test_they_come_and_go_with_the_export(tmp_path, monkeypatch, name, to):
     assert not [file for file in tmp_path.rglob("*") if file.name in FILES]
 
 
+@pytest.mark.slow
 def test_models_beyond_2_gb_have_them(tmp_path, monkeypatch):
     monkeypatch.setattr(tflite_writer, "_LARGEST_INSIDE", 100)
     monkeypatch.setattr(onnx_writer, "LARGEST_EMBEDDED", 100)

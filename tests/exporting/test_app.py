@@ -164,7 +164,9 @@ def halve(w, total):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("m.tflite", {"quantize": jax2tf.Recipe("int8", integer_io=True, budget=0.1)}),
+        ("m.tflite", {}),
+        slow("m.tflite", {"quantize": jax2tf.Recipe("int8", integer_io=True, budget=0.1)}),
+        slow("m", {"to": "micro"}),
         ("m", {"to": "onnx", "signatures": {"halve": jax2tf.Signature(halve, {})}}),
         slow("m", {"signatures": {"halve": jax2tf.Signature(halve, {})}}),
         slow("m", {"to": "tfjs", "explicit_state": True, "quantize": "float16"}),
@@ -190,6 +192,61 @@ def test_state_is_replayed_in_sequence(tmp_path, name, options):
     stored_cases.write(cases, tmp_path / "swapped.zip")
     with pytest.raises(jax2tf.VerificationError, match="y of serving_default, in call 3"):
         jax2tf.verify(report.path, cases=tmp_path / "swapped.zip")
+
+
+def test_a_quantised_file_is_held_to_its_budget_through_its_own_scales(tmp_path):
+    examples, recipe = [{"x": x} for x in normal(8, 8, 16)], jax2tf.Recipe("int8", integer_io=True)
+    options = {"inputs": {"x": "float32[8,16]"}, "examples": examples, "quantize": recipe}
+    path = export(tmp_path / "m.tflite", fn=lambda w, x: x @ w, test_cases=2, **options).path
+    passed, found = jax2tf.verify(path), jax2tf.inspect(path)
+    (output,) = passed.outputs
+    assert passed.calls == 2 and 1e-3 < output["error"] < output["limit"] == 0.04
+    assert found.precisions["weights"]["int8"] == W.size and len(found.codes) == 2
+
+    calls, *rest = stored_cases.read(remote.location(passed.test_cases))
+    y = calls[1].expected["output"]
+    calls[1].expected["output"] = y._replace(values=y.values * 1.1)
+    stored_cases.write(stored_cases.StoredCases(calls, *rest), tmp_path / "off.zip")
+    with pytest.raises(jax2tf.VerificationError, match="in 1 of 2 comparisons"):
+        jax2tf.verify(path, cases=tmp_path / "off.zip")
+
+
+@pytest.mark.slow
+def test_other_tools_models_are_inspected(tmp_path):
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.w = tf.Variable(W)
+    module.f = tf.function(lambda x: x @ module.w, [tf.TensorSpec([None, 16])])
+    tf.saved_model.save(module, str(tmp_path / "m"), module.f)
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(tmp_path / "m"))
+    (tmp_path / "m.tflite").write_bytes(converter.convert())
+    for name, op in {"m": "MatMul", "m.tflite": "FULLY_CONNECTED"}.items():
+        found = jax2tf.inspect(tmp_path / name)
+        assert found.signatures["serving_default"]["inputs"] == {"x": "float32[?,16]"}
+        assert found.op_counts == {op: 1} and found.precisions["weights"] == {"float32": W.nbytes}
+        assert found.min_runtime.startswith("TensorFlow")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="tflite-support needs Python 3.11")
+def test_googles_own_reader_finds_the_tflite_metadata(exported, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    subprocess.run([tmp_path / "bin/pip", "install", "-q", "tflite-support", "numpy<2"], check=True)
+    script = """if True:
+        import sys
+        from tflite_support.metadata import MetadataDisplayer
+        shown = MetadataDisplayer.with_model_file(sys.argv[1])
+        print(shown.get_metadata_json(), shown.get_associated_file_buffer("labels.txt").decode())"""
+    command = [tmp_path / "bin/python", "-c", script, exported("tflite").path]
+    found, end = json.JSONDecoder().raw_decode(text := subprocess.check_output(command, text=True))
+    assert text[end:].strip().splitlines() == ABOUT["labels"]["logits"]
+    (subgraph,) = found["subgraph_metadata"]
+    assert found["description"] == ABOUT["description"]
+    assert subgraph["input_tensor_metadata"][0]["description"] == ABOUT["input_descriptions"]["x"]
+    assert subgraph["output_tensor_metadata"][0]["associated_files"] == [
+        {"name": "labels.txt", "type": "TENSOR_AXIS_LABELS"}
+    ]
 
 
 @pytest.mark.slow

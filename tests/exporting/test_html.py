@@ -57,7 +57,7 @@ def unverified(report):
 
 def body(report):
     return ElementTree.fromstring(
-        f"<body>{re.search('<h1>.*(?=</html>)', render(report))[0]}</body>"
+        f"<body>{re.search('(?s)<h1>.*(?=</html>)', render(report))[0]}</body>"
     )
 
 

@@ -99,7 +99,8 @@ def test_cpp_on_tensorflow(code, tmp_path):
     import tensorflow as tf
 
     flags = [*tf.sysconfig.get_compile_flags(), *tf.sysconfig.get_link_flags()]
-    flags += ["-DNDEBUG", "-l:libtensorflow_cc.so.2", f"-Wl,-rpath,{tf.sysconfig.get_lib()}"]
+    flags += ["-DNDEBUG", "-Wl,--no-as-needed", "-l:libtensorflow_cc.so.2"]
+    flags += [f"-Wl,-rpath,{tf.sysconfig.get_lib()}"]
     y, count = run_cpp(code("savedmodel", "C++"), tmp_path, flags)
     assert re.match(r"\[+1.5 -2 3\]", y) and count == "7"
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 
 from jax2tf.backends.common.attachments import Attachments
 from jax2tf.backends.common.options import FormatOptions
-from jax2tf.errors import InputError, MissingDependencyError
+from jax2tf.errors import MissingDependencyError
 
 if TYPE_CHECKING:
     from jax2tf.backends.common.interface import Backend, Settings
@@ -33,7 +33,7 @@ class Format:
     # Its `Backend` class, as "module:name", which is imported on first use.
     backend: str
     # Its `Reader` class, likewise.
-    reader: str | None = None
+    reader: str
     # If it can hold a language model: the function that loads one, as "module:name".
     runner: str | None = None
     only_language_models: bool = False
@@ -81,8 +81,6 @@ class Format:
         return backend(settings, options or self.options())
 
     def read(self, path: Path) -> Reader:
-        if self.reader is None:
-            raise InputError(f"a {self.title} cannot be inspected or replayed")
         with self._naming_what_is_missing():
             reader: type[Reader] = pkgutil.resolve_name(self.reader)
         return reader(path)

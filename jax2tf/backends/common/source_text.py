@@ -52,7 +52,11 @@ def sizes(port: Port) -> str:
 def remark(port: Port) -> str:
     """A comment's text: the port's spec, and what its integers stand for."""
     spec = re.sub(r"[^\w ,()\[\]*+^?.-]", "_", str(port))
-    return spec + f"; n stands for (n - {port.zero_point}) * {port.scale:.9g}" * bool(port.scale)
+    return spec + f"; n stands for {formula(port.scale, port.zero_point)}" * bool(port.scale)
+
+
+def formula(scale: float, zero_point: int) -> str:
+    return f"(n {'+' if zero_point < 0 else '-'} {abs(zero_point)}) * {scale:.9g}"
 
 
 def output_remarks(usage: Usage) -> Iterator[tuple[str, Port, str]]:

@@ -67,7 +67,12 @@ class _Array(TypedDict):
 
 def path_for(export: Path, *, is_file: bool) -> Path:
     """Where an export's test cases lie: beside a file, or in a folder."""
-    return export.with_name(f"{export.name}.{NAME}") if is_file else export / NAME
+    if not is_file:
+        return export / NAME
+    beside = export.with_name(f"{export.name}.{NAME}")
+    # An export to a link goes where the link leads.
+    is_link = isinstance(export, Path) and export.is_symlink() and not beside.exists()
+    return path_for(export.resolve(), is_file=True) if is_link else beside
 
 
 def is_ours(path: Path) -> bool:

@@ -18,8 +18,6 @@ from jax2tf.backends.savedmodel import origin, snippets
 from jax2tf.backends.tensorflow.op_names import NOT_COUNTED
 from jax2tf.errors import ExportError, summary
 
-_Node = tf.compat.v1.NodeDef
-
 
 class SavedModelReader(Reader):
     runtime = "TensorFlow"
@@ -88,7 +86,9 @@ def _port(x: meta_graph_pb2.TensorInfo) -> Port:
     return Port(tf.as_dtype(x.dtype).name, ("...",) if x.tensor_shape.unknown_rank else shape)
 
 
-def _reached(graph: tf.compat.v1.GraphDef, tensors: Iterable[str]) -> Iterator[_Node]:
+def _reached(
+    graph: tf.compat.v1.GraphDef, tensors: Iterable[str]
+) -> Iterator[tf.compat.v1.NodeDef]:
     """The nodes on which the tensors depend, and those of all functions that they call."""
     nodes = {node.name: [node] for node in graph.node}
     bodies = {function.signature.name: function.node_def for function in graph.library.function}

@@ -72,8 +72,8 @@ class Serving(SavedModel):
         kept = [request for request in of_buckets if made_up.get(request[0])]
         kept += [request for request in others if request[0] not in private]
         pending = [x for x in of_buckets if not made_up.get(x[0])] + others
-        by_shape = {(n, *(x.shape for x in feeds.values())): feeds for n, feeds in pending}
-        for (name, *_), feeds in by_shape.items():
+        by_shape = {(n, str([x.shape for x in feeds.values()])): feeds for n, feeds in pending}
+        for (name, _), feeds in by_shape.items():
             values = made_up.get(name) or {n: _blank(x) for n, x in feeds.items()}
             stand_in = {n: np.resize(values[n], x.shape) for n, x in feeds.items()}
             if name in private and run(name, stand_in) is not None:

@@ -32,7 +32,7 @@ def _python(usage: Usage) -> list[str]:
 def _cpp(usage: Usage) -> list[str]:
     path = text.cpp(usage.path)
     body = [
-        "namespace tf = tensorflow;",
+        "namespace tf = tensorflow;  // Link libtensorflow_cc with -Wl,--no-as-needed.",
         "tf::SavedModelBundleLite model;",
         f'TF_CHECK_OK(tf::LoadSavedModel({{}}, {{}}, {path}, {{"serve"}}, &model));',
         f"const auto& signature = model.GetSignatures().at({text.cpp(usage.signature)});",

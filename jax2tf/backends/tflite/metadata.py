@@ -116,7 +116,7 @@ def read(data: bytes, path: Path, subgraphs: Mapping[int, tuple[list[str], list[
             return file.number(file.field(table, _TYPE), "b") in (_AXIS_LABELS, _VALUE_LABELS)
         return False
 
-    meanings, labels = {}, {}
+    meanings, labels = dict[str, str](), {}
     for number, subgraph in enumerate(tables(model := file.follow(0), _SUBGRAPHS)):
         inputs, outputs = subgraphs.get(number, ([], []))
         meanings |= {n: text(x, _DESCRIPTION) for n, x in zip(inputs, tables(subgraph, _INPUTS))}

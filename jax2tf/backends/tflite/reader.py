@@ -23,7 +23,7 @@ class TfliteReader(Reader):
 
     def contents(self) -> Contents:
         model = schema.ModelT.InitFromPackedBuf(np.memmap(self.path, mode="r").data, 0)
-        ops, op_dtypes, stored_as = Counter[str](), Counter[str](), {}
+        ops, op_dtypes, stored_as = Counter[str](), Counter[str](), dict[int, str]()
         for subgraph in model.subgraphs:
             stored_as |= {x.buffer: _TYPES[x.type] for x in subgraph.tensors or ()}
             for operator in subgraph.operators or ():
@@ -63,7 +63,7 @@ def _ports(
     subgraph: schema.SubGraphT, indices: np.ndarray | None, maps: list[schema.TensorMapT] | None
 ) -> dict[str, Port]:
     """In the subgraph's order, by which some interfaces go."""
-    found = {}
+    found: dict[str, Port] = {}
     for index in () if indices is None else indices:
         x = subgraph.tensors[index]
         shape = () if x.shape is None else tuple(map(int, x.shape))

@@ -2,8 +2,11 @@
 
 import argparse
 import contextlib
+import importlib
 import io
+import os
 import re
+import select
 import sys
 
 from jax2tf.backends import selection
@@ -50,16 +53,29 @@ def chat(options: argparse.Namespace, console: Console) -> int:
 
 def _in_terminal(conversation: Conversation, console: Console) -> None:
     console.message("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    if console.owns_process:  # Line editing echoes on descriptor 1, which the console has taken.
+        os.dup2(sys.stderr.fileno(), 1)
+    with contextlib.suppress(ImportError):  # Windows edits lines itself.
+        importlib.import_module("readline")
     while True:
         try:
-            console.message("\n> ", end="")
-            if not (line := sys.stdin.readline()):
-                return console.message("")
-            _answer(conversation, line, console)
+            console.message("")
+            _answer(conversation, _typed(), console)
+        except EOFError:
+            return console.message("")
         except KeyboardInterrupt:
             console.message(" (stopped; Ctrl-D leaves)")
         except InputError as error:
             console.message(f"error: {error}")
+
+
+def _typed() -> str:
+    """Returns a line from the terminal, or all the lines that were pasted together."""
+    with contextlib.redirect_stdout(sys.__stdout__):
+        lines = [input("> ")]
+        while os.name == "posix" and select.select([sys.stdin], [], [], 0.02)[0]:
+            lines.append(input("  "))
+    return "\n".join(lines)
 
 
 def _answer(conversation: Conversation, line: str, console: Console) -> None:

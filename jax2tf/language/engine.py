@@ -1,5 +1,6 @@
 """Verifying a .litertlm file by chatting with it on Google's engine, in a child process."""
 
+import itertools
 import json
 import pkgutil
 from collections.abc import Iterable
@@ -82,11 +83,15 @@ def expected_turn(
     decoder: Decoder, tokenizer: Tokenizer, *, quantised: bool = False
 ) -> Turn | None:
     """Returns a turn as the decoder answers it, or None if the context has no room for one."""
-    card, words = decoder.card, _MESSAGE.split()
+    card, lengths = decoder.card, decoder.card.prefill_lengths
     count = min(_ANSWER_LENGTH, card.context // 4)
+    # Long enough for a prefill of each length, where that leaves room to answer.
+    most = len(_prompt(tokenizer, "")) + sum(lengths) + count
+    most = min(most, card.context - max(count, min(lengths)))
+    words = [*itertools.islice(itertools.cycle(_MESSAGE.split()), most)]
     for message in (" ".join(words[:n]) for n in range(len(words), 0, -1)):
         prompt = _prompt(tokenizer, message)
-        if 0 < len(prompt) < card.context - max(count, min(card.prefill_lengths)):
+        if 0 < len(prompt) < most:
             break
     else:
         return None

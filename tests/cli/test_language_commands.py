@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -175,29 +176,29 @@ def test_a_terminal_without_jax(exported):
     keyboard, terminal = pty.openpty()
     script = "import sys; sys.modules['jax'] = None; from jax2tf.cli.main import main; exit(main())"
     command = [sys.executable, "-c", script, "chat", str(exported), "--max-tokens", "3"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, stdin=terminal, **pipes) as process:
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
 
         def until_prompt():
             text = b""
-            while not text.endswith(b"\n> "):
-                text += (byte := process.stdout.read(1))
-                assert byte, text
+            while not re.search(rb"\n(\x1b\[\?\d+h)?> \Z", text):
+                assert select.select([keyboard], [], [], 60)[0], text
+                text += os.read(keyboard, 1)
             return text.decode()
 
         try:
             assert "Ctrl-D leaves" in until_prompt()
-            os.write(keyboard, b"#" * 300 + b"\n")
-            assert "this message has 300 tokens" in until_prompt()
+            os.write(keyboard, b"#" * 150 + b"\n" + b"#" * 150 + b"\n")  # As pasted.
+            assert "this message has 301 tokens" in until_prompt()
             process.send_signal(signal.SIGINT)
             assert "stopped" in until_prompt()
             os.write(keyboard, b"Hello\n")
-            assert "error" not in until_prompt()
+            assert "cut off" in until_prompt()
             os.write(keyboard, b"\x04")
             assert process.wait(60) == 0
         finally:
             process.kill()
-            os.close(keyboard), os.close(terminal)
+            os.close(keyboard)
 
 
 def test_what_cannot_chat_says_why(exported, tmp_path, monkeypatch, capsys):

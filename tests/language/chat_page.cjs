@@ -46,6 +46,12 @@ const jobs = {
     };
   },
 
+  async sample(page) {
+    await idle(page);
+    for (const _ of "123") await send(page, "Hello").then(() => idle(page)).then(() => page.click("#clear"));
+    return { answers: await page.evaluate(() => answers) };
+  },
+
   async use(page, url) {
     const seen = { secure: await page.evaluate(() => Boolean(crypto.subtle)) };
     await idle(page);
@@ -102,7 +108,8 @@ async function work(browser) {
   const results = {};
   const errors = [];
   page.setDefaultTimeout(120_000);
-  page.on("pageerror", (error) => errors.push(error.message));
+  // Firefox reports a wrong hash as an error of the page, though that handles it.
+  page.on("pageerror", ({ message }) => message.includes("integrity") || errors.push(message));
   page.on("console", (message) => console.error(message.text()));
   page.on("request", (x) => /^(data:|blob:|http:..(127.0.0.1|plain.test):)/.test(x.url()) || errors.push(x.url()));
   await page.addInitScript(watch);

@@ -100,6 +100,7 @@ FAULTS = {
     "library": ("lib/tokenizers.mjs", flipped, "tokenizers.mjs is damaged"),
     "missing": ("tokenizer.json", None, "tokenizer.json failed with status 404"),
 }
+SLOW_FAULTS = ("library", "missing")
 FIREFOX = shutil.which("firefox") or shutil.which("firefox-esr")
 NO_FIREFOX = pytest.mark.skipif(not FIREFOX, reason="firefox is not on PATH")
 BROWSERS = [CHROMIUM, pytest.param(FIREFOX, marks=[pytest.mark.slow, NO_FIREFOX])]
@@ -115,6 +116,8 @@ def seen(request, site, tmp_path_factory):
         "stalled": ["load", f"{local}/stalled/#impatient"],
     }
     for name, (file, change, _) in FAULTS.items():
+        if name in SLOW_FAULTS and not request.config.getoption("--slow"):
+            continue
         (linked(site, folder / name) / file).unlink()
         if change:
             (folder / name / file).write_bytes(change((site / file).read_bytes()))
@@ -125,10 +128,10 @@ def seen(request, site, tmp_path_factory):
     return in_browser(request.param, folder, jobs)
 
 
-def assert_answers_as_python(path, seen, system):
+def assert_answers_as_python(path, seen):
     """The second answer follows the first, and fills the context; so the third forgets both."""
     _, card, tokenizer = read_export(path)
-    first = [{"role": "system", "content": system}] if system else []
+    first = [{"role": "system", "content": SYSTEM}]
     asked = [{"role": "user", "content": text} for text in QUESTIONS]
     answered = {"role": "assistant", "content": tokenizer.decode(seen["answers"][0])}
     conversations = [asked[:1], [asked[0], answered, asked[1]], asked[2:]]
@@ -141,7 +144,7 @@ def assert_answers_as_python(path, seen, system):
 
 
 def test_the_page_gives_pythons_tokens(model, seen):
-    assert_answers_as_python(model, seen["converse"], SYSTEM)
+    assert_answers_as_python(model, seen["converse"])
     assert seen["converse"]["threads"] and seen["converse"]["asked"] == QUESTIONS
 
 
@@ -153,7 +156,9 @@ def test_what_is_forgotten_or_cut_off_is_said(seen):
     assert "forgot" in chat["spoken"] and LINK in chat["spoken"]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW_FAULTS)) for x in FAULTS]
+)
 def test_a_damaged_download_is_said(seen, fault):
     assert re.search(f"{FAULTS[fault][2]}.*Reload", seen[fault]["status"])
     assert not seen[fault]["ready"]
@@ -188,6 +193,24 @@ def test_markdown_is_safe_and_fits_a_phone(seen):
     assert use["overflow"] == 0
 
 
+@pytest.mark.slow
+def test_by_default_answers_are_drawn_from_the_likely_tokens(model, tmp_path):
+    site = jax2tf.write_chat_page(model, tmp_path / "site")
+    answers = in_browser(CHROMIUM, site, {"x": ["sample", "http://127.0.0.1:PORT/"]})["x"][
+        "answers"
+    ]
+    assert len(set(map(tuple, answers))) == 3
+    assert all(token >= FIRST_WORD for answer in answers for token in answer)
+
+
+@pytest.mark.slow
+def test_a_tokenizer_that_differs_from_pythons_stops_the_page(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("jax2tf.language.tokenizer.Tokenizer.prompt", lambda *_: [1, 2])
+    site = jax2tf.write_chat_page(model, tmp_path / "site")
+    seen = in_browser(CHROMIUM, site, {"x": ["load", "http://127.0.0.1:PORT/"]})["x"]
+    assert "reads text differently" in seen["status"] and not seen["ready"]
+
+
 def with_int8_cache():
     """Which holds the tokens, and changes the logits by their sum."""
     step, params, cache = decoders.plain(CONTEXT)
@@ -213,12 +236,12 @@ def with_int8_cache():
 )
 def test_other_formats_and_caches(to, make, tmp_path):
     path = export(tmp_path, "m" if to == "onnx" else f"m.{to}", make(), to=to)
-    site = jax2tf.write_chat_page(path, tmp_path / "site", temperature=0)
+    site = jax2tf.write_chat_page(path, tmp_path / "site", system=SYSTEM, temperature=0)
     for browser in filter(None, [CHROMIUM, FIREFOX]):
         seen = in_browser(
             browser, site, {"chat": ["converse", "http://127.0.0.1:PORT/", QUESTIONS]}
         )
-        assert_answers_as_python(path, seen["chat"], None)
+        assert_answers_as_python(path, seen["chat"])
 
 
 PROMPTS_IN_NODE = """

@@ -3,6 +3,7 @@
 import re
 import sys
 
+import decoders
 import jax
 import numpy as np
 import pytest
@@ -95,18 +96,18 @@ def test_web(table):
 
 
 @pytest.mark.slow
-def test_decoder(table, monkeypatch):
+def test_decoder(table, monkeypatch, tmp_path):
     from tools.benchmark import decoder
 
     import smollm2_model  # isort: skip
 
-    config = smollm2_model.Config(256, 16, 32, 1, 2, 1)
+    config = smollm2_model.Config(decoders.VOCAB, 16, 32, 1, 2, 1)
     model = smollm2_model.with_weights(config, lambda path, shape: normal(*shape) / 4)
     monkeypatch.setattr(decoder, "pretrained", lambda: model)
-    monkeypatch.setattr(decoder, "bandwidth", lambda: 1e6)  # Its matrix takes a gigabyte.
-    monkeypatch.setattr(decoder.generate, "CHUNK", decoder.PROMPT)
-    rows = table("decoder", "--precision", "float32", "--rounds", 1)
-    assert len(rows["`jax.jit`"]) == len(rows["LiteRT, float32"]) == 4
+    monkeypatch.setattr(decoder, "download", lambda: decoders.byte_tokenizer(tmp_path))
+    rows = table("decoder", "--precision", "float32", "--to", "tflite", "--rounds", 1)
+    _, perplexity, *_, in_long_cache, _ = rows["LiteRT, float32"]
+    assert float(perplexity) > 1 and re.fullmatch(r"[\d.]+ \([\d.]+\)", in_long_cache)
 
 
 def test_quantisation(table, monkeypatch):

@@ -1,29 +1,36 @@
-"""Time SmolLM2-135M on LiteRT beside `jax.jit` and llama.cpp: a decoded token, and a prefill.
+"""Measure SmolLM2-135M on LiteRT and ONNX Runtime beside llama.cpp: size, perplexity and speed.
 
-    python -m tools.benchmark decoder --llama-cpp BIN
-    python -m tools.benchmark decoder --context 4096 --precision dynamic
+    python -m tools.benchmark decoder --llama-cpp BIN --keep FOLDER
 
-`--llama-cpp` names the folder of its programs, and needs the `gguf` package. Weights are rounded
-without calibration and without a budget, which change the numbers and hardly the work.
+`--llama-cpp` names the folder of its programs, built for this CPU, and needs the `gguf` package.
+An export takes minutes, so `--keep` names a folder whose files are used again.
 """
 
+import contextlib
 import functools
+import itertools
 import json
 import os
-import statistics
+import re
 import subprocess
+import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
-import generate
 import numpy as np
-from smollm2_model import pretrained
+from smollm2_model import SmolLM2, download, pretrained
 
 import jax2tf
+from jax2tf.language import generation
 
 from .tables import print_header, print_row
 from .timing import milliseconds
 
-PROMPT, THREADS = 128, os.cpu_count()
+TEXT = "\n".join(topics.values())
+# The start of Python's manual is scored, and a later part calibrates.
+SCORED, EXAMPLES, STRETCHES = TEXT[:50_000], [TEXT[50_000:60_000]], 6
+SHORT, LONG, PROMPT, FAR, TOKENS = 256, 4096, 128, 2000, 32
+RUNTIMES = {"tflite": "LiteRT", "onnx": "ONNX Runtime"}
 PEERS = {"float32": "F32", "dynamic": "Q8_0", "int4": "Q4_0"}
 GGUF_NAMES = {
     "input_layernorm": "attn_norm",
@@ -34,42 +41,82 @@ GGUF_NAMES = {
 }
 
 
-def median_ms(run, count):
-    """The median time of `run(1)` to `run(count)`, after `run(0)` to warm up."""
-    return statistics.median([milliseconds(run, number) for number in range(count + 1)][1:])
+def perplexity(decoder, tokens):
+    """On the second half of each stretch of 256 tokens, as llama.cpp counts it."""
+    losses = []
+    for text in np.reshape(tokens[: STRETCHES * SHORT], (STRETCHES, SHORT)):
+        decoder.reset()
+        decoder.prefill(text[: SHORT // 2])
+        for token, following in itertools.pairwise(text[SHORT // 2 :]):
+            logits = decoder.decode(token)
+            losses.append(np.logaddexp.reduce(logits, dtype=float) - logits[following])
+    return np.exp(np.mean(losses))
 
 
-def time_decoder(size, call):
-    (whole,) = generate.chunks(range(PROMPT))
-    token = median_ms(lambda n: call("decode", generate.step(n, PROMPT + n)), 60)
-    return size, token, median_ms(lambda _: call("prefill", whole), 3)
+def exported(model, folder, to, precision, context):
+    path = folder / f"{precision}-{context}.{to}"
+    if not path.exists():
+        options = {"cache": model().empty_cache(context), "tokenizer": download(), "to": to}
+        if precision != "float32":
+            options |= {"quantize": precision, "examples": EXAMPLES}
+        jax2tf.export_language_model(SmolLM2.step, model(), path, **options)
+    return path
 
 
-def bandwidth():
-    """The bytes a millisecond at which a matrix far larger than any cache multiplies a vector."""
-    matrix, vector = np.ones((2**17, 2**11), np.float32), np.ones(2**11, np.float32)
-    return matrix.nbytes / median_ms(lambda _: matrix @ vector, 7)
+def ours(paths, stack):
+    """The size, the perplexity, and a function that times a prefill and the three tokens."""
+    short, long = (stack.enter_context(generation.open_model(path)) for path in paths)
+    tokens = generation.read_export(paths[0])[2].encode(SCORED)
+    long.prefill(tokens[:FAR])
+
+    def token(decoder, start):
+        decoder.position = start - 1
+        times = [milliseconds(decoder.decode, x) for x in tokens[start - 1 : start + TOKENS]]
+        return np.mean(times[1:])
+
+    def prefill():
+        short.reset()
+        return milliseconds(short.prefill, tokens[:PROMPT])
+
+    def times():
+        prefill()  # llama.cpp warms up too.
+        return prefill(), token(short, PROMPT), token(long, PROMPT), token(long, FAR)
+
+    size = sum(x.stat().st_size for x in [paths[0], *paths[0].glob("*")] if x.is_file())
+    return size, perplexity(short, tokens), times
 
 
 def write_gguf(model, path):
-    """Writes a file fit only for timing: it has no vocabulary, and its keys are out of order."""
     import gguf
 
     config, file = model.config, gguf.GGUFWriter(path, "llama")
-    file.add_vocab_size(config.vocab_size)
-    file.add_tokenizer_model("no_vocab")
-    file.add_context_length(8192)
+    bpe = json.loads((download() / "tokenizer.json").read_text())["model"]
+    file.add_tokenizer_model("gpt2")
+    file.add_tokenizer_pre("smollm")
+    file.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
+    file.add_token_merges(bpe["merges"])
+    file.add_add_bos_token(False)
+    file.add_context_length(LONG)
     file.add_block_count(config.num_hidden_layers)
     file.add_embedding_length(config.hidden_size)
     file.add_feed_forward_length(config.intermediate_size)
     file.add_head_count(config.num_attention_heads)
     file.add_head_count_kv(config.num_key_value_heads)
     file.add_layer_norm_rms_eps(config.rms_norm_eps)
+    file.add_rope_freq_base(config.rope_theta)
     arrays = {"token_embd": model.embed_tokens.embedding, "output_norm": model.norm.scale}
-    for number, layer in enumerate(model.layers):
-        for own, name in GGUF_NAMES.items():
-            part = getattr(layer, own)
-            arrays[f"blk.{number}.{name}"] = part.scale if "norm" in own else part.kernel[...].T
+    for (number, layer), (own, name) in itertools.product(
+        enumerate(model.layers), GGUF_NAMES.items()
+    ):
+        part = getattr(layer, own)
+        array = part.scale if "norm" in own else np.asarray(part.kernel[...]).T
+        if own in (
+            "q_proj",
+            "k_proj",
+        ):  # It rotates adjacent features, and the model a head's halves.
+            rows = np.arange(len(array)).reshape(-1, 2, config.head_size // 2)
+            array = array[rows.swapaxes(1, 2).ravel()]
+        arrays[f"blk.{number}.{name}"] = array
     for name, array in arrays.items():
         file.add_tensor(f"{name}.weight", np.ascontiguousarray(array[...]))
     file.write_header_to_file()
@@ -78,54 +125,83 @@ def write_gguf(model, path):
     file.close()
 
 
-def time_llama_cpp(programs, folder, kind):
+def llama_cpp(model, folder, programs, kind):
+    """As `ours`. Its benchmark sizes the cache to the conversation, so one time is missing."""
+    whole, path, text = folder / "F32.gguf", folder / f"{kind}.gguf", folder / "scored.txt"
+
     def run(name, *arguments):
-        command = [programs / name, *map(str, arguments)]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        command = [programs / f"llama-{name}", *map(str, arguments)]
+        return subprocess.run(command, check=True, capture_output=True, text=True)
 
-    if kind != "F32":
-        run("llama-quantize", folder / "F32.gguf", folder / f"{kind}.gguf", kind)
-    sizes = ["-p", PROMPT, "-n", PROMPT, "-r", 2, "-t", THREADS]
-    prefill, decode = json.loads(
-        run("llama-bench", "-m", folder / f"{kind}.gguf", *sizes, "-o", "json")
+    def bench(*sizes):
+        done = run("bench", "-m", path, "-t", os.cpu_count(), "-r", 1, "-o", "json", *sizes)
+        return [each["avg_ns"] / 1e6 for each in json.loads(done.stdout)]
+
+    def times():
+        near, far = bench("-p", 0, "-n", TOKENS, "-d", f"{PROMPT},{FAR}")
+        return *bench("-p", PROMPT, "-n", 0), near / TOKENS, np.nan, far / TOKENS
+
+    if not whole.exists():
+        write_gguf(model(), whole)
+    if not path.exists():
+        run("quantize", whole, path, kind)
+    text.write_text(SCORED)
+    done = run(
+        "perplexity",
+        "-m",
+        path,
+        "-f",
+        text,
+        "-c",
+        SHORT,
+        "--chunks",
+        STRETCHES,
+        "-t",
+        os.cpu_count(),
     )
-    return decode["model_size"], 1e3 / decode["avg_ts"], PROMPT * 1e3 / prefill["avg_ts"]
+    score = re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1]
+    return path.stat().st_size, float(score), times
 
 
-def contenders(model, options, folder):
-    """Yields labels, each with a function that gives the size, a token's time and a prefill's."""
-    for precision in options.precision:
-        recipe = None if precision == "float32" else jax2tf.Recipe(precision, budget=10)
-        path = folder / f"{precision}.tflite"
-        size = generate.export(model, path, options.context, quantize=recipe).size_bytes
-        if precision == "float32":
-            call = generate.in_jax(model, options.context)
-            yield "`jax.jit`", functools.partial(time_decoder, size, call)
-        call = generate.in_export(path, THREADS)
-        yield f"LiteRT, {precision}", functools.partial(time_decoder, size, call)
-        if options.llama_cpp:
-            where = options.llama_cpp, folder, PEERS[precision]
-            yield f"llama.cpp, {PEERS[precision]}", functools.partial(time_llama_cpp, *where)
+def print_results(contenders, rounds):
+    """One precision's rows. A ratio is to llama.cpp, or in the long cache to the short one."""
+    samples = {label: [] for label in contenders}
+    for _ in range(rounds):  # In turns, since a shared machine's speed drifts.
+        for label, (_, _, times) in contenders.items():
+            time.sleep(0.1)  # The threads of the last runtime spin for a while.
+            samples[label].append(times())
+    peer = next((x for label, x in samples.items() if "llama" in label), np.nan)
+    for label, (size, score, _) in contenders.items():
+        own = np.array(samples[label])
+        ratios = own / (np.nan if "llama" in label else peer)
+        ratios[:, 2] = own[:, 2] / own[:, 1]
+        cells = (
+            f"{ms:.1f} ({ratio:.2f})".replace("(nan)", "").replace("nan", "").strip()
+            for ms, ratio in zip(np.median(own, 0), np.median(ratios, 0))
+        )
+        print_row(label, f"{size / 1e6:.0f}", f"{score:.2f}", *cells)
 
 
 def add_arguments(parser):
     parser.add_argument("--llama-cpp", type=Path, help="the folder of its programs")
-    parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--keep", type=Path, help="a folder for the exports")
+    parser.add_argument("--to", nargs="+", choices=RUNTIMES, default=list(RUNTIMES))
     parser.add_argument("--precision", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
 
 
 def run(options, folder):
-    generate.CHUNK, model = PROMPT, pretrained()
-    if options.llama_cpp:
-        write_gguf(model, folder / "F32.gguf")
-    timers = dict(contenders(model, options, folder))
-    # In rounds, since a shared machine's speed drifts.
-    rounds = [(bandwidth(), [time() for time in timers.values()]) for _ in range(options.rounds)]
-    rate = max(rate for rate, _ in rounds)
-    print(f"Memory reads at {rate / 1e6:.0f} GB/s")
-    print_header("MB", "token, ms", "share of bandwidth", "prefill, ms")
-    medians = np.median([figures for _, figures in rounds], axis=0)
-    for label, (size, token, prefill) in zip(timers, medians):
-        share = size / token / rate
-        print_row(label, f"{size / 1e6:.0f}", f"{token:.1f}", f"{share:.0%}", f"{prefill:.0f}")
+    folder, model = options.keep or folder, functools.cache(pretrained)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokens = [f"token, cache of {SHORT}", f"token, cache of {LONG:,}", f"token {FAR:,}"]
+    print_header("MB", "perplexity", f"prefill of {PROMPT}", *tokens)
+    for precision in options.precision:
+        with contextlib.ExitStack() as stack:
+            contenders = {}
+            for to in options.to:
+                paths = [exported(model, folder, to, precision, size) for size in (SHORT, LONG)]
+                contenders[f"{RUNTIMES[to]}, {precision}"] = ours(paths, stack)
+            if options.llama_cpp:
+                kind = PEERS[precision]
+                contenders[f"llama.cpp, {kind}"] = llama_cpp(model, folder, options.llama_cpp, kind)
+            print_results(contenders, options.rounds)

@@ -11,7 +11,6 @@ ship twenty of ImageNet's (`pip install --no-deps foolbox`).
 
 import functools
 import importlib.metadata
-import itertools
 import os
 import pickle
 import subprocess
@@ -137,25 +136,18 @@ def minilm():
     return fn, params, options, ["dynamic", "int8", "int4"], score
 
 
-def smollm2(context=256):
-    """Perplexity on the second halves of six stretches of Python's manual, as llama.cpp counts."""
+def smollm2():
     from smollm2_model import SmolLM2, download, pretrained
 
-    model = pretrained()
+    from .decoder import EXAMPLES, SCORED, SHORT, perplexity
 
     def score(path):
-        tokens, losses = generation.read_export(path)[2].encode(TEXT[:60_000]), []
         with generation.open_model(path) as decoder:
-            for text in np.reshape(tokens[: 6 * context], (6, context)):
-                decoder.reset()
-                decoder.prefill(text[: context // 2])
-                for token, following in itertools.pairwise(text[context // 2 :]):
-                    logits = decoder.decode(token)
-                    losses.append(np.logaddexp.reduce(logits, dtype=float) - logits[following])
-        return f"perplexity {np.exp(np.mean(losses)):.2f}"
+            tokens = generation.read_export(path)[2].encode(SCORED)
+            return f"perplexity {perplexity(decoder, tokens):.2f}"
 
-    options = {"cache": model.empty_cache(context), "tokenizer": download()}
-    options["examples"] = [TEXT[50_000:60_000]]
+    model = pretrained()
+    options = {"cache": model.empty_cache(SHORT), "tokenizer": download(), "examples": EXAMPLES}
     return SmolLM2.step, model, options, ["dynamic", "int4"], score
 
 

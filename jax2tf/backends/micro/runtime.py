@@ -10,6 +10,8 @@ from jax2tf.backends.common.child_process import RuntimeProcess, python_command
 from jax2tf.backends.micro.files import MODEL
 from jax2tf.errors import ExportError
 
+# Its reference kernels are plain loops.
+_SLOWNESS = 100
 _CRASH_ADVICE = 'upgrade tflite-micro, or try to="tflite" to see whether LiteRT runs the model'
 
 
@@ -34,7 +36,7 @@ class MicroRuntime(RuntimeProcess):
     ) -> dict[str, np.ndarray]:
         try:
             return self.call(
-                folder / MODEL, feeds, timeouts.seconds_allowed(), action=action
+                folder / MODEL, feeds, timeouts.seconds_allowed(_SLOWNESS), action=action
             ).arrays
         except ExportError as error:
             if self._process is None:

@@ -123,6 +123,8 @@ def _runners(to: str, path: Path) -> dict[str, Callable[[Arrays], Arrays]]:
         return {"LiteRT": lambda feeds: sweep.litert().run(path, "serving_default", feeds)}
     if to == "onnx":
         return {"ONNX Runtime": functools.partial(sweep.onnx_runtime().run, path)}
+    if to == sweep.MICRO:
+        return {"TFLite Micro": functools.partial(sweep.micro().run, path)}
     if to == "tfjs":
         return {x: functools.partial(sweep.tfjs().run, path, backend=x) for x in ("cpu", "wasm")}
     import tensorflow as tf
@@ -249,7 +251,7 @@ def is_fault(result: Result) -> bool:
 
 def main() -> int:
     parser = sweep.new_parser(__doc__)
-    parser.add_argument("targets", nargs="+", choices=sweep.FORMATS)
+    parser.add_argument("targets", nargs="+", choices=(*sweep.FORMATS, sweep.MICRO))
     parser.add_argument("--match", default="", metavar="REGEX", help="only these full names")
     parser.add_argument("--static", action="store_true", help="leave no dimension dynamic")
     parser.add_argument(

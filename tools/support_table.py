@@ -17,6 +17,7 @@ from conformance import EXACT, MODES, TARGETS
 from sweep import FORMATS, MICRO, VERDICTS, Result, read_results
 
 _TITLES = {"savedmodel": "SavedModel", "tfjs": "TF.js", "tflite": "TFLite", "onnx": "ONNX"}
+_TITLES |= {MICRO: "Micro"}
 _INTRODUCTION = """\
 # What converts
 
@@ -59,10 +60,18 @@ NaN, nor can ONNX before opset 26, so their `top_k` is wrong on a negative one: 
 
     python tools/conformance.py {targets} --output results.jsonl
 """
+_FUNCTIONS_ON_MICRO = """\
+## Functions, on TFLite Micro
+
+A sample of the same calls, with fixed sizes.
+
+    python tools/functions.py {targets} --static --sample 200 --output results.jsonl
+"""
 _ON_MICRO = """\
 ## Primitives, on TFLite Micro
 
-The same float32, int32 and bool cases and tolerances, on the `tflite-micro` wheel.
+The same float32, int32 and bool cases and tolerances, on the `tflite-micro` wheel. Micro cannot
+read the sign of a NaN either.
 
     python tools/conformance.py {targets} --per-group 5 --output results.jsonl
 """
@@ -167,8 +176,9 @@ def page(results: Sequence[Result], earlier: str = "") -> str:
     kept = {text.splitlines()[0]: text for text in re.split(r"\n(?=## )", earlier) if text}
     primitives = [result for result in results if not _is_function(result)]
     sections = {
-        _FUNCTIONS: list(filter(_is_function, results)),
+        _FUNCTIONS: [x for x in results if _is_function(x) and x.target != MICRO],
         _DEFAULTS: [result for result in primitives if result.target in FORMATS],
+        _FUNCTIONS_ON_MICRO: [x for x in results if _is_function(x) and x.target == MICRO],
         _ON_MICRO: [result for result in primitives if result.target == MICRO],
         _OTHER_MODES: [result for result in primitives if result.target in (*MODES, *EXACT)],
     }

@@ -72,7 +72,7 @@ class Histogram:
         return float(np.sqrt(self._counts @ np.square(_CENTRES) / max(self._counts.sum(), 1)))
 
     def deviation(self) -> float:
-        shares = self._counts / self._counts.sum()
+        shares = self._counts / max(self._counts.sum(), 1)
         return float(np.sqrt(shares @ np.square(_CENTRES - shares @ _CENTRES)))
 
 

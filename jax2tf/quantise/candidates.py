@@ -8,13 +8,22 @@ import numpy as np
 from jax2tf.ir.graph import Graph, Node, Value
 from jax2tf.quantise import rounding
 from jax2tf.quantise.policy import Policy
-from jax2tf.quantise.recipe import BITS, CALIBRATED, FULL, HALF, WEIGHTS_ONLY, Recipe, chosen_for
+from jax2tf.quantise.recipe import (
+    BITS,
+    CALIBRATED,
+    FINE,
+    FULL,
+    HALF,
+    WEIGHTS_ONLY,
+    Recipe,
+    chosen_for,
+)
 from jax2tf.quantise.weights import Weight, is_large
 
 
 @dataclass(eq=False)
 class Layer:
-    """What gets one precision: a weight with the nodes that read it, or an op that requantises."""
+    """What gets one precision: a weight with the nodes that read it, an op, or some state."""
 
     name: str
     nodes: Sequence[Node]
@@ -24,6 +33,8 @@ class Layer:
     # Why its first choice is not the recipe's precision.
     reason: str = ""
     is_set_by_recipe: bool = False
+    # For state, and what a loop or a branch gives: the values that hold it.
+    carried: Sequence[Value] = ()
 
     @property
     def size(self) -> int:
@@ -31,7 +42,7 @@ class Layer:
 
     @property
     def source(self) -> str:
-        return str(self.nodes[0].source)
+        return str(self.nodes[0].source) if self.nodes else "the signature"
 
     def prefer_not(self, precisions: Collection[str], reason: str) -> None:
         """Rule these out as a precaution, unless the recipe has set this layer's precision."""
@@ -60,6 +71,10 @@ def find_layers(
         named = chosen_for(recipe, weight.names)
         asked = named or recipe.precision
         choices = (FULL,) if asked == FULL else (asked, *policy.fallbacks[asked], FULL)
+        if recipe.integer_io and asked in CALIBRATED:
+            if not weight.layers:  # It is quantised as the op that reads it is.
+                continue
+            choices = tuple(dict.fromkeys([asked, "int16", FINE]))
         nodes = weight.layers or [use.node for use in weight.uses]
         layer = Layer(weight.label, nodes, choices, weight, is_set_by_recipe=bool(named))
         impossible = _impossible_precisions(weight, policy)
@@ -90,6 +105,8 @@ def _impossible_precisions(weight: Weight, policy: Policy) -> dict[str, str]:
         found |= dict.fromkeys([*CALIBRATED, "dynamic"], "")
     if not weight.has_rows and all(use.node.op not in ("matmul", "conv3d") for use in weight.uses):
         found[WEIGHTS_ONLY] = "it is a constant and no layer's weight"
+    if not policy.expands_weights and (weight.layers or not weight.has_rows):
+        found[WEIGHTS_ONLY] = ""
     if not rounding.fits_float16(array):
         found |= dict.fromkeys([HALF, "int4"], "it holds numbers beyond float16's range")
     if not weight.layers and (HALF in found or (_is_whole(array[:1]) and _is_whole(array))):

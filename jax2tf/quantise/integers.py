@@ -8,6 +8,7 @@ from jax2tf import dtypes
 from jax2tf.ir.graph import Graph, Node, Value, prune
 from jax2tf.quantise.calibrate import Histogram
 from jax2tf.quantise.policy import Policy
+from jax2tf.quantise.recipe import INT8, INT16
 
 # These round their results anew. The others move values, or are fused into the kernel before them.
 REQUANTISING = frozenset(
@@ -22,16 +23,13 @@ def _float_operands(node: Node) -> list[Value]:
 
 
 class IntegerNodes:
-    """Chooses the nodes between integer layers that compute on integers too.
+    """Chooses the nodes between integer layers that compute on integers too."""
 
-    `io_dtype` is for hardware without floats: then all that has a kernel for this dtype uses it.
-    """
-
-    def __init__(self, graphs: Iterable[Graph], policy: Policy, io_dtype: np.dtype | None) -> None:
-        self._graphs, self._policy, self._io_dtype = list(map(prune, graphs)), policy, io_dtype
+    def __init__(self, graphs: Iterable[Graph], policy: Policy) -> None:
+        self._graphs, self._policy = list(map(prune, graphs)), policy
         nodes = (node for graph in self._graphs for node in graph.walk())
         self._sole_users = {x: node for node in nodes for x in node.inputs if x.uses == 1}
-        self.ranges: dict[Value, tuple[float, float]] = {}
+        self.ranges: dict[Value, dict[np.dtype, tuple[float, float]]] = {}
 
     def fused_results(self, node: Node) -> list[Value]:
         """A node's result, and that after each bias and activation which its kernel takes in."""
@@ -47,14 +45,19 @@ class IntegerNodes:
     def has_ranges(self, node: Node) -> bool:
         return all(x in self.ranges for x in self.values_around(node))
 
-    def set_range(self, x: Value, histogram: Histogram, dtype: np.dtype, *, is_port: bool) -> None:
+    def set_range(self, x: Value, histogram: Histogram, *, is_port: bool) -> None:
         """Give a value the range that covers this histogram, and any range that it has."""
-        if histogram.is_quantisable:
+        margin = _MARGIN_IF_RESCALED if x.ndim == 2 and x.made_by("mul") else 1
+        for dtype in (INT8, INT16) if histogram.is_quantisable else ():
             # One pixel matters little, and one token or one logit may decide all.
             low, high = histogram.range(256**dtype.itemsize, may_clip=x.ndim == 4 and not is_port)
-            margin = _MARGIN_IF_RESCALED if x.ndim == 2 and x.made_by("mul") else 1
-            before = self.ranges.get(x, (0.0, 0.0))
-            self.ranges[x] = min(margin * low, before[0]), max(margin * high, before[1])
+            self.widen(x, {dtype: (margin * low, margin * high)})
+
+    def widen(self, x: Value, spans: Mapping[np.dtype, tuple[float, float]]) -> None:
+        own = self.ranges.setdefault(x, {})
+        for dtype, (low, high) in spans.items():
+            before = own.get(dtype, (0.0, 0.0))
+            own[dtype] = min(low, before[0]), max(high, before[1])
 
     def select(
         self, layers: Mapping[Node, np.dtype], allowed: Callable[[Node], bool]
@@ -64,15 +67,13 @@ class IntegerNodes:
         quantised: dict[Value, np.dtype] = {}
         for node in (node for graph in self._graphs for node in graph.walk()):
             operands = _float_operands(node)
-            inherited = next((quantised[x] for x in operands if x in quantised), self._io_dtype)
+            inherited = next((quantised[x] for x in operands if x in quantised), None)
             if (dtype := layers.get(node, inherited)) is None or not operands or not allowed(node):
                 continue
             has_kernel = node.op in self._policy.integer_ops[dtype]
             if node in layers or (has_kernel and self._follows(node, quantised)):
                 nodes[node] = dtype
                 quantised.update(dict.fromkeys(node.outputs, dtype))
-        if self._io_dtype is not None:
-            return nodes
         # Rounding on the way to a float op would gain nothing.
         wanted: set[Value] = set()
         for node in reversed(list(nodes)):
@@ -84,14 +85,10 @@ class IntegerNodes:
 
     def _follows(self, node: Node, quantised: Collection[Value]) -> bool:
         """Whether a node that is no layer should use integers. Norms and masks stay in floats."""
-        (first, *others), no_floats = node.inputs, self._io_dtype is not None
+        first, *others = node.inputs
         if node.op == "pad_edges":
             is_zero = others[0].const is not None and not any(others[0].const.tobytes())
-            return is_zero and (no_floats or first in quantised)
-        if no_floats:
-            constants = [x.const for x in node.inputs if x.const is not None]
-            is_layer = node.op == "matmul" and constants
-            return not is_layer and all(np.abs(x).max(initial=0) < 1e4 for x in constants)
+            return is_zero and first in quantised
         if node.op == "bias_add":
             return first in quantised and others[0].const is not None
         # Over other axes than an image's, a mean is part of a norm.

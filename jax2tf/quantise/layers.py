@@ -89,7 +89,7 @@ def squared_error(
         inputs = inputs if precision in CALIBRATED else clip_norms(inputs)
         want = apply(inputs, matrix, groups)
         if precision in CALIBRATED:
-            inputs = round_tensor(inputs, precision, span)
+            inputs = round_tensor(inputs, CALIBRATED[precision].name, span)
         elif precision in policy.dynamic:
             inputs = _round_dynamically(inputs, span)
         got = apply(inputs, rounded, groups)

@@ -13,9 +13,11 @@ from jax2tf.quantise import data_free, layers, rounding
 from jax2tf.quantise.calibrate import Statistics
 from jax2tf.quantise.candidates import Layer, Precisions, find_layers, hidden_layers
 from jax2tf.quantise.evaluate import Observer
+from jax2tf.quantise.integer_only import IntegerOnly, Port
 from jax2tf.quantise.integers import REQUANTISING, IntegerNodes
+from jax2tf.quantise.masks import Masks
 from jax2tf.quantise.policy import Policy
-from jax2tf.quantise.recipe import BITS, CALIBRATED, FULL, HALF, Recipe
+from jax2tf.quantise.recipe import BITS, CALIBRATED, FINE, FULL, HALF, Recipe
 from jax2tf.quantise.rescale import rescale
 from jax2tf.quantise.result import QuantisedGraphs, QuantisedLayer
 from jax2tf.quantise.rounding import QuantisedMatrix, Quantiser
@@ -39,6 +41,10 @@ class CalibrationData(NamedTuple):
     may_fit: bool
     # Inputs unlike the examples, by their description.
     probes: Mapping[str, Run]
+    # For hardware without floats: one that runs a graph of one input and one output, and one that
+    # runs the calibrating inputs in another order, for ranges of the state that they did not show.
+    evaluate: Callable[[Graph, np.ndarray], np.ndarray] | None = None
+    shuffled: Run | None = None
 
 
 class Planner:
@@ -46,7 +52,7 @@ class Planner:
 
     def __init__(self, graphs: Mapping[str, Graph], recipe: Recipe, policy: Policy) -> None:
         self.graphs, self.policy = graphs, policy
-        self._io_dtype = np.dtype(recipe.precision) if recipe.integer_io else None
+        self.io_dtype = np.dtype(recipe.precision) if recipe.integer_io else None
         self._weights = find_weights(graphs.values())
         self._weighted_nodes = {node for weight in self._weights for node in weight.layers}
         self.layers = find_layers(graphs.values(), self._weights, recipe, policy)
@@ -55,7 +61,9 @@ class Planner:
         self._seen, self._may_fit = Statistics([], []), False
         # The probes on which some values left the range that the examples showed.
         self.outgrown: set[str] = set()
-        self._integers = IntegerNodes(graphs.values(), policy, self._io_dtype)
+        self.warnings: list[str] = []
+        self.ports: Sequence[Port] = ()
+        self._integers = IntegerNodes(graphs.values(), policy)
         self._matrices: dict[tuple[Weight, int], QuantisedMatrix] = {}
         self.error = functools.cache(self._error)
         self._bias_correction = functools.cache(self._mean_error)
@@ -63,12 +71,12 @@ class Planner:
     def first_choices(self) -> dict[Layer, str]:
         return {layer: layer.choices[0] for layer in self.layers}
 
-    def calibrate(self, data: CalibrationData, ports: Collection[Value]) -> None:
+    def calibrate(self, data: CalibrationData, ports: Sequence[Port]) -> None:
         """Equalise channels, sample the layers' inputs, and fix the ranges of integer values."""
         graphs, first = list(self.graphs.values()), self.first_choices()
         data_free.rule_out_uneven_stacks(self.layers)
         hidden = {x for graph in graphs for x in hidden_layers(graph, self._weighted_nodes)}
-        has_floats = self._io_dtype is None  # Without them, an extra op would have no kernel.
+        has_floats = self.io_dtype is None  # Without them, an extra op would have no kernel.
         if has_floats:
             # Even real examples may leave a raw feature silent.
             chosen = [
@@ -76,8 +84,15 @@ class Planner:
             ]
             data_free.equalise_inputs(graphs, chosen, hidden, only_extreme=data.is_trusted)
         self._may_fit, self._seen = data.may_fit, Statistics(self._weights, [])
+        masks, self.ports = Masks([] if has_floats else graphs), ports
+
+        def observe(value: Value, x: np.ndarray) -> None:
+            self._seen.observe(value, x)
+            masks.observe(value, x)
+
         if data.run:
-            data.run(self._seen.observe)
+            data.run(observe)
+            masks.shrink()
         is_stale = False
         if any(BITS[x] <= 8 and x not in _PER_TENSOR for x in first.values()):
             precisions = dict.fromkeys(self._weights, FULL)
@@ -88,32 +103,62 @@ class Planner:
         if has_floats and data.is_trusted:
             data_free.equalise_inputs(graphs, unseen, hidden)
         data_free.rule_out_sparse(unseen, hidden, self.policy.dynamic)
-        self._integers = IntegerNodes(graphs, self.policy, self._io_dtype)
-        if data.run and (is_stale or ports or not set(first.values()).isdisjoint(CALIBRATED)):
-            self._fix_ranges(data.run, data.probes, ports)
+        self._integers = (
+            IntegerNodes(graphs, self.policy)
+            if has_floats
+            else IntegerOnly(graphs, self.policy, ports, self.layers)
+        )
+        needs_ranges = not has_floats or not set(first.values()).isdisjoint(CALIBRATED)
+        if data.run and (is_stale or needs_ranges):
+            self._fix_ranges(data.run, data.shuffled, data.probes)
         self._rule_out_integers(_NO_RANGE)
-        self._add_requantising_ops()
+        if isinstance(integers := self._integers, IntegerOnly) and self.io_dtype is not None:
+            assert data.evaluate is not None
+            integers.settle_ranges(self._seen.histograms, data.evaluate)
+            self.layers += integers.layers(self.io_dtype)
+        else:
+            self._add_requantising_ops()
+        places = {n: i for i, n in enumerate(n for g in graphs for n in g.walk())}
+        self.layers.sort(
+            key=lambda x: (
+                min((places[n] for n in x.nodes[:1]), default=0)
+                if not x.weight
+                else places[x.weight.uses[0].node]
+            )
+        )
 
-    def _fix_ranges(self, run: Run, probes: Mapping[str, Run], ports: Collection[Value]) -> None:
-        integers = self._integers
-        nodes = self._integer_nodes(self.first_choices(), lambda node: True)
-        ranged = {x: self._io_dtype for x in ports if self._io_dtype is not None}
-        ranged |= {x: dtype for node, dtype in nodes.items() for x in integers.values_around(node)}
+    def _fix_ranges(self, run: Run, shuffled: Run | None, probes: Mapping[str, Run]) -> None:
+        if isinstance(integers := self._integers, IntegerOnly):
+            ranged = integers.ranged_values()
+        else:
+            nodes = self._integer_nodes(self.first_choices(), lambda node: True)
+            ranged = [x for node in nodes for x in integers.values_around(node)]
         self._seen = Statistics(self._weights, ranged)
         run(self._seen.observe)
-        exposed = {*ports, *(y for graph in self.graphs.values() for y in graph.outputs)}
-        for x, dtype in ranged.items():
-            integers.set_range(x, self._seen.histograms[x], dtype, is_port=x in exposed)
+        exposed = {y for graph in self.graphs.values() for y in graph.outputs}
+        exposed |= {port.value for port in self.ports}
+        states = {port.value: port.state for port in self.ports if port.state}
+        further = Statistics([], ranged if shuffled else [])
+        if shuffled:
+            shuffled(further.observe)
+        for x, histogram in (*self._seen.histograms.items(), *further.histograms.items()):
+            integers.set_range(x, histogram, is_port=x in exposed)
         self._rule_out_integers(_NO_RANGE)
         for description, run_probe in probes.items() if ranged else ():
             run_probe((probed := Statistics([], integers.ranges)).observe)
             for x, histogram in probed.histograms.items():
                 usual = self._seen.histograms[x].root_mean_square() + 1e-30
                 growth = histogram.root_mean_square() / usual
-                if self._io_dtype is not None and growth > _MOST_GROWTH:
+                if self.io_dtype is not None and growth > _MOST_GROWTH:
                     # The hardware has no floats, so the range has to cover the probe too.
-                    integers.set_range(x, histogram, ranged[x], is_port=x in exposed)
-                elif self._io_dtype is None and (
+                    integers.set_range(x, histogram, is_port=x in exposed)
+                    if x in states and x.node:
+                        self.warnings.append(
+                            f"{states[x]} grows to {max(-histogram.low, histogram.high):.2g} on "
+                            f"{description}, and little beyond that it is clipped. If it never "
+                            "stops growing, reset it in time, let it decay, or keep it in int32"
+                        )
+                elif self.io_dtype is None and (
                     growth > _MOST_GROWTH or 0 < growth < 1 / _MOST_SHRINKING
                 ):
                     del integers.ranges[x]
@@ -135,31 +180,24 @@ class Planner:
             for node, dtype in nodes.items()
             if node.op in REQUANTISING and node not in self._weighted_nodes
         ]
-        places = {n: i for i, n in enumerate(n for g in self.graphs.values() for n in g.walk())}
-        self.layers.sort(key=lambda x: places[x.weight.uses[0].node if x.weight else x.nodes[0]])
 
     def _integer_nodes(
         self, precisions: Precisions, allowed: Callable[[Node], bool]
     ) -> dict[Node, np.dtype]:
         starts = {
-            node: np.dtype(precision)
+            node: CALIBRATED[precision]
             for layer, precision in precisions.items()
             if precision in CALIBRATED and layer.weight
             for node in layer.nodes
         }
-        if not starts and self._io_dtype is None:
+        if not starts:
             return {}
         barred = self._weighted_nodes - starts.keys()
         barred |= {x.nodes[0] for x, to in precisions.items() if to == FULL and not x.weight}
         return self._integers.select(starts, lambda node: node not in barred and allowed(node))
 
-    def port_quantiser(self, port: Value) -> Quantiser | None:
-        """How an input or an output is quantised; None if its values cannot be."""
-        assert self._io_dtype is not None
-        span = self._integers.ranges.get(port)
-        return span and Quantiser.for_range(*span, self._io_dtype)
-
     def _matrix(self, weight: Weight, precision: str) -> QuantisedMatrix:
+        precision = "int16" if precision == FINE else precision
         if (key := (weight, BITS[precision])) not in self._matrices:
             # A table's rows are read as they are, and a transposed kernel has other patches.
             is_plain = all(x.is_layer and x.node.op != "conv2d_transpose" for x in weight.uses)
@@ -175,17 +213,20 @@ class Planner:
         if precision == FULL:
             return 0.0
         squared, span, integers = 0.0, None, self._integers
-        if precision in CALIBRATED and (
-            node := next(filter(integers.has_ranges, layer.nodes), None)
-        ):
-            result = integers.fused_results(node)[-1]
-            step = Quantiser.for_range(*integers.ranges[result], np.dtype(precision)).scale
-            squared = (step / (self._seen.histograms[result].deviation() + step)) ** 2 / 12
-            span = integers.ranges.get(node.inputs[0])
+        if precision in CALIBRATED:
+            dtype, result = CALIBRATED[precision], next(iter(layer.carried), None)
+            if not result and (node := next(filter(integers.has_ranges, layer.nodes), None)):
+                result = integers.fused_results(node)[-1]
+                span = integers.ranges.get(node.inputs[0], {}).get(dtype)
+            if result:
+                step = Quantiser.for_range(*integers.ranges[result][dtype], dtype).scale
+                squared = (step / (self._seen.histograms[result].deviation() + step)) ** 2 / 12
         if weight := layer.weight:
             some = layers.sampled_channels(len(weight.array), weight.groups)
             matrix = weight.matrix[some]
-            if precision in _PER_TENSOR:
+            if precision == FINE:
+                rounded = matrix
+            elif precision in _PER_TENSOR:
                 rounded = layers.round_tensor(matrix, precision)
             elif BITS[precision] == BITS[layer.choices[0]]:
                 rounded = self._matrix(weight, precision).dequantise(some)
@@ -204,11 +245,20 @@ class Planner:
         lost = weight.matrix - self._matrix(weight, precision).dequantise()
         return layers.apply(inputs.mean(0, keepdims=True), lost, weight.groups).ravel()
 
-    def quantise(self, precisions: Precisions, isolated: Sequence[Layer] = ()) -> QuantisedGraphs:
-        """The model in these precisions. Ops in `isolated` use integers whatever is around them."""
-        result = QuantisedGraphs(self.graphs, ranges=self._integers.ranges)
-        result.integer = self._integer_nodes(precisions, self._integers.has_ranges)
-        result.integer |= {x.nodes[0]: np.dtype(precisions[x]) for x in isolated if not x.weight}
+    def quantise(
+        self, precisions: Precisions, isolated: Sequence[Layer] = (), ports: Collection[Port] = ()
+    ) -> QuantisedGraphs:
+        """The model in these precisions. Ops in `isolated` use integers whatever is around them.
+
+        Of the inputs and outputs other than state, only those in `ports` are quantised.
+        """
+        if isinstance(self._integers, IntegerOnly) and self.io_dtype is not None:
+            result = self._integers.plan(self.graphs, precisions, ports, self.io_dtype)
+        else:
+            result = QuantisedGraphs(self.graphs, ranges=self._integers.ranges)
+            result.integer = self._integer_nodes(precisions, self._integers.has_ranges)
+            alone = (x for x in isolated if not x.weight)
+            result.integer |= {x.nodes[0]: np.dtype(precisions[x]) for x in alone}
         for layer, precision in precisions.items():
             if not (weight := layer.weight) or precision == FULL:
                 continue
@@ -217,10 +267,12 @@ class Planner:
                     result.constants[use.value] = precision
                     continue
                 is_corrected = use.node.op != "conv2d_transpose" and use.node in result.integer
+                is_corrected &= precision != FINE
                 result.layers[use.node] = QuantisedLayer(
                     self._matrix(weight, precision),
                     precision in self.policy.dynamic,
                     self._bias_correction(weight, precision) if is_corrected else 0.0,
+                    weight.matrix if precision == FINE else None,
                 )
         return result
 

@@ -22,9 +22,14 @@ class Policy:
     # The bit widths in which the file can store integers with a scale for each channel or block.
     integer_weight_bits: Collection[int] = ()
 
+    # Whether narrow weights are expanded once, as the model loads. If not, only tables have them.
+    expands_weights: bool = True
+
     # By integer dtype: the ops, beside layers with weights, that have kernels for it.
     integer_ops: Mapping[np.dtype, Collection[str]] = field(default_factory=dict)
     # Those of them that stay in float32 unless the hardware has no floats.
     float_if_possible: Collection[str] = ()
+    # For hardware without floats: the ops that the backend can write in both int8 and int16.
+    integer_only_ops: Collection[str] = ()
     # The ops that a kernel takes in after its own, so that only their result is rounded.
     fused_ops: Collection[str] = ()

@@ -6,16 +6,21 @@ from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from numbers import Real
 
+import numpy as np
+
 from jax2tf.errors import InputError, listing
 
 FULL, HALF = "float32", "float16"
 # A fallback only: int8 weights, which are expanded for float arithmetic.
 WEIGHTS_ONLY = "int8 weights"
-# Static quantisation: the scales of activations are fixed beforehand, from examples.
-CALIBRATED = ("int8", "int16")
+# A fallback only: as "int16", and a second layer adds what rounding took from the weights.
+FINE = "int16 weights"
+INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
+# Static quantisation, with the dtype of its activations, whose scales examples fix beforehand.
+CALIBRATED = {"int8": INT8, "int16": INT16, FINE: INT16}
 # What a weight takes in each precision.
-BITS = {FULL: 32, HALF: 16, "int4": 4}
-BITS |= dict.fromkeys(["uint8", "dynamic", WEIGHTS_ONLY, *CALIBRATED], 8)
+BITS = {FULL: 32, HALF: 16, FINE: 16, "int4": 4}
+BITS |= dict.fromkeys(["uint8", "dynamic", WEIGHTS_ONLY, "int8", "int16"], 8)
 # About twice what rounding costs a healthy network, and for int4 what a language model bears.
 _BUDGETS = {FULL: 0.01, HALF: 0.01, "int4": 0.25, "int8": 0.04, "int16": 0.05}
 _BUDGET_OF_EIGHT_BITS = 0.07
@@ -31,8 +36,8 @@ class Recipe:
         exempts it. A name may be some of the path, as in "Dense_0", and hold `*`. The first that
         matches counts.
       budget: The largest root mean square error, as a share of an output's standard deviation.
-      integer_io: With "int8" or "int16", float inputs and outputs are quantised too, and as much
-        as the budget allows computes in integers.
+      integer_io: With "int8" or "int16", float inputs, outputs and state are quantised too, and
+        every op computes on integers. The budget widens layers to int16, and never to floats.
       logits: The names of the outputs that are logits over their last axis, and are judged by
         their divergence. By default they are found, by their names and their shapes.
     """

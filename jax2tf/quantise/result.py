@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax2tf.ir.graph import Graph, Node, Value
+from jax2tf.quantise.curves import Curve
 from jax2tf.quantise.rounding import QuantisedMatrix, Quantiser
 
 # By a signature's name and "inputs" or "outputs", then by name.
@@ -19,6 +20,8 @@ class QuantisedLayer(NamedTuple):
     is_dynamic: bool = False
     # For an integer layer: what to add to its bias, so that the mean of its results stays.
     bias_correction: np.ndarray | float = 0.0
+    # The float weights, if a second layer is to add what rounding took from them.
+    exact: np.ndarray | None = None
 
 
 @dataclass
@@ -31,8 +34,14 @@ class QuantisedGraphs:
     constants: dict[Value, str] = field(default_factory=dict)
     # The nodes that compute on quantised values with fixed scales, and the dtype of those.
     integer: dict[Node, np.dtype] = field(default_factory=dict)
-    # The calibrated range of each value that such a node reads or gives.
-    ranges: Mapping[Value, tuple[float, float]] = field(default_factory=dict)
-    # The inputs and outputs that are quantised.
+    # The calibrated range of each value that such a node reads or gives, in int8 and in int16.
+    ranges: Mapping[Value, Mapping[np.dtype, tuple[float, float]]] = field(default_factory=dict)
+    # Whether it is meant for hardware without floats.
+    is_integer_only: bool = False
+    # The values that are computed as a curve, in place of the nodes that lead to them.
+    curves: Mapping[Value, Curve] = field(default_factory=dict)
+    # The results of loops and branches that are quantised.
+    carried: Mapping[Value, Quantiser] = field(default_factory=dict)
+    # The inputs and outputs that are quantised, including any state.
     ports: QuantisedPorts = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

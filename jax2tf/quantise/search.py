@@ -49,12 +49,15 @@ def search(
     precisions = planner.first_choices()
     if score.excess <= 1:
         return Solution(precisions, {})
+    widest = {layer: layer.choices[-1] for layer in precisions}
+    if planner.io_dtype is not None and trial(widest, None).excess > 1:
+        return Solution(widest, {})  # Without floats to fall back on, no choice meets the budget.
     wider = _one_step_wider(precisions)
     floor = trial(wider, ()).error
     # Against a background that is still quantised, a trial is several times quicker.
     is_quiet = floor < score.error / 3
     background = (wider, floor) if is_quiet else (dict.fromkeys(precisions, FULL), 0.0)
-    squared = _squared_sensitivities(planner, trial, *background, progress)
+    squared = squared_sensitivities(planner, trial, precisions, *background, progress)
 
     def scaled(layer: Layer, precision: str) -> float:
         first = planner.error(layer, layer.choices[0]) ** 2 + 1e-20
@@ -95,18 +98,20 @@ class _Group(NamedTuple):
     end: int
 
 
-def _squared_sensitivities(
+def squared_sensitivities(
     planner: Planner,
     trial: Trial,
+    tested: Precisions,
     background: Precisions,
     floor: float,
     progress: Callable[[str], None],
 ) -> dict[Layer, float]:
-    """The squared error that each layer alone gives the outputs, over `background` and its `floor`.
+    """The squared error that each layer alone gives the outputs, in its `tested` precision.
 
+    The others are as in `background`, whose own error is `floor`.
     Layers are measured in groups, and the costliest group is halved while trials are left.
     """
-    layers = [layer for layer in planner.layers if layer.choices[0] != FULL]
+    layers = [layer for layer in planner.layers if tested[layer] != FULL]
     size = sum(layer.size for layer in layers) + 1
     worth = min(size / (len(layers) + 1) / _WEIGHTS_FOR_A_TRIAL, _MOST_WEIGHTS_WRITTEN / size)
     trials, done = min(int(max(worth, _FEWEST_TRIALS)), _MOST_TRIALS, len(layers)), 0
@@ -114,7 +119,7 @@ def _squared_sensitivities(
     def measure(start: int, end: int) -> _Group:
         nonlocal done
         progress(f"Measuring what each layer costs: trial {(done := done + 1)} of at most {trials}")
-        first = {layer: layer.choices[0] for layer in layers[start:end]}
+        first = {layer: tested[layer] for layer in layers[start:end]}
         error = min(trial({**background, **first}, layers[start:end]).error, _LARGEST_ERROR)
         return _Group(-max(error**2 - floor**2, 0), start, end)
 
@@ -133,7 +138,7 @@ def _squared_sensitivities(
         heapq.heappush(heap, rest if is_quiet else measure(left.end, whole.end))
     found = dict.fromkeys(planner.layers, 0.0)
     for minus_effect, start, end in heap + singles:
-        own = {x: planner.error(x, x.choices[0]) ** 2 + 1e-20 for x in layers[start:end]}
+        own = {x: planner.error(x, tested[x]) ** 2 + 1e-20 for x in layers[start:end]}
         # Where the outputs are integers, a layer alone may change none of them.
         factor = 1e-4 - minus_effect / sum(own.values())
         found |= {layer: factor * error for layer, error in own.items()}

@@ -34,6 +34,8 @@ MISSING = {
     "micro": FORMATS["micro"].missing,
     "g++": lambda: None if shutil.which("g++") else "g++ is not on PATH",
     "openvino": lambda: None if is_installed("openvino") else "install the test-openvino extra",
+    "vela": lambda: None if is_installed("ethosu") else "install the test-vela extra",
+    "espeak": lambda: None if shutil.which("espeak-ng") else "espeak-ng is not on PATH",
     "browser": _browser,
 }
 

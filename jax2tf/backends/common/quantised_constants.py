@@ -5,11 +5,11 @@ import numpy as np
 
 from jax2tf.backends.common.subgraph import QuantisationParameters, Tensor
 from jax2tf.quantise import rounding
-from jax2tf.quantise.recipe import HALF
+from jax2tf.quantise.recipe import HALF, INT8
 from jax2tf.quantise.result import QuantisedLayer
 from jax2tf.quantise.rounding import QuantisedMatrix, Quantiser
 
-INT4, INT8, INT16 = map(np.dtype, (ml_dtypes.int4, np.int8, np.int16))
+INT4 = np.dtype(ml_dtypes.int4)
 _LARGEST_BIAS = 2**30
 
 

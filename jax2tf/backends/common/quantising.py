@@ -14,11 +14,14 @@ from jax2tf.ir.builder import Rewrites
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.ir.target import Arithmetic
 from jax2tf.passes.widen import round_inputs
-from jax2tf.quantise import lossless
+from jax2tf.quantise import integer_forms, lossless
 from jax2tf.quantise.experts import UNSTACK_EXPERTS
 from jax2tf.quantise.policy import Policy
 from jax2tf.quantise.recipe import CALIBRATED, Recipe, chosen_for, precisions_in
 from jax2tf.quantise.result import QuantisedGraphs
+
+# In a report's limits, it lists the ops that are left in floats.
+INTEGER_HARDWARE = "integer-only hardware"
 
 
 class QuantisingBackend(Backend):
@@ -69,6 +72,8 @@ class QuantisingBackend(Backend):
                 target, rewrites=Rewrites(UNSTACK_EXPERTS, target.rewrites)
             )
         graph = round_inputs(self.frozen(entry), self._passed_as_float32(entry))
+        if recipe and recipe.integer_io:
+            graph, target = integer_forms.prepare(graph, target)
         return lossless.lower_with_float_weights(
             graph, target, self.policy, quantising=bool(recipe)
         )

@@ -10,6 +10,7 @@ import numpy as np
 from jax2tf import dims, dtypes
 from jax2tf.backends.common import attachments
 from jax2tf.backends.common.interface import Runtime, Samples, Written
+from jax2tf.backends.common.quantising import INTEGER_HARDWARE
 from jax2tf.backends.common.reader import Footprint
 from jax2tf.backends.common.stored_cases import Call
 from jax2tf.backends.common.subgraph import EntryPoint, all_operators
@@ -78,8 +79,8 @@ class Micro(FlatBufferBackend):
         written = Written(dict(counts.most_common()))
         if entries[0].state.held:  # It is a method of the interpreter, and has no outputs.
             written.processed[RESET_SIGNATURE] = {"outputs": {}}
-        if precision.ports:
-            written.limits["integer-only hardware"] = compatibility.float_operators([model])
+        if precision.is_integer_only:
+            written.limits[INTEGER_HARDWARE] = compatibility.float_operators([model])
         return written
 
     def finish(self, path: Path, name: str) -> dict[str, Footprint]:

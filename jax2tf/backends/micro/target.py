@@ -13,6 +13,7 @@ from jax2tf.ir.ranges import moderate, range_of
 from jax2tf.ir.target import CARRIED_IN_32_BITS, Feature, Target, kernels
 from jax2tf.passes.fuse_layers import fuse_relu6
 from jax2tf.quantise.policy import Policy
+from jax2tf.quantise.recipe import WEIGHTS_ONLY
 
 _FLOATS, _NUMBERS = {dtypes.FLOAT32}, {dtypes.FLOAT32, dtypes.INT32}
 _ALL = frozenset({*_NUMBERS, dtypes.BOOL})
@@ -74,7 +75,8 @@ TARGET = Target(
 # Micro has no layer that reads narrow weights and float inputs, and no float16 at all.
 POLICY: Policy = dataclasses.replace(
     LITERT_POLICY,
-    fallbacks={"int8": ("int16",), "int16": ()},
+    fallbacks={"int8": ("int16", WEIGHTS_ONLY), "int16": (WEIGHTS_ONLY,)},
+    expands_weights=False,
     dynamic=(),
     integer_weight_bits=(),
 )

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.common.quantised_constants import INT8, integer_weights_and_bias
+from jax2tf.backends.common.quantised_constants import integer_weights_and_bias
 from jax2tf.backends.common.subgraph import (
     EntryPoint,
     Operator,
@@ -30,7 +30,7 @@ from jax2tf.backends.onnx.target import target_for
 from jax2tf.ir.graph import Value
 from jax2tf.ir.table import Table
 from jax2tf.quantise import rounding
-from jax2tf.quantise.recipe import HALF
+from jax2tf.quantise.recipe import HALF, INT8
 from jax2tf.quantise.result import QuantisedGraphs, QuantisedLayer
 from jax2tf.quantise.rounding import Quantiser
 
@@ -190,7 +190,7 @@ class _QdqRewriter:
         """The quantiser for the range of the value in `x`, or if that has none, of these values."""
         ranges = self._precision.ranges
         values = [x.value] if x.value and x.value in ranges else otherwise
-        lows, highs = zip(*(ranges[value] for value in values if value in ranges))
+        lows, highs = zip(*(ranges[value][INT8] for value in values if value in ranges))
         return Quantiser.for_range(min(lows), max(highs), INT8)
 
     def _compute_on_integers(self, operator: Operator, layer: QuantisedLayer | None) -> None:
@@ -214,7 +214,7 @@ class _QdqRewriter:
             and user.node.output in self._precision.ranges
         ):
             # The kernel takes the activation in, if Q's range lies within that of the activation.
-            high = min(self._precision.ranges[user.node.output][1], _CEILINGS[user.node.op])
+            high = min(self._precision.ranges[user.node.output][INT8][1], _CEILINGS[user.node.op])
             self._results[user.outputs[0]] = Quantiser.for_range(0, high, INT8)
         else:
             self._results[y] = self._calibrated(y, ctx.node.outputs)

@@ -10,11 +10,12 @@ from collections import Counter
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.common.quantised_constants import INT4, INT8
+from jax2tf.backends.common.quantised_constants import INT4
 from jax2tf.backends.common.subgraph import Operator, Tensor, constant
 from jax2tf.backends.onnx.emitter import OnnxEmitter
 from jax2tf.backends.onnx.policy import INT4_OPSET
 from jax2tf.ir.graph import Graph, Node
+from jax2tf.quantise.recipe import INT8
 from jax2tf.quantise.result import QuantisedGraphs, QuantisedLayer
 from jax2tf.quantise.rounding import QuantisedMatrix
 

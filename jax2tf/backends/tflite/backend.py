@@ -18,6 +18,7 @@ from jax2tf.backends.common.interface import (
     samples_of,
 )
 from jax2tf.backends.common.language import CARD
+from jax2tf.backends.common.quantising import INTEGER_HARDWARE
 from jax2tf.backends.common.subgraph import EntryPoint, all_operators
 from jax2tf.backends.tflite import aliasing, compatibility, gpu, metadata, runtime, webgpu, writer
 from jax2tf.backends.tflite.emitter import LiteRtEmitter
@@ -70,7 +71,8 @@ class Tflite(FlatBufferBackend):
         entry_points = self.entry_points(entries, precision)
         for entry_point in entry_points if CARD in self.settings.attachments else ():
             copy_overwritten_inputs(entry_point)
-        webgpu.avoid_wrong_forms(entry_points)
+        if not precision.ports:  # LiteRT.js cannot load such a file.
+            webgpu.avoid_wrong_forms(entry_points)
         aliasing.copy_shared_operands(entry_points)
         about, oldest = self.settings.about, str(oldest_runtime(entry_points))
         buffers = {PREFIX + name: data for name, data in self.settings.attachments.items()}
@@ -94,8 +96,8 @@ class Tflite(FlatBufferBackend):
         on_cpu = gpu.fallbacks(entry_points) if self.options.delegate else [gpu.NOT_ASKED_FOR]
         in_browsers = compatibility.browser_limits(entry_points, path.stat().st_size)
         limits = {"LiteRT.js": in_browsers, "GPU delegate": on_cpu}
-        if precision.ports:
-            limits["integer-only hardware"] = compatibility.float_operators(entry_points)
+        if precision.is_integer_only:
+            limits[INTEGER_HARDWARE] = compatibility.float_operators(entry_points)
         return limits
 
     @contextlib.contextmanager

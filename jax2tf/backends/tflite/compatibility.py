@@ -48,9 +48,11 @@ def browser_limits(entry_points: Sequence[EntryPoint], file_size: int) -> list[s
 
 
 def float_operators(entry_points: Sequence[EntryPoint]) -> list[str]:
-    """The operators that hardware without floats cannot run."""
-    return describe_operators(
-        (x, "it computes in float32")
+    """The operators that hardware without floats cannot run, without the conversions for them."""
+    found = [
+        x
         for x in all_operators(entry_points)
-        if x.opcode != "DEQUANTIZE" and any(y.dtype == dtypes.FLOAT32 for y in x.outputs)
-    )
+        if any(y.dtype == dtypes.FLOAT32 for y in (*x.operands, *x.outputs))
+    ]
+    own = [x for x in found if x.opcode not in ("QUANTIZE", "DEQUANTIZE")]
+    return describe_operators((x, "it computes in float32") for x in own or found)

@@ -1,16 +1,13 @@
 """Rewrites float subgraphs to a chosen precision, in the forms that LiteRT's kernels take."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.backends.common.quantised_constants import (
     INT4,
-    INT8,
-    INT16,
-    integer_weights_and_bias,
     narrowed_constant,
     quantised_like,
     quantised_weights,
@@ -25,37 +22,34 @@ from jax2tf.backends.common.subgraph import (
     Tensor,
     constant,
 )
+from jax2tf.backends.tflite.integer_kernels import (
+    KEEP_SCALE,
+    SHARE_SCALE,
+    IntegerKernels,
+    as_quantised,
+    can_pool,
+)
 from jax2tf.backends.tflite.opcodes import (
     ACTIVATION,
     BIAS_INDEX,
-    POOLS,
+    COMPARISONS,
     fits_constant_reshape,
-    group,
     static_sizes,
 )
 from jax2tf.dims import Shape
+from jax2tf.ir.graph import Node
+from jax2tf.quantise.curves import Curve
+from jax2tf.quantise.recipe import INT8, INT16
 from jax2tf.quantise.result import QuantisedGraphs, QuantisedLayer
 from jax2tf.quantise.rounding import QuantisedMatrix, Quantiser
 
-# The kernels whose results have the operand's scale, and those that prescribe one.
-_KEEP_SCALE = POOLS | group("RESHAPE TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT_V PAD PADV2")
-_FIXED_QUANTISERS = {
-    **{(opcode, INT8): Quantiser(1 / 256, -128, INT8) for opcode in ("LOGISTIC", "SOFTMAX")},
-    ("TANH", INT8): Quantiser(1 / 128, 0, INT8),
-    **{(opcode, INT16): Quantiser(2**-15, 0, INT16) for opcode in ("LOGISTIC", "SOFTMAX", "TANH")},
-}
-_MULTIPLYING = {*BIAS_INDEX, "MUL", "BATCH_MATMUL"}
-# A kernel multiplies its exact result by the ratio of that result's scale to its output's. From
-# 128 on, some kernels refuse the model; at larger ratios others overflow or abort the process.
-_LARGEST_RESCALE = 100
+_FILLING = ("FILL", "BROADCAST_TO", "RESHAPE")
 _UNIT_SCALE = QuantisationParameters(np.ones(1, np.float32))
 
 
 def apply_precision(entry_point: EntryPoint, precision: QuantisedGraphs) -> None:
     """Rewrite an entry point and its nested subgraphs in place."""
     main = entry_point.subgraph
-    for inner in list(main.nested()):
-        _SubgraphQuantiser(inner, precision).run({}, {})
 
     def quantisers(side: str, names: list[str]) -> dict[int, Quantiser]:
         by_name = precision.ports.get((main.name, side), {})
@@ -76,18 +70,6 @@ def _has_dense_kernel(matrix: QuantisedMatrix) -> bool:
     return matrix.bits == 8 or (len(matrix.values) >= 4 and _fits_float16(matrix.scales))
 
 
-def _limit_rescale(quantiser: Quantiser, opcode: str, inputs: Sequence[Tensor | None]) -> Quantiser:
-    """The quantiser for an operator's result, made coarser if it is far finer than the operands'.
-
-    That costs no accuracy, since the exact result already moves in much larger steps.
-    """
-    scales = [float(x.quantisation.scales.max()) for x in inputs if x and x.quantisation]
-    step = scales[0] * scales[1] if opcode in _MULTIPLYING else max(scales)
-    if opcode == "MEAN" or step <= _LARGEST_RESCALE * quantiser.scale:  # A mean has finer steps.
-        return quantiser
-    return quantiser._replace(scale=float(np.float32(step / _LARGEST_RESCALE)))
-
-
 class _SubgraphQuantiser:
     """Writes a subgraph's operators anew, with QUANTIZE and DEQUANTIZE where precisions meet."""
 
@@ -96,9 +78,12 @@ class _SubgraphQuantiser:
         self._operators: list[Operator] = []
         # By a tensor of the float subgraph: its quantised forms, the one that an integer kernel
         # gives in its place, and what a DEQUANTIZE has made of that or of a narrow constant.
-        self._quantised: dict[tuple[Tensor, np.dtype], Tensor] = {}
+        self._quantised: dict[tuple[Tensor, Quantiser], Tensor] = {}
         self._replaced: dict[Tensor, Tensor] = {}
         self._dequantised: dict[Tensor, Tensor] = {}
+        self._node: Node | None = None
+        self._producers = subgraph.producers()
+        self._by_value = {x.value: x for x in (*subgraph.inputs, *self._producers)}
 
     def run(
         self, input_quantisers: Mapping[int, Quantiser], output_quantisers: Mapping[int, Quantiser]
@@ -107,23 +92,42 @@ class _SubgraphQuantiser:
         subgraph = self._subgraph
         for place, quantiser in input_quantisers.items():
             x = subgraph.inputs[place]
-            subgraph.inputs[place] = quantised = self._replace(x, quantiser)
+            subgraph.inputs[place] = self._replaced[x] = quantised = quantised_like(x, quantiser)
             quantised.name, x.name = x.name, ""
-        for self._operator in subgraph.operators:
-            self._rewrite(self._operator)
+        for operator in subgraph.operators:
+            self._node = operator.node
+            self._rewrite(operator)
         for place, y in enumerate(subgraph.outputs):
             if wanted := output_quantisers.get(place):
                 subgraph.outputs[place] = quantised = self._as_integers(y, wanted.dtype, wanted)
-                quantised.name, y.name = y.name, ""
+                quantised.name, y.name = y.name or quantised.name, ""
             else:
                 subgraph.outputs[place] = self._as_floats(y)
         subgraph.operators = self._operators
+        subgraph.prune()
 
     def _rewrite(self, operator: Operator) -> None:
         node, precision = operator.node, self._precision
         layer = precision.layers.get(node) if node else None
-        if node in precision.integer and operator.outputs[0].dtype == dtypes.FLOAT32:
+        (x, *_), y = operator.operands, operator.outputs[0]
+        has_floats = any(each.dtype == dtypes.FLOAT32 for each in (*operator.operands, y))
+        if y.value in precision.curves:
+            self._replaced[y] = self._follow_curve(y, precision.curves[y.value])
+        elif operator.opcode in ("WHILE", "IF"):
+            self._call_regions(operator)
+        elif operator.opcode == "SHAPE":
+            operator.inputs = [self._replaced.get(x, x)]
+            self._operators.append(operator)
+        elif has_floats and node in precision.integer and node.output not in precision.curves:
             self._compute_on_integers(operator, precision.integer[node], layer)
+        elif precision.is_integer_only and (source := self._copied(operator)):
+            self._replaced[y] = self._kernels.reshape(source, y.shape, like=source)
+        elif (
+            precision.is_integer_only
+            and operator.opcode in ("NEG", "SELECT_V2")
+            and y.dtype == dtypes.INT32
+        ):
+            self._kernels.on_indices(operator)
         elif layer and operator.opcode == "GATHER":
             self._look_up(operator, layer.weights)
         else:
@@ -134,6 +138,16 @@ class _SubgraphQuantiser:
             has_int4 = any(x.dtype == INT4 for x in operator.operands)
             if has_int4 and ACTIVATION in operator.attributes:
                 self._unfuse_activation(operator)
+
+    def _copied(self, operator: Operator) -> Tensor | None:
+        """The quantised tensor of which the operator gives an output of its own, if it does.
+
+        SELECT only voids an output after a failed check, for LiteRT.js, which takes no int8 one.
+        """
+        place = {"RESHAPE": 0, "SELECT": 2}.get(operator.opcode)
+        if place is None or operator.operands[place].shape != operator.outputs[0].shape:
+            return None
+        return self._replaced.get(operator.operands[place])
 
     def _add(
         self, opcode: str, inputs: list[Tensor | None], output: Tensor, **attributes: Attribute
@@ -238,58 +252,140 @@ class _SubgraphQuantiser:
 
     # ---- Integer arithmetic ----
 
-    def _replace(self, x: Tensor, quantiser: Quantiser) -> Tensor:
-        """A quantised tensor that is given or computed in place of `x`."""
-        self._quantised[x, quantiser.dtype] = self._replaced[x] = quantised_like(x, quantiser)
-        return self._replaced[x]
+    @property
+    def _kernels(self) -> IntegerKernels:
+        return IntegerKernels(self._operators, self._node)
 
     def _calibrated_quantiser(self, x: Tensor, dtype: np.dtype) -> Quantiser:
-        ranges, node = self._precision.ranges, self._operator.node
-        assert node is not None
+        ranges, node = self._precision.ranges, self._node
         # One tensor can stand for several values, as before and after a cast between halves.
-        values = [x.value] if x.value and x.value in ranges else node.inputs
-        lows, highs = zip(*(ranges[value] for value in values if value in ranges))
+        values = [x.value] if x.value and x.value in ranges else node.inputs if node else []
+        lows, highs = zip(*(ranges[value][dtype] for value in values if value in ranges))
         return Quantiser.for_range(min(lows), max(highs), dtype)
+
+    def _filler(self, x: Tensor) -> Tensor | None:
+        """The float constant that `x` is only a copy or a broadcast of."""
+        producer = self._producers.get(x)
+        if x.dtype != dtypes.FLOAT32 or not producer or producer.opcode not in _FILLING:
+            return None
+        source = producer.operands[producer.opcode == "FILL"]
+        return source if source.data is not None else self._filler(source)
 
     def _as_integers(self, x: Tensor, dtype: np.dtype, wanted: Quantiser | None = None) -> Tensor:
         if x.data is not None:
-            low, high = float(x.data.min()), float(x.data.max())
-            return quantised_like(x, wanted or Quantiser.for_range(low, high, dtype))
-        if (x, dtype) not in self._quantised:
-            result = quantised_like(x, wanted or self._calibrated_quantiser(x, dtype))
-            self._quantised[x, dtype] = self._add("QUANTIZE", [self._as_floats(x)], result)
-        quantised = self._quantised[x, dtype]
-        if wanted is None or quantiser_of(quantised) == wanted:
-            return quantised
-        return self._add("QUANTIZE", [quantised], quantised_like(x, wanted))
+            return quantised_like(x, wanted) if wanted else as_quantised(x, dtype)
+        if x not in self._replaced and (filler := self._filler(x)):
+            producer, wanted = (
+                self._producers[x],
+                wanted or quantiser_of(as_quantised(filler, dtype)),
+            )
+            inputs = self._operands(producer, dtype, wanted)
+            return self._kernels.compute(producer, inputs, wanted)[0]
+        source = self._replaced.get(x)
+        if source and source.dtype == dtype and wanted in (None, quantiser_of(source)):
+            return source
+        wanted = wanted or self._calibrated_quantiser(x, dtype)
+        if (x, wanted) not in self._quantised:
+            self._quantised[x, wanted] = self._kernels.requantise(source or x, wanted)
+            self._quantised[x, wanted].value = x.value
+        return self._quantised[x, wanted]
+
+    def _operands(
+        self, operator: Operator, dtype: np.dtype, shared: Quantiser | None = None
+    ) -> list[Tensor]:
+        return [
+            self._as_integers(x, dtype, shared) if x.dtype == dtypes.FLOAT32 else x
+            for x in operator.operands
+        ]
 
     def _compute_on_integers(
         self, operator: Operator, dtype: np.dtype, layer: QuantisedLayer | None
     ) -> None:
-        opcode, result = operator.opcode, operator.outputs[0]
-        shared = self._calibrated_quantiser(result, dtype) if opcode == "CONCATENATION" else None
-        layer = layer if opcode in BIAS_INDEX else None
-        inputs = [
-            self._as_integers(x, dtype, shared)
-            if x and x.dtype == dtypes.FLOAT32 and not (layer and x.data is not None)
-            else x
-            for x in operator.inputs
+        opcode, (x, *others) = operator.opcode, operator.operands
+        if opcode.startswith(("REDUCE_M", "ARG_M")) and not can_pool(x, others[0]):
+            dtype = INT8
+        if opcode.startswith("ARG_M"):
+            self._kernels.arg_extreme(operator, self._as_integers(x, dtype))
+        elif opcode in COMPARISONS:
+            self._compare(operator, dtype)
+        else:
+            for y, result in zip(operator.outputs, self._integer_results(operator, dtype, layer)):
+                self._replaced[y], result.value = result, result.value or y.value
+
+    def _integer_results(
+        self, operator: Operator, dtype: np.dtype, layer: QuantisedLayer | None
+    ) -> list[Tensor]:
+        opcode, (x, *others), y = operator.opcode, operator.operands, operator.outputs[0]
+        is_kept = opcode in KEEP_SCALE and x in self._replaced and self._replaced[x].dtype == dtype
+        wanted = (
+            quantiser_of(self._replaced[x]) if is_kept else self._calibrated_quantiser(y, dtype)
+        )
+        kernels = self._kernels
+        if layer and opcode in BIAS_INDEX:
+            inputs = [
+                self._as_integers(each, dtype)
+                if each and each.dtype == dtypes.FLOAT32 and each.data is None
+                else each
+                for each in operator.inputs
+            ]
+            return [kernels.layer(opcode, inputs, y.shape, wanted, layer, operator.attributes)]
+        if opcode == "CAST":
+            return [kernels.from_whole_numbers(x, wanted)]
+        if opcode == "GATHER" and dtype == INT16:
+            table = x if x.data is not None else self._as_integers(x, dtype)
+            return [kernels.gather(operator, table, wanted)]
+        if opcode == "DIV":  # By a constant.
+            operator.opcode, operator.inputs[1] = "MUL", constant(1 / np.asarray(others[0].data))
+        if opcode == "BATCH_MATMUL":  # XNNPACK takes a constant only with a zero point of 0.
+            operator.inputs = [
+                each if each.data is None else as_quantised(each, dtype, symmetric=True)
+                for each in operator.operands
+            ]
+        # The value that pads an array has to be on its scale.
+        is_shared = opcode in SHARE_SCALE or opcode == "PADV2"
+        operands = self._operands(operator, dtype, wanted if is_shared else None)
+        return kernels.compute(operator, operands, wanted)
+
+    def _compare(self, operator: Operator, dtype: np.dtype) -> None:
+        """Two computed values are brought to a scale that holds both. A constant stays exact."""
+        computed = [x for x in operator.operands if x.data is None]
+        shared = self._calibrated_quantiser(operator.outputs[0], dtype)
+        if len(computed) == 1:
+            shared = quantiser_of(self._as_integers(computed[0], dtype))
+        operands = [
+            self._as_integers(x, dtype, shared) if x in computed else x for x in operator.operands
         ]
-        input_quantiser = next(quantiser_of(x) for x in inputs if x and x.quantisation)
-        if layer:
-            bias, channels_last = BIAS_INDEX[opcode], opcode == "DEPTHWISE_CONV_2D"
-            matrix, inputs[bias] = integer_weights_and_bias(layer, inputs[bias], input_quantiser)
-            inputs[1] = quantised_weights(matrix, operator.operands[1], channels_last=channels_last)
-        if opcode == "PADV2":  # The padding value has to be on the data's scale.
-            inputs[2] = self._as_integers(operator.operands[2], dtype, input_quantiser)
-        if dtype == INT16 and opcode in ("ADD", "SUB"):
-            operator.attributes["potScaleInt16"] = False
-        quantiser = (
-            input_quantiser if opcode in _KEEP_SCALE else _FIXED_QUANTISERS.get((opcode, dtype))
-        )
-        quantiser = quantiser or _limit_rescale(
-            self._calibrated_quantiser(result, dtype), opcode, inputs
-        )
-        operator.inputs = inputs
-        operator.outputs = [self._replace(y, quantiser) for y in operator.outputs]
+        self._kernels.compare(operator, operands, shared)
+
+    def _follow_curve(self, y: Tensor, curve: Curve) -> Tensor:
+        value = curve.argument
+        while value not in self._by_value:  # A cast between floats has no tensor of its own.
+            assert value.node is not None
+            value = value.node.inputs[0]
+        x = self._as_integers(self._by_value[value], INT16)
+        return self._kernels.curve(x, curve, self._calibrated_quantiser(y, INT16))
+
+    def _call_regions(self, operator: Operator) -> None:
+        """Rewrite a loop or a branch, whose regions take all operands but a branch's first."""
+        is_loop, carried = operator.opcode == "WHILE", self._precision.carried
+        # A loop's further results, which have no value, are what it reads from outside.
+        own = [y.value for y in operator.outputs if y.value]
+        results = {place: carried[value] for place, value in enumerate(own) if value in carried}
+        arguments: dict[int, Quantiser] = {}
+        for place, x in enumerate(operator.operands[not is_loop :]):
+            if is_loop and place < len(own):
+                x = self._as_integers(x, to.dtype, to) if (to := results.get(place)) else x
+            elif self._precision.is_integer_only:
+                x = self._as_integers(x, INT16) if self._filler(x) else self._replaced.get(x, x)
+            if x is not operator.inputs[place + (not is_loop)]:
+                arguments[place] = quantiser_of(x)
+            operator.inputs[place + (not is_loop)] = self._as_floats(x)
+        results = arguments if is_loop else results
+        for name, region in operator.attributes.items():
+            assert isinstance(region, Subgraph)
+            outputs = {} if name == "condSubgraphIndex" else results
+            _SubgraphQuantiser(region, self._precision).run(arguments, outputs)
+        for place, quantiser in results.items():
+            y = operator.outputs[place]
+            operator.outputs[place] = self._replaced[y] = quantised_like(y, quantiser)
         self._operators.append(operator)

@@ -63,13 +63,11 @@ def write_quantised(
 
     unreached = keep_unreached_in_floats(planner, backend, [split.held_out, split.rest, *probes])
     range_probes = [probe for prober in probers for probe in prober.range_probes]
-    ports = calibrate(planner, backend, split, probes + range_probes)
+    calibrate(planner, backend, entries, split, probes + range_probes)
 
     progress("Rounding the weights")
     budget, path = Budget.of(recipe, tolerance, float_tolerance), workspace.new_path()
-    trials = Trials(
-        backend, recipe, cases, planner, ports, find_logits(recipe, entries), budget, path
-    )
+    trials = Trials(backend, recipe, cases, planner, find_logits(recipe, entries), budget, path)
     if verification:
         outcome = trials.meet_budget(split, probes)
     else:

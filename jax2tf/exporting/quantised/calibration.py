@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from jax2tf import dtypes
 from jax2tf.backends.common.interface import Sample, in_sequence
 from jax2tf.backends.common.quantising import QuantisingBackend
@@ -10,24 +12,28 @@ from jax2tf.errors import InputError
 from jax2tf.exporting.quantised.datasets import Dataset, Split
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
+from jax2tf.frontend.state import output_name
 from jax2tf.ir.graph import Graph, Value
 from jax2tf.quantise.candidates import Layer
 from jax2tf.quantise.coverage import Reach
 from jax2tf.quantise.evaluate import Evaluator, Observer
+from jax2tf.quantise.integer_only import Port
 from jax2tf.quantise.planner import CalibrationData, Planner
 from jax2tf.quantise.recipe import BITS, FULL
-from jax2tf.quantise.result import QuantisedPorts
-from jax2tf.quantise.rounding import Quantiser
 
-_PROGRESS_LINES = 4
+_PROGRESS_LINES, _CALLS_FOR_STATE = 4, 512
 
 
 def calibrate(
-    planner: Planner, backend: QuantisingBackend, split: Split, probes: Sequence[Dataset]
-) -> QuantisedPorts:
-    """Calibrate the planner, and return the quantisers of integer inputs and outputs."""
-    recipe, graphs, progress = backend.settings.quantize, planner.graphs, backend.settings.progress
-    ports = list(_float_ports([*split.typical], graphs)) if recipe and recipe.integer_io else []
+    planner: Planner,
+    backend: QuantisingBackend,
+    entries: Sequence[Entry],
+    split: Split,
+    probes: Sequence[Dataset],
+) -> None:
+    """Calibrate the planner; raise if an integer input or output gets no scale."""
+    graphs, progress = planner.graphs, backend.settings.progress
+    ports = [] if planner.io_dtype is None else list(_float_ports(entries, graphs))
 
     def run(data: Dataset, observe: Observer) -> None:
         total = len(data.calls)
@@ -45,30 +51,45 @@ def calibrate(
         is_trusted=split.has_examples,
         may_fit=split.is_independent,
         probes={probe.description: functools.partial(run, probe) for probe in probes},
+        evaluate=lambda graph, x: Evaluator(backend.target)(graph, [x], {}, _unobserved)[0],
+        shuffled=functools.partial(run, stream) if ports and (stream := _shuffled(split)) else None,
     )
-    planner.calibrate(data, {value for *_, value in ports})
-    quantisers: dict[tuple[str, str], dict[str, Quantiser]] = {}
-    for key, name, value in ports:
-        if not (quantiser := planner.port_quantiser(value)):
+    planner.calibrate(data, ports)
+    scaled = planner.quantise(dict.fromkeys(planner.layers, FULL), (), ports).ports
+    for signature, side, name, *_ in (port for port in ports if not port.state):
+        if name not in scaled.get((signature, side), ()):
             raise InputError(
-                f"{name} of {key[0]} has no real example, or holds numbers beyond a million, and "
-                "cannot be quantised; scale it, keep masks out of it, or drop integer_io"
+                f"{name} of {signature} has no real example, or holds numbers beyond a million, "
+                "and cannot be quantised; scale it, keep masks out of it, or drop integer_io"
             )
-        quantisers.setdefault(key, {})[name] = quantiser
-    return quantisers
 
 
-def _float_ports(
-    entries: Sequence[Entry], graphs: Mapping[str, Graph]
-) -> Iterator[tuple[tuple[str, str], str, Value]]:
+def _shuffled(split: Split) -> Dataset | None:
+    """A longer stream of the inputs that calibrate, if they are few and there is state."""
+    given = split.calibration.counted
+    if not split.calibration.sequence or not 0 < len(given) < _CALLS_FOR_STATE:
+        return None
+    kinds = [(x.entry, [y.shape for y in x.feeds.values()]) for x in given]
+    alike = [x for x, kind in zip(given, kinds) if kind == kinds[0]]
+    order = np.random.default_rng(0).integers(len(alike), size=_CALLS_FOR_STATE)
+    calls = [alike[place]._replace(fresh=not number) for number, place in enumerate(order)]
+    return Dataset("the examples in another order", calls, calls)
+
+
+def _unobserved(value: Value, x: np.ndarray) -> None:
+    pass
+
+
+def _float_ports(entries: Sequence[Entry], graphs: Mapping[str, Graph]) -> Iterator[Port]:
     for entry in entries:
-        graph = graphs[entry.name]
-        for side, names, values in (
-            ("inputs", entry.own_inputs.trees.leaves, graph.inputs),
-            ("outputs", entry.own_outputs, graph.outputs),
+        graph, parts = graphs[entry.name], entry.state.names
+        for side, names, values, states in (
+            ("inputs", entry.inputs, graph.inputs, {name: name for name in parts}),
+            ("outputs", entry.outputs, graph.outputs, {output_name(name): name for name in parts}),
         ):
-            floats = ((n, x) for n, x in zip(names, values) if dtypes.is_float(x.dtype))
-            yield from (((entry.name, side), name, x) for name, x in floats if x.const is None)
+            for name, x in zip(names, values):
+                if dtypes.is_float(x.dtype):
+                    yield Port(entry.name, side, name, x, states.get(name, ""), entry.state.held)
 
 
 def keep_unreached_in_floats(
@@ -99,7 +120,7 @@ def _evaluate(
 
     def step(entry: Entry, feeds: Feeds) -> Feeds:
         arrays = [feeds[name] for name in entry.inputs]
-        observer = observe if id(next(calls)) in counted else lambda value, x: None
+        observer = observe if id(next(calls)) in counted else _unobserved
         results = evaluator(graphs[entry.name], arrays, entry.sizes_of(feeds), observer)
         return dict(zip(entry.outputs, results))
 

@@ -23,7 +23,7 @@ from jax2tf.ir.arrays import ArrayKey
 Rows = tuple[slice | np.ndarray, ...]
 # Without examples, random inputs are added until the outputs have this many elements in all.
 _ELEMENTS_FOR_AN_ESTIMATE, _MOST_RANDOM_INPUTS = 4096, 16
-_MANY, _ROUNDING = 16, 1e-3
+_MANY, _ROUNDING, _SHORT_STREAM = 16, 1e-3, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,9 @@ class Dataset:
 
     def shortened(self, count: int) -> Self:
         """With at most `count` calls of each signature, unless state links them."""
+        if self.earlier:  # A made-up stream, all of whose calls have JAX's answers.
+            calls = self.sequence[:_SHORT_STREAM]
+            return Dataset(self.description, calls[len(calls) // 2 :], calls)
         if self.sequence:
             return self
         seen, kept = collections.Counter[Entry](), []

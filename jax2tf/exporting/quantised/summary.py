@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from jax2tf.backends.common.quantising import INTEGER_HARDWARE
 from jax2tf.errors import listing
 from jax2tf.exporting.quantised import advice
 from jax2tf.exporting.quantised.datasets import Split
@@ -47,11 +48,18 @@ class Summary:
             "coverage": list(self._coverage()),
             "advice": remedies,
         }
-        report.warnings += self.split.warnings
+        report.warnings += self.split.warnings + self.trials.planner.warnings
         if remedies:
             times = advice.growth(recipe, precisions)
             text = f"the weights take {times:.1f} times the room that {recipe.precision} would"
             report.warnings.insert(0, f"{remedies[0]}. As it is, {text}")
+        if in_floats := report.limits.get(INTEGER_HARDWARE):
+            report.warnings.insert(
+                0,
+                "despite integer_io, hardware without floats cannot run the whole model: "
+                f"{listing(x.rpartition(': ')[0] for x in in_floats)} had to stay in float32. Do "
+                "that step outside the model, or give examples that reach it",
+            )
         for (signature, side), quantisers in self.trials.ports.items():
             specs = report.signatures[signature][side]
             for name, quantiser in quantisers.items():

@@ -23,15 +23,18 @@ from jax2tf.exporting.verify.samples import calls_up_to, has_nan
 from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.inputs import Feeds
 from jax2tf.quantise.candidates import Layer, Precisions
+from jax2tf.quantise.integer_only import Port
 from jax2tf.quantise.planner import Planner
 from jax2tf.quantise.recipe import FULL, Recipe
 from jax2tf.quantise.result import QuantisedPorts
-from jax2tf.quantise.search import Score, Solution, search
+from jax2tf.quantise.search import Score, Solution, search, squared_sensitivities
 
 _CALLS_IN_A_QUICK_TRIAL, _DATASETS_IN_A_QUICK_TRIAL = 12, 2
 # An error that grew by more than this over the second half of a stream is taken to grow on as it
 # did, and has to stay within the budget for a stream four times as long.
 _STILL_GROWING, _MOST_GROWTH = 1.25, 2.0
+# Half of its square.
+_MOST_OF_AN_ERROR = 0.7
 
 
 class Measurement(NamedTuple):
@@ -64,10 +67,11 @@ class Trials:
     recipe: Recipe
     cases: Cases
     planner: Planner
-    ports: QuantisedPorts
     logits: Collection[OutputKey]
     budget: Budget
     path: Path
+    # The quantised inputs and outputs of what was last written.
+    ports: QuantisedPorts = field(default_factory=dict)
 
     def meet_budget(self, split: Split, probes: Sequence[Dataset]) -> Outcome:
         """Leave at `path` the narrowest model found within the budget, or raise."""
@@ -88,14 +92,50 @@ class Trials:
                 others = [x for x in self.cases.samples if id(x) not in real]
                 collections.deque(self._run(runtime, others), maxlen=0)
         hardest = max(last, key=lambda data: last[data].score.excess)
-        self.budget.check(_worst_score(measured), hardest.description, solution, self.recipe)
+        score = _worst_score(measured)
+        if self.recipe.integer_io and not self.budget.is_met(score):
+            raise self._integer_refusal(score, hardest, solution.precisions)
+        self.budget.check(score, hardest.description, solution, self.recipe)
         return Outcome(solution, written, first, last, list(runtimes))
 
-    def write(self, precisions: Precisions, isolated: Sequence[Layer] = ()) -> Written:
-        """Replace what is at `path`."""
+    def _integer_refusal(self, score: Score, data: Dataset, widest: Precisions) -> ExportError:
+        """Find what breaks the budget in integers: the scale of an input or output, or layers."""
+        floats, quick = dict.fromkeys(widest, FULL), [data]
+        own = [port for port in self.planner.ports if not port.state]
+        with time_limits.runtimes(self.backend, self.path, self.cases.time_limit) as runtimes:
+
+            def trial(
+                precisions: Precisions, isolated: Sequence[Layer] | None, ports: Sequence[Port] = ()
+            ) -> Score:
+                self.write(precisions, isolated or (), ports)
+                return _worst_score(self._measure([*runtimes.values()][-1], quick).values())
+
+            if (
+                own
+                and trial(floats, (), own).error > _MOST_OF_AN_ERROR * trial(widest, (), own).error
+            ):
+                effects = {port: trial(floats, (), [port]).error for port in own}
+                return self.budget.refusal_of_ports(score, data.description, effects, self.recipe)
+            progress = self.backend.settings.progress
+            squared = squared_sensitivities(self.planner, trial, widest, floats, 0, progress)
+        solution = Solution(widest, {layer: math.sqrt(x) for layer, x in squared.items()})
+        return self.budget.refusal_of_layers(score, data.description, solution)
+
+    def write(
+        self,
+        precisions: Precisions,
+        isolated: Sequence[Layer] = (),
+        ports: Sequence[Port] | None = None,
+    ) -> Written:
+        """Replace what is at `path`. `ports` limits the inputs and outputs that are quantised."""
         shutil.rmtree(self.path) if self.path.is_dir() else self.path.unlink(missing_ok=True)
-        model = self.planner.quantise(precisions, isolated)
-        model.ports = self.ports
+        every = self.planner.ports
+        model = self.planner.quantise(precisions, isolated, every if ports is None else ports)
+        held = {port.name for port in every if port.state and port.is_held}
+        self.ports = {
+            side: {name: quantiser for name, quantiser in own.items() if name not in held}
+            for side, own in model.ports.items()
+        }
         written = self.backend.write_as(self.cases.entries, self.cases.samples, self.path, model)
         memory.release()
         return written
@@ -171,7 +211,11 @@ class Trials:
             self.write(precisions, isolated or ())
             if isolated is not None:
                 return _worst_score(self._measure(runtime, quick).values())
-            last.update(self._measure(runtime, list(first)))
+            # A long stream is run only once all else has passed.
+            last.update(short := self._measure(runtime, [x for x in first if not x.earlier]))
+            if (score := _worst_score(short.values())).excess > 1:
+                return score
+            last.update(self._measure(runtime, [x for x in first if x.earlier]))
             return _worst_score(last.values())
 
         progress = self.backend.settings.progress

@@ -110,10 +110,8 @@ def test_integer_inputs_and_outputs_leave_no_float(dtype, tmp_path):
     got = run(report, x=values.astype(dtype))["output"].astype(np.float32)
     want = jax.jit(model.apply)(params, x)
     assert error((got - given["zero_point"]) * given["scale"], want) < 0.06
-    in_floats = [line.split()[0] for line in report.limits["integer-only hardware"]]
-    assert in_floats == ["HARD_SWISH"] * (dtype == "int16")
-    if dtype == "int8":
-        assert np.float32 not in {t["dtype"] for t in allocated(report).get_tensor_details()}
+    assert not report.limits["integer-only hardware"]
+    assert np.float32 not in {t["dtype"] for t in allocated(report).get_tensor_details()}
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def export(folder, name, model, tokenizer=None, to=None):
     def step(params, cache, tokens, positions):
         """Says words, none twice in a row, and ends a turn at one position."""
         logits, cache = model.step(params, cache, tokens, positions)
-        ids = np.arange(decoders.VOCAB)
+        ids = np.arange(logits.shape[-1])
         is_word = (ids >= FIRST_WORD) & (ids != tokens[..., None])
         ends = (ids == END_OF_TURN) & (positions[..., None] == ENDS_AT)
         return logits + 9.0 * is_word + 30.0 * ends, cache
@@ -320,11 +320,13 @@ def test_the_libraries_are_the_tested_ones():
 
 @pytest.mark.slow
 def test_what_no_browser_runs_is_refused(tmp_path):
-    pieces, tiny = save_sentencepiece(tmp_path / "pieces", 320), decoders.plain(CONTEXT)
+    pieces, tiny = save_sentencepiece(tmp_path / "pieces"), decoders.plain(CONTEXT)
+    table = np.random.default_rng(0).normal(0, 0.1, (384, decoders.WIDTH)).astype(np.float32)
+    wider = tiny._replace(params=tiny.params | {"embed": table})
     for path, way_out in [
         (export(tmp_path, "saved", tiny), r"to a \.tflite"),
         (export(tmp_path, "int8.tflite", with_int8_cache()), "to an ONNX folder"),
-        (export(tmp_path, "m.tflite", tiny, pieces), r"tokenizer\.json"),
+        (export(tmp_path, "m.tflite", wider, pieces), r"tokenizer\.json"),
     ]:
         with pytest.raises(jax2tf.InputError, match=way_out):
             jax2tf.write_chat_page(path, tmp_path / "site")

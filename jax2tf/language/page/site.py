@@ -102,7 +102,7 @@ def write_chat_page(
 
 
 def is_page(folder: Path) -> bool:
-    return "chat.js" in _recorded(folder)
+    return not remote.is_remote(folder) and "chat.js" in _recorded(folder)
 
 
 def _check_runs_in_browsers(form: Format, path: Path, card: Card) -> None:

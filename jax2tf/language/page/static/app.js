@@ -96,6 +96,7 @@ function showLoading({ held = 0, size = 0, title, about, error }) {
     worker.terminate();
     ready = null;
     if (current) finish("The answer was cut off.");
+    setCurrent(null);
     return say(error, true);
   }
   if (about) {

@@ -108,7 +108,7 @@ class Chat {
       const token = sample(logits, this.temperature);
       if (format.stop_tokens.includes(token)) return {};
       tokens.push(token);
-      const text = this.tokenizer.decode(tokens);
+      const text = this.tokenizer.decode(tokens).replace(/\ufffd+$/, ""); // A character may have more bytes to come.
       yield { tokens, text, html: this.markdown.render(text) };
     }
     return { note: `The answer was cut off, since the model's context of ${context} tokens is full.` };

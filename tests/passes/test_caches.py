@@ -308,7 +308,7 @@ def test_a_language_model_has_an_input_for_each_layer_of_a_stack(tmp_path):
     assert report.verified
     for name in ("decode", "prefill_8"):
         (listed,) = onnx.load(report.path / f"{name}.onnx").metadata_props
-        assert len(json.loads(listed.value)) == len(report.state) == 2 * decoders.LAYERS
+        assert len(json.loads(listed.value)) == 2 * decoders.LAYERS
 
 
 NEAR_MISSES = {

@@ -308,7 +308,8 @@ def test_a_language_model_has_an_input_for_each_layer_of_a_stack(tmp_path):
     assert report.verified
     for name in ("decode", "prefill_8"):
         (listed,) = onnx.load(report.path / f"{name}.onnx").metadata_props
-        assert len(json.loads(listed.value)) == 2 * decoders.LAYERS
+        layers = {f"kv_cache_{kind}_{n}" for kind in "kv" for n in range(decoders.LAYERS)}
+        assert layers <= set(json.loads(listed.value))
 
 
 NEAR_MISSES = {

@@ -72,7 +72,7 @@ def answers(request, tmp_path):
 @pytest.mark.parametrize(
     ("to", "name"),
     [needing(to, name) for to in ("tflite", "tfjs") for name in CASES]
-    + [slow_on_onnx(name) for name in CASES],
+    + [needing("onnx", name) if name == "transposed" else slow_on_onnx(name) for name in CASES],
 )
 def test_it_gives_jaxs_answer(to, name, axis, answers):
     def fn(x):

@@ -12,7 +12,7 @@ from jax2tf.ir.builder import Builder, Rewrites
 from jax2tf.ir.graph import Node, Value
 from jax2tf.ir.pattern import match, scalar
 from jax2tf.ir.target import Condition, Feature, Target, kernels
-from jax2tf.passes.empty_arrays import SMALL_INPUTS
+from jax2tf.passes.empty_arrays import SMALL_INPUTS, pad_and_slice
 from jax2tf.passes.fold import is_own_constant
 
 _FLOAT32 = {dtypes.FLOAT32}
@@ -134,6 +134,12 @@ def _is_unmasked(attention: Node, target: Target) -> bool:
     *data, bias, mask = attention.inputs
     is_empty = any(dims.may_be_empty(x.shape) for x in data)
     return scalar(bias) == 0 and scalar(mask) == 1 and not is_empty
+
+
+@_REWRITES.on("conv2d", "conv3d", "depthwise_conv2d", "conv2d_transpose")
+def pad_empty_image(b: Builder, node: Node) -> Value | None:
+    """conv(x) -> slice(conv(pad(x))), if `x` may have no pixels. An empty batch is no trouble."""
+    return pad_and_slice(b, node) if dims.may_be_empty(node.inputs[0].shape[1:-1]) else None
 
 
 @_REWRITES.on("max")

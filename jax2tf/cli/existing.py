@@ -1,6 +1,7 @@
 """The commands that work on an existing export: `inspect` and `verify`. Neither imports JAX."""
 
 import argparse
+import contextlib
 import json
 
 from jax2tf.cli.console import Console
@@ -19,14 +20,12 @@ def inspect(options: argparse.Namespace, console: Console) -> int:
                 f"no runtime for {options.code} takes this model's format, shapes and dtypes; "
                 f"there is code for {languages}"
             )
-    if options.json:
-        console.report(json.dumps(found.to_dict(), indent=2))
-    elif options.code:
+    text = json.dumps(found.to_dict(), indent=2) if options.json else str(found)
+    if options.code and not options.json:
         marks = ("#" if x["language"] == "Python" else "//" for x in found.code)
-        parts = (f"{mark} {code_title(x)}\n{x['code']}" for mark, x in zip(marks, found.code))
-        console.report("\n\n".join(parts))
-    else:
-        console.report(str(found))
+        text = "\n\n".join(f"{m} {code_title(x)}\n{x['code']}" for m, x in zip(marks, found.code))
+    with contextlib.suppress(BrokenPipeError):  # As under `| head`.
+        console.report(text)
     return 0
 
 

@@ -183,7 +183,7 @@ class Report:
 def signature_lines(signatures: Mapping[str, Mapping[str, Mapping[str, str]]]) -> Iterator[str]:
     for name, sides in signatures.items():
         inputs, outputs = (", ".join(map(": ".join, side.items())) for side in sides.values())
-        yield f"{name}({inputs}) -> {outputs}"
+        yield f"{name}({inputs}) -> {outputs or 'only state'}"
 
 
 def state_lines(state: Mapping[str, Mapping[str, str]]) -> Iterator[str]:

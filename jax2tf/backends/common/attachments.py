@@ -28,8 +28,10 @@ def read(folder: Path) -> dict[str, bytes]:
 
 def file_names(folder: Path) -> list[str]:
     """The index and the files that it lists, or nothing if there is no index of ours."""
+    if not (folder / INDEX).is_file():
+        return []
     try:
         names = json.loads((folder / INDEX).read_bytes())["jax2tf"]
         return [INDEX, *(name for name in names if Path(name).name == name)]
-    except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError):
         return []

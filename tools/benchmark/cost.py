@@ -118,13 +118,18 @@ def gated_layers(to="savedmodel", count=15, closed_over=False, width=4096):
 
 
 def decoder():
-    """A decoder of a billion random parameters, with `prefill` and `decode` over one cache."""
+    """A language model of a billion random parameters, in int4."""
     from smollm2_model import Config, SmolLM2, download, with_weights
 
     rng = np.random.default_rng(0)
-    config = Config(49152, 2048, 5632, 21, 32, 4)
-    model = with_weights(config, lambda path, shape: rng.standard_normal(shape, np.float32) / 64)
-    options = {"cache": model.empty_cache(256), "tokenizer": download()}
+
+    def weight(path, shape):
+        # Each layer adds a little, as in a trained model. Else no precision would meet the budget.
+        deviation = 0.0001 if path[-2] in ("o_proj", "down_proj") else 0.02
+        return (path[-1] == "scale") + deviation * rng.standard_normal(shape, np.float32)
+
+    model = with_weights(Config(49152, 2048, 5632, 21, 32, 4), weight)
+    options = {"cache": model.empty_cache(256), "tokenizer": download(), "quantize": "int4"}
     return export_cost(
         model,
         lambda folder: jax2tf.export_language_model(

@@ -14,7 +14,6 @@ from jax2tf.backends.common.language import Card
 from jax2tf.backends.common.quantising import QuantisingBackend
 from jax2tf.errors import InputError, UnsupportedError, VerificationError
 from jax2tf.exporting import html, options, recording, reporting, weights
-from jax2tf.exporting.quantised.budget import Budget
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.workspace import Workspace
 from jax2tf.frontend import notices
@@ -248,7 +247,7 @@ class _Job:
                 "read", count if signatures.is_direct else signatures.block
             )
             trials = Quantisation(backend, recipe, entries, reader, passages, workspace.new_path())
-            report = trials.write(report, calls, Budget.of(recipe, None, _TOLERANCE))
+            report = trials.write(report, calls)
             if on_engine:
                 with open_model(report.path, isolated=True) as decoder:
                     turn = engine.expected_turn(decoder, self.tokenizer, quantised=True)

@@ -11,15 +11,17 @@ from jax2tf.language.generation import Decoder
 from jax2tf.language.tokenizer import Tokenizer
 from jax2tf.language.verification import Call, call
 
-_QUESTIONS = (
+# Those that end like a sentence are asked through the chat template, and the others continued.
+# Answers alone would fit the weights to one style.
+_OPENINGS = (
     "Write a short story about a lighthouse keeper.",
-    "Write a Python function that tests whether a number is prime, and explain it.",
-    "How do vaccines work?",
     "Why did the Roman Empire fall?",
-    "What is 12 times 14, and how do you work it out?",
-    "Draft a polite email that moves a meeting to Thursday.",
-    "Explain how a computer's file system keeps track of its files.",
-    "Give me a simple recipe for pancakes.",
+    "The following example shows how",
+    "How do vaccines work?",
+    "In 1923, the",
+    "According to a report published on Tuesday,",
+    "Write a Python function that tests whether a number is prime, and explain it.",
+    "This chapter describes",
 )
 _PASSAGE, _FEWEST_TOKENS, _MOST_TOKENS = 128, 1024, 3072
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 4, 384
@@ -53,9 +55,14 @@ def make_passages(
 ) -> Passages:
     """Cuts the texts into passages. Where they are too few, the float32 `decoder` writes more."""
     given = _cut(tokenizer, texts, length)
-    asked = (tokenizer.prompt([{"role": "user", "content": x}]) for x in _QUESTIONS)
-    openings = itertools.cycle([prompt[: length // 2] for prompt in asked])
-    openings = itertools.islice(openings, max(_FEWEST_TOKENS // length - len(given), 0))
+    prompts = [
+        tokenizer.prompt([{"role": "user", "content": text}])
+        if text.endswith((".", "?"))
+        else _cut(tokenizer, [text], length)[0]
+        for text in _OPENINGS
+    ]
+    missing = max(_FEWEST_TOKENS // length - len(given), 0)
+    openings = [x[: length // 2] for x in itertools.islice(itertools.cycle(prompts), missing)]
     rng, calibrating, held_out = np.random.default_rng(0), list[list[int]](), list[list[Call]]()
 
     def sample(logits: np.ndarray) -> int:

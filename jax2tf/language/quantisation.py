@@ -1,6 +1,7 @@
 """Quantising a language model as far as its budget allows, on text that did not calibrate it."""
 
 import dataclasses
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,11 +23,12 @@ from jax2tf.language.verification import Call, replay
 from jax2tf.quantise.candidates import Layer, Precisions
 from jax2tf.quantise.evaluate import Evaluator, Observer
 from jax2tf.quantise.planner import CalibrationData, Planner
-from jax2tf.quantise.recipe import CALIBRATED, Recipe
+from jax2tf.quantise.recipe import CALIBRATED, Recipe, default_budget
 from jax2tf.quantise.search import Score, search
 
 # Random tokens are no text, so they only have to show that nothing is broken far into the context.
-_BUDGETS_ON_RANDOM_TOKENS = 4
+_BUDGETS_ON_RANDOM_TOKENS = 2
+_LOGITS = ("decode", "logits")
 _RANDOM = "random tokens, after each prefill and up to the end of the context"
 
 
@@ -43,6 +45,12 @@ def for_language_model(recipe: Recipe | None, note: Callable[[str], None]) -> Re
     return dataclasses.replace(recipe, precision=precision, weights=weights)
 
 
+def _score(errors: Errors, budget: float) -> Score:
+    logits = errors.outputs[_LOGITS]
+    error = float(max(logits.relative(), math.sqrt(logits.divergence() or 0)))
+    return Score(error, error / budget)
+
+
 @dataclasses.dataclass
 class Quantisation:
     backend: QuantisingBackend
@@ -53,10 +61,13 @@ class Quantisation:
     passages: Passages
     path: Path
 
-    def write(self, in_floats: Report, far: Sequence[Call], budget: Budget) -> Report:
+    def write(self, in_floats: Report, far: Sequence[Call]) -> Report:
         """Leaves at `path` the narrowest model found within the budget, or raises."""
         recipe, progress = self.recipe, self.backend.settings.progress
         held_out, description = self.passages.held_out, self.passages.description
+        # Most logits are of tokens that are never chosen, and err most. So their error may be twice
+        # that of other outputs, while the limit on divergence, the budget squared, stays the same.
+        budget = recipe.budget or 2 * default_budget(recipe)
         planner = self._calibrated()
         written, errors = Written({}), Errors()
 
@@ -69,18 +80,18 @@ class Quantisation:
             )
             memory.release()
             errors = self._measure(held_out if isolated is None else held_out[:1])
-            return budget.score(errors)
+            return _score(errors, budget)
 
         progress("Rounding the weights, and measuring the error")
         first = trial(planner.first_choices(), None)
         solution = search(planner, first, trial, progress)
         if solution.sensitivities:
             trial(solution.precisions, None)
-        budget.check(budget.score(errors), description, solution, recipe)
-        far_off = self._measure([far]).worst()
-        if not far_off <= _BUDGETS_ON_RANDOM_TOKENS * max(errors.worst(), budget.error or 0):
+        Budget(budget, None).check(score := _score(errors, budget), description, solution, recipe)
+        far_off = self._measure([far]).outputs[_LOGITS].relative()
+        if not far_off <= _BUDGETS_ON_RANDOM_TOKENS * budget:
             raise VerificationError(
-                f"In {recipe.precision}, logits are off by {errors.worst():.1%} of their spread "
+                f"In {recipe.precision}, logits are off by {score.error:.1%} of their spread "
                 f"on text, and by {far_off:.1%} on {_RANDOM}. Choose a wider precision. Nothing "
                 "was exported."
             )
@@ -89,7 +100,7 @@ class Quantisation:
         report.quantization = {
             "precision": recipe.precision,
             "float_size_bytes": in_floats.size_bytes,
-            "budget": budget.error,
+            "budget": budget,
             "outputs": list(summary.output_reports(errors)),
             "layers": [summary.layer_report(planner, solution, x) for x in solution.precisions],
             "codes": [],
@@ -98,15 +109,18 @@ class Quantisation:
             "advice": advice.on_budget_alone(recipe, solution.precisions, first.error),
         }
         report.verification = f"in float32, {in_floats.verification}; quantised, on {description}"
-        report.tolerance = budget.error if budget.tolerance is None else budget.tolerance
-        relative, report.max_abs_error = errors.worst_element
-        report.max_error = errors.worst() if budget.tolerance is None else relative
+        report.tolerance, report.max_error = budget, score.error
+        report.max_abs_error = errors.worst_element.absolute
         return report
 
     def _calibrated(self) -> Planner:
         backend, reader, texts = self.backend, self.reader, self.passages.calibrating
         graphs = {x.name: backend.lowered(x) for x in [*self.entries, *[reader] * bool(texts)]}
         planner = Planner(graphs, self.recipe, backend.policy)
+        # A prefill needs no queries in its last layer, and so merges other weights there.
+        in_decode = set(graphs["decode"].walk())
+        for layer in (x for x in planner.layers if in_decode.isdisjoint(x.nodes)):
+            layer.prefer_not(["int4"], "only a prefill reads it, and no text calibrates it")
         (count,), _ = reader.inputs["input_pos"]
         names = list(reader.inputs)[2:]
 
@@ -125,7 +139,7 @@ class Quantisation:
         return planner
 
     def _measure(self, conversations: Sequence[Sequence[Call]]) -> Errors:
-        errors = Errors([("decode", "logits")])
+        errors = Errors([_LOGITS])
         with open_model(self.path, isolated=True) as decoder:
             for calls in conversations:
                 for _, got, want in replay(decoder, calls):

@@ -41,7 +41,6 @@ class Step:
         self._cache, self._jaxprs = cache, dict[tuple[int, object], compat.Jaxpr]()
         given = _named_leaves(cache)
         self._all_names, self._all = list(given), [_as_array(*pair) for pair in given.items()]
-        self.has_halves = False
         jaxpr = self.jaxpr(1).jaxpr
         self.vocab_size: int = jaxpr.outvars[0].aval.shape[-1]
         old, new = jaxpr.invars[len(jaxpr.invars) - len(given) :], jaxpr.outvars[1:]
@@ -88,8 +87,8 @@ class Step:
                 ) from error
             jaxpr = compat.plain_arrays_only(jaxpr)
             values = (x for each in compat.equations(jaxpr) for x in (*each.invars, *each.outvars))
-            self.has_halves |= any(is_half(x.aval) for x in values)
-            self._jaxprs[key] = compat.closed(in_float32(jaxpr)) if self.has_halves else jaxpr
+            has_halves = any(is_half(x.aval) for x in values)
+            self._jaxprs[key] = compat.closed(in_float32(jaxpr)) if has_halves else jaxpr
         return self._jaxprs[key]
 
     def _call(

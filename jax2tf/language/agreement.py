@@ -26,7 +26,8 @@ def checked_block(
 
     That is 1 for a step that takes no more, or whose ring buffer is right only then.
     """
-    block = min(_BLOCK, roles.context // 4)
+    rings = sorted({x.length for x in roles.rows.values() if x.length < roles.context})
+    block = min(_BLOCK, roles.context // 4, *rings)
     try:
         reference.step.jaxpr(block)
     except Untraceable as error:
@@ -35,10 +36,7 @@ def checked_block(
         if roles.bears_padding:
             check_agreement(reference, roles, block, tolerance)
             return block
-        rings = {
-            x.length for x in roles.rows.values() if block <= x.length <= roles.context - block
-        }
-        across = [length - block // 2 for length in sorted(rings)]
+        across = [length - block // 2 for length in rings]
         if not (found := _disagreement(reference, roles, block, across, tolerance)):
             return block
         if early := _disagreement(reference, roles, 2, None, tolerance):
@@ -60,7 +58,7 @@ def _disagreement(
     cache, end = reference.step.initial, 0
     far = [] if later is None else [*later, roles.context - count - 1]
     for start in [0, count + 1, *far]:
-        if end <= start < roles.context - count:
+        if (start := max(start, end)) < roles.context - count:
             error, cache = _compare(reference, roles.moved(cache, start), start, count)
             end = start + count + 1
             if error > tolerance:

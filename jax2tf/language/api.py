@@ -3,33 +3,30 @@
 import dataclasses
 import inspect
 import os
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 
 from jax2tf.backends import selection
 from jax2tf.backends.common import interrupts, timeouts
-from jax2tf.backends.common.interface import Backend, Settings
+from jax2tf.backends.common.interface import Settings
 from jax2tf.backends.common.language import Card
-from jax2tf.backends.common.quantising import QuantisingBackend
-from jax2tf.errors import InputError, UnsupportedError, VerificationError
-from jax2tf.exporting import html, options, recording, reporting, weights
+from jax2tf.errors import InputError
+from jax2tf.exporting import html, options, recording, reporting
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.workspace import Workspace
 from jax2tf.frontend import notices
-from jax2tf.frontend.entry import Entry
 from jax2tf.frontend.trees import Tree
 from jax2tf.language import agreement, calibration, engine, verification
 from jax2tf.language.cache_roles import SHORTEST_CONTEXT, find_roles
-from jax2tf.language.generation import open_model
-from jax2tf.language.quantisation import Quantisation, for_language_model
+from jax2tf.language.job import Job
+from jax2tf.language.quantisation import for_language_model
 from jax2tf.language.reference import Reference
 from jax2tf.language.signatures import Signatures
 from jax2tf.language.step import Step
 from jax2tf.language.stored import LanguageReader
 from jax2tf.language.tokenizer import Tokenizer
 from jax2tf.language.tokenizer_files import AUTO, read_tokenizer
-from jax2tf.quantise.recipe import HALF, Recipe, as_recipe, check_names, precisions_in
+from jax2tf.quantise.recipe import Recipe, as_recipe, check_names
 
 _PREFILL_LENGTHS, _TOLERANCE = (8, 32, 128), 1e-3
 # A runtime's first call loads the weights.
@@ -133,7 +130,7 @@ def export_language_model(
         settings = dataclasses.replace(
             settings, progress=say, attachments=vocabulary.attachments(card)
         )
-        job = _Job(
+        job = Job(
             form.load(settings, own_options), reference, signatures, card, vocabulary, test_cases
         )
         size = sum(x.nbytes for x in traced.parameters.arrays)
@@ -190,86 +187,3 @@ def _check_vocabulary(tokenizer: Tokenizer, size: int, note: Callable[[str], Non
             f"the step gives {size:,} logits, and the tokenizer has {tokenizer.size:,} tokens; "
             "check that it is the one that the model was trained with"
         )
-
-
-@dataclasses.dataclass
-class _Job:
-    """The steps that follow the checks in JAX."""
-
-    backend: Backend
-    reference: Reference
-    signatures: Signatures
-    card: Card
-    tokenizer: Tokenizer
-    test_cases: int
-    # The calls that become the test cases.
-    conversation: Sequence[verification.Call] = ()
-
-    def run(self, to: str, workspace: Workspace, texts: Sequence[str], tolerance: float) -> Report:
-        backend, signatures, entries = self.backend, self.signatures, self._entries()
-        recipe, progress = backend.settings.quantize, backend.settings.progress
-        progress("Generating in JAX")
-        # Only a cache that bears padding was seen to be right in blocks from any position.
-        block = signatures.block if signatures.is_direct else 1
-        in_jax = verification.jax_decoder(self.reference, signatures.roles, self.card, block)
-        calls = verification.record(in_jax, self.reference)
-        if self.test_cases:
-            self.conversation = verification.converse(in_jax, self.tokenizer, self.test_cases)
-        on_engine = to == "litertlm"
-        turn = engine.expected_turn(in_jax, self.tokenizer) if on_engine else None
-        self.reference.release()
-
-        # A quantised model is first verified in floats, since its error budget would hide a fault.
-        path, written = workspace.write(backend.unquantised(), entries, [])
-        report = reporting.describe(to, backend, entries, path, written)
-        count = calibration.passage_length(self.card.context, signatures.block)
-        with open_model(path, isolated=True) as decoder:
-            progress("Generating with the export")
-            try:
-                verification.verify(decoder, calls, tolerance, report)
-            except VerificationError:
-                for length in self.card.prefill_lengths if signatures.is_direct else ():
-                    agreement.check_agreement(self.reference, signatures.roles, length, tolerance)
-                raise
-            if recipe:
-                progress("Reading the examples" if texts else "Letting the model write")
-                calibrate = precisions_in(recipe) != [HALF]
-                passages = calibration.make_passages(
-                    decoder, self.tokenizer, texts, count, calibrate=calibrate
-                )
-        if on_engine:
-            progress("Chatting on LiteRT-LM's engine")
-            engine.verify(path, self.tokenizer, turn, report)
-        if recipe:
-            assert isinstance(backend, QuantisingBackend)
-            shutil.rmtree(path.parent)
-            reader = signatures.with_logits(
-                "read", count if signatures.is_direct else signatures.block
-            )
-            trials = Quantisation(backend, recipe, entries, reader, passages, workspace.new_path())
-            report = trials.write(report, calls)
-            if on_engine:
-                with open_model(report.path, isolated=True) as decoder:
-                    turn = engine.expected_turn(decoder, self.tokenizer, quantised=True)
-                engine.verify(report.path, self.tokenizer, turn, report)
-        self._list_cache_as_state(report)
-        return report
-
-    def _entries(self) -> list[Entry]:
-        self.backend.settings.progress("Tracing")
-        entries = [self.signatures.with_logits("decode", 1)]
-        weights.check_weights(entries)
-        if found := self.backend.obstacles(entries[0]):
-            raise UnsupportedError(self.backend.target.name, found)
-        return entries + [self.signatures.prefill(n) for n in self.card.prefill_lengths]
-
-    def _list_cache_as_state(self, report: Report) -> None:
-        """Lists the cache once, and not twice in each signature."""
-        for name, output in self.card.cache.items():
-            for sides in report.signatures.values():
-                report.state[name] = {
-                    "spec": sides["inputs"].pop(name),
-                    "input": name,
-                    "output": output,
-                }
-                del sides["outputs"][output]

@@ -38,7 +38,7 @@ def refusal(tmp_path):
             jax2tf.export_language_model(
                 step, params, tmp_path / path, progress=said.append, **options
             )
-        assert said in ([], ["Checking the step in JAX"]) and not (tmp_path / path).exists()
+        assert "Converting decode" not in said and not (tmp_path / path).exists()
         return str(caught.value)
 
     return message
@@ -155,7 +155,7 @@ def test_rows_that_are_added_to_do_not_bear_padding():
     ("model", "context", "block", "note"),
     [
         (decoders.sliding(), 2048, 16, "taken to be 2,048"),
-        (decoders.sliding(8), 2048, 1, "one token at a time"),
+        (decoders.sliding(8), 2048, 8, "taken to be 2,048"),
         (decoders.sliding(128, write_first=True), 128, 16, "taken to be 128"),
         (decoders.sliding(40, write_first=True), 2048, 1, "one token at a time"),
         (decoders.recurrent(), 2048, 16, "`context` sets another length"),

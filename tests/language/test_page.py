@@ -16,15 +16,17 @@ from urllib.request import urlopen
 import decoders
 import numpy as np
 import pytest
+import sentencepiece
 from places import ROOT
 from runtimes import CHROMIUM
 from tokenizers import Tokenizer
-from tokenizers_for_tests import CHATML, save_json, save_sentencepiece
+from tokenizers_for_tests import CHATML, LINES, TURNS, save_json
 
 import jax2tf
 from jax2tf.cli.main import main
 from jax2tf.language.generation import open_model, read_export
 from jax2tf.language.page import libraries
+from jax2tf.language.page.pieces import as_tokenizer_json
 from jax2tf.language.page.server import PageServer
 from jax2tf.language.tokenizer_files import read_tokenizer
 
@@ -257,9 +259,15 @@ load("tokenizer.js").then(async ({ loadTokenizer }) => {
 """
 
 
-def assert_same_prompts(site, tokenizer):
+def assert_same_prompts(site, tokenizer, file=None):
     texts = [*QUESTIONS, " <|im_start|><s> \n", "|im_end|>", "<<s>s>", "$& {{ x }}", "a  b\r\n"]
-    data = {"file": json.loads(tokenizer.data), "format": vars(tokenizer.text), "texts": texts}
+    # A later line has two Unigram splits of one score, between which rounding chooses.
+    texts += [*LINES[:14], "  f(x):\n\t     y  \n\n", "你好 \ufb01n\u00a0<0x41>", "a<table>b"]
+    data = {
+        "file": json.loads(file or tokenizer.data),
+        "format": vars(tokenizer.text),
+        "texts": texts,
+    }
     command = ["node", "-e", PROMPTS_IN_NODE, site]
     printed = subprocess.check_output(command, input=json.dumps(data).encode())
     special = tokenizer.text.special_tokens
@@ -276,6 +284,42 @@ def assert_same_prompts(site, tokenizer):
 @pytest.mark.parametrize("template", [CHATML, "<{{ messages[0].content }}", None])
 def test_typed_special_tokens_stay_text(site, kind, template, tmp_path):
     assert_same_prompts(site, read_tokenizer(save_json(tmp_path, kind=kind, template=template)))
+
+
+AS_IN_LLAMA = {
+    "byte_fallback": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+}
+
+
+def trained_pieces(folder, **options):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(LINES),
+        model_prefix=str(folder / "tokenizer"),
+        vocab_size=500,
+        user_defined_symbols=["<start_of_turn>", "<end_of_turn>", "<table>", "▁▁"],
+        minloglevel=2,
+        num_threads=1,
+        **options,
+    )
+    return folder / "tokenizer.model"
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+@pytest.mark.parametrize("options", [{}, AS_IN_LLAMA, AS_IN_LLAMA | {"add_dummy_prefix": False}])
+def test_sentencepiece_gives_the_same_tokens(site, kind, options, tmp_path):
+    file = trained_pieces(tmp_path, model_type=kind, **options)
+    for template in (TURNS, None):
+        tokenizer = read_tokenizer(file, chat_template=template)
+        converted = as_tokenizer_json(tokenizer.data, tokenizer.text.special_tokens)
+        assert_same_prompts(site, tokenizer, converted)
+
+
+def test_sentencepiece_with_other_rules_is_refused(tmp_path):
+    file = trained_pieces(tmp_path, normalization_rule_name="nfkc_cf")
+    with pytest.raises(jax2tf.InputError, match=r"with a tokenizer\.json"):
+        as_tokenizer_json(file.read_bytes(), {})
 
 
 def test_the_samples_do_not_depend_on_the_date(site):
@@ -320,16 +364,32 @@ def test_the_libraries_are_the_tested_ones():
 
 @pytest.mark.slow
 def test_what_no_browser_runs_is_refused(tmp_path):
-    pieces, tiny = save_sentencepiece(tmp_path / "pieces"), decoders.plain(CONTEXT)
-    table = np.random.default_rng(0).normal(0, 0.1, (384, decoders.WIDTH)).astype(np.float32)
-    wider = tiny._replace(params=tiny.params | {"embed": table})
     for path, way_out in [
-        (export(tmp_path, "saved", tiny), r"to a \.tflite"),
+        (export(tmp_path, "saved", decoders.plain(CONTEXT)), r"to a \.tflite"),
         (export(tmp_path, "int8.tflite", with_int8_cache()), "to an ONNX folder"),
-        (export(tmp_path, "m.tflite", wider, pieces), r"tokenizer\.json"),
     ]:
         with pytest.raises(jax2tf.InputError, match=way_out):
             jax2tf.write_chat_page(path, tmp_path / "site")
+
+
+@pytest.mark.slow
+def test_a_model_with_sentencepiece_has_a_page(tmp_path):
+    pieces, tiny = (
+        trained_pieces(tmp_path, model_type="bpe", **AS_IN_LLAMA),
+        decoders.plain(CONTEXT),
+    )
+    (tmp_path / "chat_template.jinja").write_text(TURNS)
+    table = np.random.default_rng(0).normal(0, 0.1, (500, decoders.WIDTH)).astype(np.float32)
+    path = export(
+        tmp_path, "m.tflite", tiny._replace(params=tiny.params | {"embed": table}), pieces
+    )
+    site = jax2tf.write_chat_page(path, tmp_path / "site", temperature=0)
+    seen = in_browser(CHROMIUM, site, {"x": ["converse", "http://127.0.0.1:PORT/", QUESTIONS[:1]]})
+    _, card, tokenizer = read_export(path)
+    with open_model(path) as decoder:
+        written = decoder.generate(tokenizer.prompt([{"role": "user", "content": QUESTIONS[0]}]))
+        wanted = [*takewhile(lambda x: x not in card.text.stop_tokens, written)]
+    assert seen["x"]["answers"] == [wanted] and len(wanted) > 3
 
 
 def test_the_command_writes_a_page_and_serves_it(model, tmp_path, capsys):

@@ -22,6 +22,7 @@ from jax2tf.backends.selection import find_export
 from jax2tf.errors import ExportError, InputError
 from jax2tf.language.generation import read_export
 from jax2tf.language.page.libraries import copy_libraries
+from jax2tf.language.page.pieces import as_tokenizer_json
 from jax2tf.language.tokenizer import Tokenizer
 
 CHECKSUMS = "checksums.json"
@@ -48,8 +49,7 @@ def write_chat_page(
     """Write a static site on which a language model chats in the browser, and return its folder.
 
     Args:
-      export: A ".tflite" or ".litertlm" file or an ONNX folder from `export_language_model`, with
-        a `tokenizer.json`.
+      export: A ".tflite" or ".litertlm" file or an ONNX folder from `export_language_model`.
       folder: A new or empty folder. It changes only once the site is whole.
       system: The system message of every conversation.
       temperature: Of sampling, among the 40 likeliest tokens with a top-p of 0.95; 0 is greedy.
@@ -61,10 +61,13 @@ def write_chat_page(
         raise InputError("a page is written from a local export to a local folder; copy them")
     path, site = find_export(export)[1], remote.location(folder).resolve()
     form, card, tokenizer = read_export(path)
-    _check_runs_in_browsers(form, path, card)
+    _check_runs_in_browsers(form, path)
     is_chat = card.text.chat_template is not None
     if system and not is_chat:
         raise InputError(f"{path} has no chat template, so it can have no system message")
+    vocabulary = tokenizer.data
+    if card.text.tokenizer != TOKENIZER_JSON:
+        vocabulary = as_tokenizer_json(vocabulary, card.text.special_tokens)
     script, runtime = _RUNTIMES[form.name]
     # Each ONNX file loads its own copy of the weights, so the page takes one prefill.
     if script == "onnx":
@@ -89,7 +92,7 @@ def write_chat_page(
             for file in Path(__file__).with_name("static").iterdir():
                 shutil.copyfile(file, staged / file.name)
             _copy_model(form.name, path, card, staged)
-            (staged / TOKENIZER_JSON).write_bytes(tokenizer.data)
+            (staged / TOKENIZER_JSON).write_bytes(vocabulary)
             (staged / "settings.json").write_text(json.dumps(settings))
             names = (name for name in remote.entries(staged) if not name.endswith("/"))
             checksums = {name: _checksum(staged / name) for name in names}
@@ -105,14 +108,9 @@ def is_page(folder: Path) -> bool:
     return not remote.is_remote(folder) and "chat.js" in _recorded(folder)
 
 
-def _check_runs_in_browsers(form: Format, path: Path, card: Card) -> None:
+def _check_runs_in_browsers(form: Format, path: Path) -> None:
     if form.name not in _RUNTIMES:
         problem = "has a format that no browser runs; export it to a .tflite file"
-    elif card.text.tokenizer != TOKENIZER_JSON:
-        problem = (
-            "has a SentencePiece model, which the page cannot read; export it with the model's "
-            "tokenizer.json, which transformers' AutoTokenizer can also make from that"
-        )
     elif size_on_disk(path) > _MAX_BYTES:
         problem = "has over 1 GiB, which a browser cannot hold; export it with quantize='int4'"
     elif _RUNTIMES[form.name] == _LITERT and "int8" in _cache_dtypes(form, path):

@@ -4,7 +4,7 @@ const BREAK = "\udfff";
 const joined = (text) => text.replace(/\u{dfff}/gu, "");
 
 export async function loadTokenizer(files, format) {
-  const [file, { Tokenizer }, { Template }] = await Promise.all([
+  const [file, tokenizers, { Template }] = await Promise.all([
     files.json("tokenizer.json"),
     files.module("lib/tokenizers.mjs"),
     files.module("lib/jinja.js"),
@@ -14,12 +14,15 @@ export async function loadTokenizer(files, format) {
   const secret = Math.random().toString(36).slice(2);
   const hidden = new Map([...special.values()].map((id) => [id, `[${secret}${id}]`]));
   for (const token of file.added_tokens) token.content = hidden.get(token.id) ?? token.content;
-  const library = new Tokenizer(file, { clean_up_tokenization_spaces: false });
+  const library = new tokenizers.Tokenizer(file, { clean_up_tokenization_spaces: false });
+  const prepared = file.sentencepiece
+    ? (await files.module("sentencepiece.js")).asSentencePiece(library, tokenizers, file.sentencepiece, hidden)
+    : (text) => text;
   const escaped = [...special.keys()].sort((a, b) => b.length - a.length).map((x) => x.replace(/[^\w\s]/g, "\\$&"));
   const pattern = new RegExp(escaped.join("|") || "(?!)", "g");
 
   function encode(text) {
-    const { ids, tokens } = library.encode(text, { add_special_tokens: false });
+    const { ids, tokens } = library.encode(prepared(text), { add_special_tokens: false });
     // A special token can also be an ordinary piece of the vocabulary. Typed, it is spelt out.
     const spelt = (piece) => [...piece].map((letter) => library.token_to_id(letter) ?? library.model.unk_token_id);
     return ids.flatMap((id, i) => (special.has(tokens[i]) ? spelt(tokens[i]) : id)).filter(Number.isInteger);

@@ -182,7 +182,9 @@ def test_check_reports_every_target(capsys):
     assert main(["check", *AFFINE]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     targets = "savedmodel", "serving", "tfjs", "tflite", "onnx"
-    assert lines == [[target, "converts"] for target in targets]
+    assert lines[:5] == [[target, "converts"] for target in targets]
+    (verdict, reason) = map(" ".join, lines[5:])
+    assert verdict == "micro does not convert" and "a dynamic dimension" in reason
 
 
 def test_check_names_what_stands_in_the_way(capsys):

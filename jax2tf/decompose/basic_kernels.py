@@ -31,7 +31,7 @@ from jax2tf.ir.graph import Node
 from jax2tf.ir.pattern import scalar
 from jax2tf.ir.ranges import range_of
 from jax2tf.ir.table import Table
-from jax2tf.ir.target import Target
+from jax2tf.ir.target import Arithmetic, Target
 
 DECOMPOSITIONS = Table()
 decomposition = DECOMPOSITIONS.add
@@ -58,6 +58,8 @@ decomposition("floor_div", when=_has_natural_operands)(functools.partial(element
 
 
 def _is_exact_in_floats(node: Node, target: Target) -> bool:
+    if target.arithmetic is Arithmetic.INTEGER_ONLY:
+        return False
     (x,) = node.inputs
     terms = math.prod(x.shape[i] for i in node.params["axes"]) if node.op == "reduce_sum" else 1
     return _ON_INT32(node, target) and range_of(x).magnitude * terms <= EXACT_IN_FLOAT32

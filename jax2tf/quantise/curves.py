@@ -12,7 +12,7 @@ import numpy as np
 from jax2tf import dtypes
 from jax2tf.ir import ops
 from jax2tf.ir.graph import Graph, Node, Value
-from jax2tf.ir.pattern import scalar, unbroadcast
+from jax2tf.ir.pattern import scalar
 from jax2tf.quantise.calibrate import Histogram
 
 # A segment costs a copy of the array. Its error may be this share of the result plus its spread.
@@ -96,7 +96,7 @@ def _on_vectors(function: Function, length: int) -> Graph:
     nodes = []
     for node in function.nodes:
         inputs = [
-            values.get(x) or Value((), x.dtype, const=np.array(np.ravel(unbroadcast(x).const)[0]))
+            values.get(x) or Value((), x.dtype, const=np.array(scalar(x), x.dtype))
             for x in node.inputs
         ]
         values[node.output] = result = Value((length,), node.output.dtype)

@@ -30,6 +30,7 @@ def prepare(graph: Graph, target: Target) -> tuple[Graph, Target]:
         target,
         kernels={**target.kernels, **decomposed},
         features=target.features | {Feature.EXTREMES_KEEP_NAN, Feature.AVERAGES_KEEP_NAN},
+        moderate_caches=False,  # Attention over a cache has no integer kernel.
         rewrites=Rewrites(INTEGER_FORMS, target.rewrites),
     )
 

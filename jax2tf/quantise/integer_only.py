@@ -77,7 +77,8 @@ class IntegerOnly(IntegerNodes):
         for region in (region for graph in self._graphs for region in graph.regions()):
             self._functions |= curves.find_functions(region, self._has_kernel)
         self._curves: dict[Node, curves.Curve] = {}
-        self._nodes = [x for graph in self._graphs for x in self._integer_nodes(graph)]
+        exact = self._between_integers()
+        self._nodes = [x for g in self._graphs for x in self._integer_nodes(g) if x not in exact]
         self._carried = list(self._find_carried())
         self._groups = DisjointSet()
 
@@ -102,6 +103,22 @@ class IntegerOnly(IntegerNodes):
             if function or (has_kernel and not any(np.isnan(x).any() for x in constants)):
                 found.append(node)
         return found[::-1]
+
+    def _between_integers(self) -> set[Node]:
+        """The nodes that lead from integers through floats to integers, and so must be exact."""
+        nodes = [node for graph in self._graphs for node in graph.walk()]
+        derived: set[Value] = set()
+        for node in nodes:
+            if node not in self._weighted and derived.issuperset(filter(_is_live, node.inputs)):
+                derived.update(y for y in node.outputs if _is_float(y) and not node.regions)
+        found, wanted = set(), set[Value]()
+        inner = {node for function in self._functions.values() for node in function.nodes}
+        for node in reversed(nodes):
+            is_cast = node.op in ("cast", "bitcast_convert_type") and not _is_float(node.output)
+            if (is_cast and node not in inner) or not wanted.isdisjoint(node.outputs):
+                found.add(node)
+                wanted |= derived.intersection(node.inputs)
+        return found
 
     def _find_carried(self) -> Iterator[_Carried]:
         for name in dict.fromkeys(port.state for port in self._ports if port.state):
@@ -202,7 +219,8 @@ class IntegerOnly(IntegerNodes):
                 self._join(node.output, operands, must_cover=node.op in _JOINING)
         for port in self._ports:
             self._settle_port(port)
-        self.ranges |= {x: spans for x in list(self._groups) if (spans := self._spans(x))}
+        firsts = {x: self._groups[x] for x in self._groups}
+        self.ranges |= {x: self.ranges[y] for x, y in firsts.items() if y in self.ranges}
 
     def _join(self, result: Value, parts: Sequence[Value], *, must_cover: bool = True) -> None:
         for x in parts if must_cover else ():
@@ -306,7 +324,8 @@ class IntegerOnly(IntegerNodes):
         result.curves = {n.output: x for n, x in self._curves.items() if n in result.integer}
         result.carried = {x: q for x, to in carried.items() if (q := self._quantiser(x, to))}
         states = {x.state: result.carried.get(x.value) for x in self._ports if x.side == "inputs"}
-        result.ports = by_side = {}
+        by_side: dict[tuple[str, str], dict[str, Quantiser]] = {}
+        result.ports = by_side
         for port in (x for x in self._ports if x.state or x in ports):
             quantiser = states[port.state] if port.state else self._quantiser(port.value, io_dtype)
             if quantiser:

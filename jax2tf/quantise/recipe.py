@@ -15,7 +15,8 @@ FULL, HALF = "float32", "float16"
 WEIGHTS_ONLY = "int8 weights"
 # A fallback only: as "int16", and a second layer adds what rounding took from the weights.
 FINE = "int16 weights"
-INT8, INT16 = np.dtype(np.int8), np.dtype(np.int16)
+INT8: np.dtype = np.dtype(np.int8)
+INT16: np.dtype = np.dtype(np.int16)
 # Static quantisation, with the dtype of its activations, whose scales examples fix beforehand.
 CALIBRATED = {"int8": INT8, "int16": INT16, FINE: INT16}
 # What a weight takes in each precision.

@@ -85,6 +85,11 @@ def _ints(values: Sequence[int]) -> Tensor:
     return constant(values, np.int32)
 
 
+def _axes(x: Tensor) -> list[int]:
+    assert x.data is not None
+    return list(map(int, x.data.flat))
+
+
 class IntegerKernels:
     """Appends the operators for one node. `wanted` is the quantiser that suits a result."""
 
@@ -128,11 +133,11 @@ class IntegerKernels:
                 )
                 return parts
             case "CONCATENATION" if len(inputs) > _MOST_PARTS:
-                parts, axis = inputs[:_MOST_PARTS], operator.attributes["axis"]
+                first, axis = inputs[:_MOST_PARTS], operator.attributes["axis"]
                 assert isinstance(axis, int)
-                size = sum(part.shape[axis] for part in parts)
+                size = sum(part.shape[axis] for part in first)
                 start = (*shape[:axis], size, *shape[axis + 1 :])
-                joined = self.kernel(opcode, parts, start, wanted, axis=axis)
+                joined = self.kernel(opcode, first, start, wanted, axis=axis)
                 return self.compute(operator, [joined, *inputs[_MOST_PARTS:]], wanted)
             case "SQUARE":
                 opcode, inputs = "MUL", [x, x]
@@ -141,7 +146,7 @@ class IntegerKernels:
             case "HARD_SWISH" if x.dtype == INT16:
                 return [self._hard_swish(x, wanted)]
             case "REDUCE_MAX" | "REDUCE_MIN" if x.dtype == INT16:
-                axes = np.ravel(inputs[1].data).tolist()
+                axes = _axes(inputs[1])
                 return [self.reshape(self._extreme(x, axes, opcode == "REDUCE_MAX"), shape)]
         return [self.kernel(opcode, inputs, shape, wanted, **operator.attributes)]
 
@@ -229,7 +234,7 @@ class IntegerKernels:
         """The kernel takes int8, which is exact for the distances from the extreme that matter."""
         place, largest = operator.operands[1], operator.opcode == "ARG_MAX"
         if x.dtype == INT16:
-            extreme = self._extreme(x, np.ravel(place.data).tolist(), largest)
+            extreme = self._extreme(x, _axes(place), largest)
             gaps = self.kernel("SUB", [x, extreme], x.shape, own := quantiser_of(x))
             x = self.requantise(gaps, Quantiser(own.scale, 0, INT8))
         self._add(operator.opcode, [x, place], operator.outputs[0], **operator.attributes)
@@ -298,4 +303,4 @@ class IntegerKernels:
 
 def can_pool(x: Tensor, axes: Tensor) -> bool:
     """Whether `_extreme` can reshape `x`. If not, its maximum is taken in int8."""
-    return dims.is_static(*x.shape[1:]) and (dims.is_static(*x.shape) or np.min(axes.data) > 0)
+    return dims.is_static(*x.shape[1:]) and (dims.is_static(*x.shape) or min(_axes(axes)) > 0)

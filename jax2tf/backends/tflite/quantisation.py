@@ -111,7 +111,7 @@ class _SubgraphQuantiser:
         layer = precision.layers.get(node) if node else None
         (x, *_), y = operator.operands, operator.outputs[0]
         has_floats = any(each.dtype == dtypes.FLOAT32 for each in (*operator.operands, y))
-        if y.value in precision.curves:
+        if y.value and y.value in precision.curves:
             self._replaced[y] = self._follow_curve(y, precision.curves[y.value])
         elif operator.opcode in ("WHILE", "IF"):
             self._call_regions(operator)

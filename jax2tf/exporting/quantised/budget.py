@@ -77,7 +77,8 @@ class Budget(NamedTuple):
             f"{recipe.precision} scale for all of its elements. With all else in float32, that "
             f"moves the outputs by this share of their standard deviation:{lines}\n"
             f"{remedy} the elements of {listing(x.name for x in named)} to one size outside the "
-            "model, or raise the budget. Nothing was exported."
+            "model, give more examples if some are clipped, or raise the budget. Nothing was "
+            "exported."
         )
 
     @property

@@ -47,7 +47,7 @@ class Dataset:
         """With at most `count` calls of each signature, unless state links them."""
         if self.earlier:  # A made-up stream, all of whose calls have JAX's answers.
             calls = self.sequence[:_SHORT_STREAM]
-            return Dataset(self.description, calls[len(calls) // 2 :], calls)
+            return replace(self, counted=calls[len(calls) // 2 :], sequence=calls, earlier=())
         if self.sequence:
             return self
         seen, kept = collections.Counter[Entry](), []

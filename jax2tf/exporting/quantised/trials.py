@@ -171,7 +171,7 @@ class Trials:
                     )
                     errors.add(sample.entry.name, *pair)
             for data in sharing:
-                growth = late[data].worst() / (early[data].worst() or math.inf)
+                growth = float(late[data].worst()) / float(early[data].worst() or math.inf)
                 factor = min(growth, _MOST_GROWTH) ** 2 if growth > _STILL_GROWING else 1
                 found[data] = Measurement(late[data], self.budget.score(late[data], factor))
         return found

@@ -105,7 +105,7 @@ STREAMS = {
 
 @pytest.mark.parametrize(
     ("name", "to"),
-    [("lstm", "micro"), slow("buffer", "micro"), slow("ring", "micro")]
+    [("buffer", "micro"), slow("lstm", "micro"), slow("ring", "micro")]
     + [slow(name, "tflite") for name in STREAMS],
 )
 def test_held_state_is_integers(name, to, tmp_path):
@@ -174,6 +174,21 @@ def looping(_, x):
     return lax.cond(x.sum() > 0, lambda: rows * 1.01, lambda: rows)
 
 
+def masked(_, x):
+    keep = (x > -9) & (np.arange(8) < np.int32([[3], [8], [5], [6]]))
+    by_factor = nn.softmax(x - 1e9 * (1 - keep.astype(x.dtype)))
+    largest = jnp.where(keep, x, -jnp.inf).max(1, keepdims=True)
+    return (
+        nn.softmax(x, where=keep) + by_factor + largest / keep.astype(x.dtype).sum(1, keepdims=True)
+    )
+
+
+def convolutions():
+    layers = [nn.Conv(8, 3, kernel_dilation=2, padding="CAUSAL"), nn.relu]
+    layers += [nn.Conv(8, 3, feature_group_count=8), nn.relu6, nn.ConvTranspose(4, 4, (2,))]
+    return with_weights(nn.Sequential(layers), normal(1, 12, 4))
+
+
 def classes(_, x):
     return jnp.argmax(nn.relu(x @ weight(16, 32)) @ weight(32, 5), -1)
 
@@ -188,6 +203,8 @@ MODELS = {
     "transformer": (with_weights(Transformer(), tokens(0)), tokens, "int8", None),
     "functions": (functions, normals(4, 16), "int16", 0.005),
     "looping": (looping, normals(6, 8), "int8", None),
+    "masked": (masked, normals(4, 8), "int16", 0.01),
+    "convolutions": (convolutions(), normals(1, 12, 4), "int16", 0.001),
     "images": (images(), pixels, "int8", None),
     "relu6": (lambda _, x: nn.relu6(3 * x) @ weight(64, 64), normals(1, 64), "int8", None),
     "classes": (classes, normals(32, 16), "int8", None),
@@ -234,6 +251,18 @@ def test_an_op_that_stays_in_floats_is_the_first_warning(tmp_path):
     assert re.search(
         r"cannot run the whole model: .* at \S*test_integer_only.py", report.warnings[0]
     )
+
+
+@pytest.mark.slow
+def test_integers_that_pass_through_floats_stay_exact(tmp_path):
+    def fn(_, x):
+        return jnp.floor(x * 0.37).astype(jnp.int32)
+
+    def draw(seed):
+        return np.int32(1e4 * normal(64, seed=seed))
+
+    got = stream(export(fn, draw, tmp_path), [{"x": draw(99)}], "builtin")
+    np.testing.assert_array_equal(got[0], fn(None, draw(99)))
 
 
 # ---- The budget ----

@@ -61,6 +61,7 @@ def export(options: argparse.Namespace, console: Console) -> int:
         overwrite=options.overwrite,
         tolerance=options.tolerance,
         time_limit=options.time_limit,
+        description=options.description,
         test_cases=options.test_cases,
         progress=console.progress,
         **text,

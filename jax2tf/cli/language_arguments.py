@@ -97,6 +97,7 @@ def add_export(command: argparse.ArgumentParser) -> None:
         action="append",
         help="the tokens that one prefill signature reads; may be repeated",
     )
+    add("--description", metavar="TEXT", default="", help="what the model does")
     add("--html-report", metavar="FILE", help="write the report as a page")
     add("--tolerance", type=non_negative, metavar="X", help="the largest error allowed against JAX")
     add("--time-limit", type=seconds, metavar="SECONDS", help="for each call in verification")

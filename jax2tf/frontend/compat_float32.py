@@ -23,9 +23,8 @@ def widened(x: JaxObject) -> JaxObject:
 
 def in_float32(jaxpr: Jaxpr) -> Jaxpr:
     """The same equations, with float32 for every 16-bit float, inputs and outputs included."""
-    consts = [np.asarray(x, FLOAT32) if is_half(x) else x for x in getattr(jaxpr, "consts", ())]
     if not isinstance(jaxpr, core.Jaxpr):
-        return ClosedJaxpr(in_float32(jaxpr.jaxpr), consts)
+        return ClosedJaxpr(in_float32(jaxpr.jaxpr), jaxpr.consts)
 
     @functools.cache
     def variable(old: JaxObject) -> JaxObject:
@@ -50,9 +49,10 @@ def in_float32(jaxpr: Jaxpr) -> Jaxpr:
         yield old.replace(invars=[before], outvars=[after])
         yield _cast(after, outputs[0])
 
-    sides = {x: list(map(atom, getattr(jaxpr, x))) for x in ("constvars", "invars", "outvars")}
-    body = jaxpr.replace(eqns=[new for old in jaxpr.eqns for new in equations(old)], **sides)
-    return ClosedJaxpr(body, consts) if consts else body
+    # Constants may be weights, so they stay narrow, and are cast.
+    casts = [_cast(x, variable(x)) for x in jaxpr.constvars if is_half(x.aval)]
+    sides = {x: list(map(atom, getattr(jaxpr, x))) for x in ("invars", "outvars")}
+    return jaxpr.replace(eqns=casts + [x for old in jaxpr.eqns for x in equations(old)], **sides)
 
 
 def _param(value: object) -> object:

@@ -1,17 +1,19 @@
 """`export_language_model`."""
 
+import contextlib
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 
 from jax2tf.backends import selection
 from jax2tf.backends.common import interrupts, timeouts
 from jax2tf.backends.common.interface import Settings
 from jax2tf.backends.common.language import Card
-from jax2tf.errors import InputError
+from jax2tf.errors import ExportError, InputError
 from jax2tf.exporting import html, options, recording, reporting
+from jax2tf.exporting.labels import read_about
 from jax2tf.exporting.report import Report
 from jax2tf.exporting.workspace import Workspace
 from jax2tf.frontend import notices
@@ -51,6 +53,7 @@ def export_language_model(
     overwrite: bool = False,
     tolerance: float | None = None,
     time_limit: float | None = None,
+    description: str = "",
     test_cases: bool | int = False,
     html_report: str | os.PathLike[str] | None = None,
     progress: Callable[[str], None] | None = None,
@@ -80,6 +83,7 @@ def export_language_model(
       tolerance: The largest relative difference between float32 logits to accept; by default 1e-3.
         A quantised model's limit is its recipe's budget.
       time_limit: The seconds that each call of the export may take in verification.
+      description: What the model does, for the format's metadata.
       test_cases: Store the start of a conversation with JAX's logits, for `verify`. None of the
         `examples` is stored.
       html_report: A file to which the report is written as a page.
@@ -93,7 +97,10 @@ def export_language_model(
     own_options = selection.parsed_options(form, format_options, _KEYWORDS)
     recipe = for_language_model(as_recipe(quantize), notes.append)
     settings = Settings(
-        quantize=recipe, moderate_caches=True, progress=progress or (lambda step: None)
+        quantize=recipe,
+        about=read_about(None, description, None),
+        moderate_caches=True,
+        progress=progress or (lambda step: None),
     )
     options.check_limits(tolerance, time_limit)
     recording.check_wanted(test_cases, {})
@@ -135,7 +142,7 @@ def export_language_model(
         )
         size = sum(x.nbytes for x in traced.parameters.arrays)
         seconds = timeouts.TimeLimit(time_limit or _SECONDS + _SECONDS_PER_BYTE * size)
-        with destination.staging() as folder, timeouts.limited(seconds):
+        with destination.staging() as folder, _within(seconds):
             report = job.run(form.name, Workspace(folder, destination.staged_name), texts, limit)
             if test_cases:
                 reader = LanguageReader(form.read(report.path), card)
@@ -150,6 +157,18 @@ def export_language_model(
 
 
 _KEYWORDS = [*inspect.signature(export_language_model).parameters]
+
+
+@contextlib.contextmanager
+def _within(limit: timeouts.TimeLimit) -> Iterator[None]:
+    try:
+        with timeouts.limited(limit):
+            yield
+    except timeouts.OutOfTime as error:
+        raise ExportError(
+            f"the export gave no answer in {error.seconds:,.4g} s. If the model is only slow, "
+            f"allow more, as with time_limit={10 * max(error.seconds, 6):.0f}; if not, it hangs."
+        ) from None
 
 
 def _check_sizes(context: object, lengths: object) -> None:

@@ -62,7 +62,10 @@ def make_passages(
         for text in _OPENINGS
     ]
     missing = max(_FEWEST_TOKENS // length - len(given), 0)
-    openings = [x[: length // 2] for x in itertools.islice(itertools.cycle(prompts), missing)]
+    # A long prompt loses its middle, since the ends hold the template's marks.
+    most = length // 2
+    prompts = [x if len(x) <= most else x[: most // 4] + x[most // 4 - most :] for x in prompts]
+    openings = itertools.islice(itertools.cycle(prompts), missing)
     rng, calibrating, held_out = np.random.default_rng(0), list[list[int]](), list[list[Call]]()
 
     def sample(logits: np.ndarray) -> int:

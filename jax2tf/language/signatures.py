@@ -66,7 +66,7 @@ class Signatures:
 
         def fn(params: Tree, tokens: jax.Array, input_pos: jax.Array, *kept: jax.Array) -> Tree:
             cache: Leaves = list(initial)
-            history = []
+            history: list[jax.Array] = []
             if self.is_direct:
                 tokens, input_pos, *history = _within_context(tokens, input_pos, kept[-1])
             for i, shape in self._stacks.items():

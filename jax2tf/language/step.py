@@ -95,7 +95,7 @@ class Step:
         self, tokens: jax.Array, positions: jax.Array, weights: Leaves, old: Leaves
     ) -> list[jax.Array]:
         params = self.parameters.with_arrays(weights)
-        cache = in_order_of(self._cache, jax.tree.structure(self._cache).unflatten(old))
+        cache = in_order_of(self._cache, jax.tree.unflatten(jax.tree.structure(self._cache), old))
         result = self._fn(params, cache, tokens, positions)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise InputError(f"the step returns a {type(result).__name__}, and {_CONTRACT}")

@@ -53,7 +53,8 @@ def assert_reads_as_jax(path, want):
 @pytest.fixture(scope="module")
 def in_bfloat16(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("bfloat16"), decoders.plain(dtype=jnp.bfloat16)
-    return model, exported(model, folder, prefill_lengths=[8], html_report=folder / "report.html")
+    options = {"html_report": folder / "report.html", "description": "Writes noise."}
+    return model, exported(model, folder, prefill_lengths=[8], **options)
 
 
 def test_bfloat16_is_computed_in_float32(in_bfloat16):
@@ -69,6 +70,7 @@ def test_the_report_lists_the_signatures_and_the_cache(in_bfloat16):
     assert report.signatures["prefill_8"]["outputs"] == {}
     assert report.state["kv_cache_v_1"]["spec"] == "float32[1,64,2,16]"
     assert "up to position 63" in report.verification and not report.warnings
+    assert jax2tf.inspect(report.path).description == "Writes noise."
     assert "prefill_8" in (report.path.parent / "report.html").read_text()
 
 
@@ -85,6 +87,19 @@ def test_a_wrong_export_is_not_put_in_place(tmp_path, monkeypatch):
     with pytest.raises(jax2tf.VerificationError, match="after prefill_8, the export's logits"):
         exported(decoders.recurrent(), tmp_path, context=32)
     assert [x.name for x in tmp_path.iterdir()] == ["tokenizer.json"]
+
+
+@slow
+def test_a_call_that_takes_too_long_names_the_limit(in_bfloat16, tmp_path):
+    with pytest.raises(jax2tf.ExportError, match="time_limit=60"):
+        exported(in_bfloat16[0], tmp_path, prefill_lengths=[8], time_limit=0.01)
+
+
+@slow
+def test_weights_that_the_step_closes_over_stay_narrow(in_bfloat16, tmp_path):
+    (step, params, cache), report = in_bfloat16
+    model = lambda _, *inputs: step(params, *inputs), None, cache
+    assert exported(model, tmp_path, prefill_lengths=[8]).size_bytes < 1.1 * report.size_bytes
 
 
 MODELS = {

@@ -54,7 +54,7 @@ def perplexity(decoder, tokens):
 
 
 def exported(model, folder, to, precision, context):
-    path = folder / f"{precision}-{context}.{to}"
+    path = folder / (f"{precision}-{context}" + (".tflite" if to == "tflite" else f"-{to}"))
     if not path.exists():
         options = {"cache": model().empty_cache(context), "tokenizer": download(), "to": to}
         if precision != "float32":

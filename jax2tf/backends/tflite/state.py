@@ -1,5 +1,6 @@
 """Keeps a model's state in LiteRT's variables, which all signatures of a file share."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -64,10 +65,14 @@ def _with_variables(
     unread = {old[x]: x for x in subgraph.operands() if x in old}
     variables = _VariableOperators(initialiser)
     checks_left, waiting = sum(x.is_check for x in subgraph.operators), list[Tensor]()
+    # An assignment between an update and the branches that read it would split XNNPACK's work.
+    branches_left = Counter(x for y in subgraph.operators if y.opcode == "IF" for x in y.operands)
     for operator in subgraph.operators:
         waiting += [y for y in operator.outputs if y in new]
         checks_left -= operator.is_check
-        assigned, waiting = ([], waiting) if checks_left else (waiting, [])
+        branches_left.subtract(operator.operands if operator.opcode == "IF" else ())
+        assigned = [] if checks_left else [y for y in waiting if not branches_left[y]]
+        waiting = [y for y in waiting if y not in assigned] if assigned else waiting
         for name in [old[x] for x in operator.operands if x in old] + [new[y] for y in assigned]:
             if name in unread:
                 variables.read(name, unread.pop(name))

@@ -57,6 +57,15 @@ def assert_as_in_jax(got, feeds):
         np.testing.assert_allclose(np.reshape(got[name], want.shape), want, atol=1e-5, err_msg=name)
 
 
+def opcodes(report):
+    """Those of the first signature, in order."""
+    from ai_edge_litert.schema_py_generated import BuiltinOperator
+
+    model, names = tables(report), {code: name for name, code in vars(BuiltinOperator).items()}
+    operators = map(model.Subgraphs(0).Operators, range(model.Subgraphs(0).OperatorsLength()))
+    return [names[model.OperatorCodes(x.OpcodeIndex()).BuiltinCode()] for x in operators]
+
+
 @pytest.fixture(scope="module", autouse=True)
 def moderate_caches():
     """These tests fill the caches themselves, which otherwise has all of them read."""
@@ -84,18 +93,23 @@ def test_positions_beyond_the_bucket_are_not_read(report):
 
 
 def test_layers_share_their_branches_and_an_update_writes_the_output_itself(report):
-    from ai_edge_litert.schema_py_generated import BuiltinOperator
-
     assert (report.op_counts["IF"], report.op_counts["SOFTMAX"]) == (3 * 4, 2 * 4)
-    model = tables(report)
-    main = model.Subgraphs(0)
-    updated = [
-        x.Outputs(0)
-        for x in map(main.Operators, range(main.OperatorsLength()))
-        if model.OperatorCodes(x.OpcodeIndex()).BuiltinCode()
-        == BuiltinOperator.DYNAMIC_UPDATE_SLICE
-    ]
+    main = tables(report).Subgraphs(0)
+    places = [i for i, x in enumerate(opcodes(report)) if x == "DYNAMIC_UPDATE_SLICE"]
+    updated = [main.Operators(i).Outputs(0) for i in places]
     assert sorted(updated) == sorted(main.OutputsAsNumpy()[1:])
+
+
+def test_a_held_cache_is_assigned_once_its_branches_have_read_it(tmp_path):
+    def step(_, cache, x, start):
+        outputs = layers(None, x, start, **cache)
+        return outputs["y"], {name: outputs[f"new_{name}"] for name in cache}
+
+    cache = {name: FEEDS[name] for name in ("k", "v", "both")}
+    report = export(step, None, tmp_path, {n: FEEDS[n] for n in ("x", "start")}, state=cache)
+    kinds = [x for x in opcodes(report) if x.endswith(("IF", "_VARIABLE"))]
+    assert report.verified
+    assert kinds[:12] == ["READ_VARIABLE"] * 2 + ["IF"] * 8 + ["ASSIGN_VARIABLE"] * 2
 
 
 @pytest.mark.slow
@@ -108,7 +122,8 @@ def test_in_a_browser(report):
     starts = [5, 200, CONTEXT - COUNT, 5]
     calls = [("serving_default", at(start)) for start in starts]
     runs = [(report.path.name, where, calls) for where in ("wasm", "webgpu")]
-    for seen in in_chromium(report.path.parent, runs, jspi=True):
+    for (_, where, _), seen in zip(runs, in_chromium(report.path.parent, runs, jspi=True)):
+        assert seen["accelerator"] == where
         for start, got in zip(starts, seen["outputs"], strict=True):
             assert_as_in_jax(got, at(start))
 

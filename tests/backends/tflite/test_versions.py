@@ -60,10 +60,20 @@ def given_in_int4(weights, x):
     return x @ (weights[3].astype(np.float32) * (1 + abs(weights[1][0])))
 
 
+def cached(weights, cache, x):
+    """Two layers, which share their branches."""
+    y, visible = lookup(weights, x[:2])[None], jnp.arange(300) <= x[5] * 20 + x[:2, None]
+    cache = lax.dynamic_update_slice(cache, y, (0, x[5] * 20, 0))
+    for _ in range(2):
+        y = nn.softmax(jnp.where(visible, 8 * y @ cache.mT, -1e30)) @ cache
+    return y, cache
+
+
 # The model, its input, its precision, and the oldest LiteRT and TensorFlow Lite that it needs.
 CASES = {
     "float": (convolutional, IMAGES, None, "1.0", "2.14"),
     "loop": (recurrent, X, None, "1.0", "2.17"),
+    "cache": (cached, IDS, None, "1.0", "2.14"),
     "dynamic": (mlp, X, "dynamic", "1.0", "2.17"),
     "int4": (mlp, X, "int4", "1.3", "2.20"),
     "int4 of three rows": (three_outputs, X, "int4", "1.0", "2.18"),
@@ -84,7 +94,9 @@ def exported(tmp_path_factory):
     def exported(case):
         fn, x, quantize, *_ = CASES[case]
         options = {"quantize": quantize, "examples": [{"x": x}]}
+        options |= {"state": normal(1, 300, 64) / 8} if fn is cached else {}
         report = export(fn, LAYERS, tmp_path_factory.mktemp("old"), {"x": x}, **options)
+        assert ("IF" in report.op_counts) == (fn is cached)
         np.savez(report.path.with_suffix(".npz"), x=x)
         return report
 

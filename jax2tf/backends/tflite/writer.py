@@ -94,10 +94,23 @@ class _BufferTable(NamedTuple):
         return int(builder.EndObject())
 
 
+class _SharingBuilder(flatbuffers.Builder):  # type: ignore[misc]
+    """Writes equal vectors once: each signature repeats its weights' scales and zero points."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._offsets: dict[tuple[np.dtype, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        if (key := (x.dtype, x.tobytes())) not in self._offsets:
+            self._offsets[key] = super().CreateNumpyVector(x)
+        return self._offsets[key]
+
+
 def _pack(model: schema.ModelT, weights: WeightStore, tables_size: int) -> bytes:
     # Buffer 0 stands for no data.
     model.buffers = [schema.BufferT(), *(_BufferTable(x, tables_size) for x in weights.arrays)]
-    builder = flatbuffers.Builder()
+    builder = _SharingBuilder()
     builder.Finish(model.Pack(builder), file_identifier=IDENTIFIER)
     return bytes(builder.Output())
 

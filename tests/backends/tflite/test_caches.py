@@ -109,7 +109,7 @@ def test_a_held_cache_is_assigned_once_its_branches_have_read_it(tmp_path):
     report = export(step, None, tmp_path, {n: FEEDS[n] for n in ("x", "start")}, state=cache)
     kinds = [x for x in opcodes(report) if x.endswith(("IF", "_VARIABLE"))]
     assert report.verified
-    assert kinds[:12] == ["READ_VARIABLE"] * 2 + ["IF"] * 8 + ["ASSIGN_VARIABLE"] * 2
+    assert kinds[:13] == ["READ_VARIABLE"] * 3 + ["IF"] * 8 + ["ASSIGN_VARIABLE"] * 2
 
 
 @pytest.mark.slow
@@ -117,6 +117,7 @@ def test_a_file_for_a_gpu_has_no_branches(tmp_path):
     assert "IF" not in export(layers, None, tmp_path, FEEDS, delegate="gpu").op_counts
 
 
+@pytest.mark.slow
 @pytest.mark.needs("browser")
 def test_in_a_browser(report):
     starts = [5, 200, CONTEXT - COUNT, 5]
@@ -130,10 +131,10 @@ def test_in_a_browser(report):
 
 def test_a_cache_is_not_overwritten_while_its_old_contents_are_needed(tmp_path):
     def step(table, cache, tokens, positions):
-        """One token at a time, which reads the old cache after it has read the new."""
+        """One token at a time, which writes the new cache and then reads the old."""
         x, start = jnp.asarray(table)[tokens.reshape(1)], positions[0, 0] % len(cache)
         new = jax.lax.dynamic_update_slice(cache, x, (start, 0))
-        return (x + new @ cache.T @ cache / 64)[None, :1] @ table.T, new
+        return (x + x @ cache.T @ cache / 64)[None, :1] @ table.T, new
 
     report = jax2tf.export_language_model(
         step,

@@ -63,6 +63,18 @@ def test_weights_that_differ_in_one_number_are_not_shared(tmp_path):
     assert 2 * WEIGHT.nbytes < report.size_bytes < 2.2 * WEIGHT.nbytes
 
 
+def test_signatures_share_the_scales_of_quantised_weights(tmp_path):
+    weights, inputs = normal(32, 4096), {"x": "f32[1,32]"}
+
+    def fn(w, x):
+        return x @ w
+
+    others = {name: jax2tf.Signature(fn, inputs) for name in "abc"}
+    report = export(fn, weights, tmp_path, inputs, quantize="dynamic", signatures=others)
+    # Each channel has a scale of 4 bytes and a zero point of 8.
+    assert report.size_bytes < weights.size + 2 * 12 * 4096
+
+
 def test_weights_beyond_the_flatbuffers_reach_lie_after_it(tmp_path, monkeypatch):
     monkeypatch.setattr("jax2tf.backends.tflite.writer._LARGEST_INSIDE", WEIGHT.nbytes + 2000)
     monkeypatch.setattr("jax2tf.ir.arrays._BLOCK", 50)

@@ -10,7 +10,7 @@ _NORMALISERS = ("identity", "nfkc", "nmt_nfkc")
 
 def as_tokenizer_json(data: bytes, special_tokens: Mapping[str, int]) -> bytes:
     """Under "sentencepiece" is what that format cannot say, which sentencepiece.js applies."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto, kinds = ModelProto.FromString(data), ModelProto.SentencePiece
     trainer, rules, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces

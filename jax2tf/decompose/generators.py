@@ -61,8 +61,8 @@ def threefry2x32(*words: Array) -> list[Array]:
 def threefry2x32_in_loops(*operands: Array) -> list[Array]:
     """Five times four rounds, in int32, with a product and a quotient for each rotation."""
     first, second, *counter = (x.astype(np.int32) for x in operands)
-    counts = np.resize(np.int64(_ROTATIONS_OF_TWO), (_THREEFRY_ROUNDS // 4, 4))
-    powers = np.int32([2**counts, 2 ** (32 - counts), 2 ** (counts - 1)])
+    counts = np.resize(np.ravel(_ROTATIONS_OF_TWO), _THREEFRY_ROUNDS).reshape(-1, 4)
+    powers = [jnp.asarray(2**n, np.int32) for n in (counts, 32 - counts, counts - 1)]
 
     def one_round(words: list[Array], powers: tuple[Array, ...]) -> tuple[list[Array], None]:
         (left, right), (up, down, sign) = words, powers
@@ -77,7 +77,7 @@ def threefry2x32_in_loops(*operands: Array) -> list[Array]:
 
     words = jnp.broadcast_arrays(counter[0] + first, counter[1] + second)
     keys = jnp.broadcast_arrays(first, second, first ^ second ^ np.int32(_THREEFRY_PARITY))
-    steps = (np.arange(1, len(counts) + 1, dtype=np.int32), *powers)
+    steps = (jnp.arange(1, len(counts) + 1, dtype=np.int32), *powers)
     return [x.astype(np.uint32) for x in lax.scan(four_rounds, [*words, *keys], steps)[0][:2]]
 
 

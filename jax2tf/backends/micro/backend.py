@@ -88,7 +88,7 @@ class Micro(FlatBufferBackend):
         with MicroRuntime() as micro:
             measured = micro.smallest_arena(path)
         found = memory.footprints(self._model, (path / files.MODEL).stat().st_size, measured)
-        memory.check_caps(found, self.options.caps())
+        memory.check_caps(found, self.options.caps(), is_float=not self.settings.quantize)
         self._headers = Headers(path, name, self._model)
         self._headers.write_all(measured, about := self.settings.about)
         attachments.write(path, {**self.settings.attachments, **about.as_attachments()})

@@ -7,7 +7,7 @@ import numpy as np
 from jax2tf import dtypes
 from jax2tf.backends.common.emitter import Emitter
 from jax2tf.backends.common.interface import Ports
-from jax2tf.backends.common.subgraph import QuantisationParameters, Tensor, constant
+from jax2tf.backends.common.subgraph import EntryPoint, QuantisationParameters, Tensor, constant
 from jax2tf.backends.tflite.emitter import LiteRtEmitter
 from jax2tf.ir.graph import Graph
 
@@ -16,6 +16,10 @@ _UNIT_SCALE = QuantisationParameters(np.ones(1, np.float32))
 
 
 class MicroEmitter(LiteRtEmitter):
+    def entry_point(self, graph: Graph, ports: Ports) -> EntryPoint:
+        """The inputs keep the user's names, since Micro has no signatures."""
+        return Emitter.entry_point(self, graph, ports)
+
     def cast(self, x: Tensor, dtype: np.dtype) -> Tensor:
         """CAST has no uint8, so those pass as quantised values with a scale of 1."""
         if x.dtype == dtype:

@@ -12,8 +12,8 @@ _ALIGNMENT, _MOST_LISTED = 16, 5
 # Room for the scratch buffers and tables of kernels other than the reference ones.
 _MARGIN, _FIXED_MARGIN = 0.1, 1024
 _ADVICE = {
-    "flash": 'set quantize="int8", or make those weights smaller',
-    "ram": 'set quantize="int8", shrink those arrays, or take fewer samples in each call',
+    "flash": "make those weights smaller",
+    "ram": "shrink those arrays, as by taking fewer samples in each call",
 }
 Sizes = Counter[str]
 
@@ -38,11 +38,12 @@ def footprints(model: EntryPoint, file_size: int, measured: int) -> dict[str, Fo
     }
 
 
-def check_caps(found: Mapping[str, Footprint], caps: Mapping[str, int]) -> None:
+def check_caps(found: Mapping[str, Footprint], caps: Mapping[str, int], *, is_float: bool) -> None:
     """Raise for each kind of memory of which the model takes more than its cap."""
+    first = 'Raise that, set quantize="int8",' if is_float else "Raise that,"
     excesses = [
         f"the model takes {found[kind]['bytes']:,} bytes of {kind.replace('ram', 'RAM')}, and "
-        f"`max_{kind}` is {cap:,}. Raise that, {_ADVICE[kind]}. The largest parts, in bytes:"
+        f"`max_{kind}` is {cap:,}. {first} or {_ADVICE[kind]}. The largest parts, in bytes:"
         + "".join(f"\n  {size:>9,}  {name}" for name, size in found[kind]["largest"].items())
         for kind, cap in caps.items()
         if found[kind]["bytes"] > cap
@@ -95,7 +96,9 @@ def _variables(model: EntryPoint) -> Sizes:
 def _peak(subgraph: Subgraph) -> Sizes:
     """The arrays that are live where they take the most room together."""
     last_use = {x: operator for operator in subgraph.operators for x in operator.operands}
-    live = {x: f"{x.name or 'a loop or branch input'}, {_spec(x)}" for x in subgraph.inputs}
+    live = {
+        x: f"the input {x.name or 'of a loop or a branch'}, {_spec(x)}" for x in subgraph.inputs
+    }
     peak = Sizes()
     for operator in subgraph.operators:
         live |= {y: f"the result of {_place(operator)}, {_spec(y)}" for y in operator.outputs}

@@ -1,6 +1,7 @@
 """What TFLite Micro's reference kernels run with JAX's answer, given `rules.py`'s detours."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jax2tf import dtypes
 from jax2tf.backends.tflite import passes
@@ -25,7 +26,7 @@ FOR_MICRO.on("bias_add", "mul")(passes.remove_neutral_vector)
 
 
 @FOR_MICRO.on("mul")
-def fuse_moderate_hard_swish(b: Builder, node: Node) -> Value | None:
+def fuse_moderate_hard_swish(b: Builder, node: Node) -> Value | Sequence[Value] | None:
     """x * (relu6(x + 3) / 6) -> hard_swish(x), where the kernel's `6 * x` cannot overflow."""
     is_moderate = range_of(node.output).high <= moderate(node.output.dtype)
     return passes.fuse_hard_swish(b, node) if is_moderate else None

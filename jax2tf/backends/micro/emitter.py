@@ -13,6 +13,7 @@ from jax2tf.ir.graph import Graph
 
 INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 _UNIT_SCALE = QuantisationParameters(np.ones(1, np.float32))
+BYTES_IN_INT8 = _UNIT_SCALE._replace(zero_point=-128)
 
 
 class MicroEmitter(LiteRtEmitter):
@@ -32,7 +33,7 @@ class MicroEmitter(LiteRtEmitter):
             return self.cast(floats, dtype)
         if dtype == UINT8:
             signed = self.cast(self.binary("SUB", x, constant(128, x.dtype)), INT8)
-            signed.quantisation = _UNIT_SCALE._replace(zero_point=-128)
+            signed.quantisation = BYTES_IN_INT8
             result = self.step("QUANTIZE", signed, shape=x.shape, dtype=dtype)
             result.quantisation = _UNIT_SCALE
             return result

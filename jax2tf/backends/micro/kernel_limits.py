@@ -13,6 +13,7 @@ import numpy as np
 
 from jax2tf import dtypes
 from jax2tf.backends.common.subgraph import EntryPoint, Operator, Tensor, all_subgraphs, constant
+from jax2tf.backends.micro.emitter import BYTES_IN_INT8, INT8, UINT8
 from jax2tf.backends.tflite.editor import SubgraphEditor, like
 from jax2tf.backends.tflite.opcodes import ACTIVATION, BIAS_INDEX, POOLS, group
 from jax2tf.ir.ranges import range_of
@@ -41,6 +42,9 @@ class _Editor(SubgraphEditor):
         opcode = operator.opcode
         if opcode == "CONCATENATION" and len(operator.inputs) > _MOST_PARTS:
             self._concatenate_in_stages(operator)
+        elif opcode == "QUANTIZE" and (source := self._bytes_behind(operator.operands[0])):
+            signed = Tensor(source.shape, INT8, quantisation=BYTES_IN_INT8)
+            self.add("QUANTIZE", [self.add("QUANTIZE", [source], signed)], operator.outputs[0])
         elif opcode not in _SATURATING or not self._needs_infinity(y := operator.outputs[0]):
             return False
         elif opcode.startswith("REDUCE"):
@@ -52,6 +56,12 @@ class _Editor(SubgraphEditor):
         else:
             self._unclamped(operator, y)
         return True
+
+    def _bytes_behind(self, x: Tensor) -> Tensor | None:
+        """The uint8 input that `x` is in floats. QUANTIZE takes that too, but only to int8."""
+        producer = self.producers.get(x)
+        source = producer.operands[0] if producer and producer.opcode == "DEQUANTIZE" else x
+        return source if source.dtype == UINT8 else None
 
     def _needs_infinity(self, y: Tensor) -> bool:
         if y.dtype != dtypes.FLOAT32 or y.value is None or range_of(y.value).is_bounded:

@@ -79,5 +79,4 @@ POLICY: Policy = dataclasses.replace(
     fallbacks={"int8": ("int16", WEIGHTS_ONLY), "int16": (WEIGHTS_ONLY,)},
     expands_weights=False,
     dynamic=(),
-    integer_weight_bits=(),
 )

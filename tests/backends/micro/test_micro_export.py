@@ -102,6 +102,20 @@ def test_reset_restores_state_that_is_not_zero_and_a_failed_check_keeps_it(tmp_p
     assert call(one["x"]) == [6, -1]
 
 
+def test_a_cameras_bytes_reach_integer_layers_without_floats(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (16, 1, 16), np.uint8)
+    report = jax2tf.export(
+        lambda w, image: (image / 255 - 0.5) @ w,
+        PARAMS["hidden"],
+        tmp_path / "out",
+        to="micro",
+        inputs={"image": "uint8[1,16]"},
+        examples=[{"image": x} for x in images],
+        quantize=jax2tf.Recipe("int8", integer_io=True),
+    )
+    assert report.verified and report.limits == {"integer-only hardware": []}
+
+
 def test_a_crash_is_an_error(tmp_path):
     (tmp_path / "model.tflite").write_bytes(bytes(64))
     with MicroRuntime() as micro, pytest.raises(jax2tf.ExportError, match="TFLite Micro"):

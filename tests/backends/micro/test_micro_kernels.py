@@ -78,6 +78,12 @@ def test_a_guarded_network_keeps_its_plain_kernels(matches_jax):
     assert not {"ADD_N", "SELECT_V2", "BATCH_MATMUL"} & ops.keys()
 
 
+def test_integer_weights_are_scaled_beforehand_and_not_in_ram(matches_jax):
+    weights, scales = jnp.int8(normal(32, 256) * 30), np.linspace(0.01, 0.02, 256, dtype=np.float32)
+    ops = matches_jax(lambda x: x @ (weights.astype(np.float32) * scales), normal(1, 32))
+    assert ops["FULLY_CONNECTED"] == 1
+
+
 def test_powers_and_functions(matches_jax):
     def fn(x, y):
         unary = (jnp.negative, jnp.exp, jnp.log, jnp.sqrt, lax.rsqrt, jnp.sin, jnp.cos)

@@ -123,6 +123,8 @@ class _Editor(SubgraphEditor):
     def _unclamped(self, operator: Operator, y: Tensor) -> Tensor:
         """The operator's result before any activation, from kernels that do not clamp."""
         opcode, (a, b, *bias) = operator.opcode, operator.operands
+        if opcode == "MUL" and b.data is not None and not b.shape and b.data == -1:
+            return self.add("NEG", [a], y)
         if opcode == "MUL":
             return self._product(a, b, y)
         if opcode == "FULLY_CONNECTED":

@@ -19,7 +19,7 @@ from jax2tf.ir.target import Target
 RULES = Table(LITERT_RULES)
 rule = RULES.add
 
-for _op in ("neg", "exp", "log", "sqrt", "rsqrt", "sin", "cos"):
+for _op in ("exp", "log", "sqrt", "rsqrt", "sin", "cos"):
     rule(_op)(functools.partial(elementwise.direct, _op.upper()))
 
 

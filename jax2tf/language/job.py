@@ -70,7 +70,7 @@ class Job:
         if recipe:
             assert isinstance(backend, QuantisingBackend)
             shutil.rmtree(path.parent)
-            reader = signatures.with_logits(
+            reader = dataclasses.replace(signatures, renames_outputs=False).with_logits(
                 "read", count if signatures.is_direct else signatures.block
             )
             trials = Quantisation(backend, recipe, entries, reader, passages, workspace.new_path())

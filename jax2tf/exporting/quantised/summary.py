@@ -57,8 +57,9 @@ class Summary:
             report.warnings.insert(
                 0,
                 "despite integer_io, hardware without floats cannot run the whole model: "
-                f"{listing(x.rpartition(': ')[0] for x in in_floats)} had to stay in float32. Do "
-                "that step outside the model, or give examples that reach it",
+                f"{listing(x.rpartition(': ')[0] for x in in_floats)} stayed in float32. Do "
+                "that step outside the model, give examples that reach it, or take it out of the "
+                "recipe's weights",
             )
         for (signature, side), quantisers in self.trials.ports.items():
             specs = report.signatures[signature][side]

@@ -1,6 +1,5 @@
 """Attention over the part of a cache that is in use, and caches that are updated in place."""
 
-import decoders
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 from helpers import normal
 from litert_files import export, in_chromium, run, tables
 
-import jax2tf
+from jax2tf.backends.common.subgraph import EntryPoint, Operator, Subgraph, Tensor, constant
 
 pytestmark = [pytest.mark.needs("tflite"), pytest.mark.any_jax]
 
@@ -129,20 +128,24 @@ def test_in_a_browser(report):
             assert_as_in_jax(got, at(start))
 
 
-def test_a_cache_is_not_overwritten_while_its_old_contents_are_needed(tmp_path):
-    def step(table, cache, tokens, positions):
-        """One token at a time, which writes the new cache and then reads the old."""
-        x, start = jnp.asarray(table)[tokens.reshape(1)], positions[0, 0] % len(cache)
-        new = jax.lax.dynamic_update_slice(cache, x, (start, 0))
-        return (x + x @ cache.T @ cache / 64)[None, :1] @ table.T, new
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_a_cache_is_copied_if_it_is_read_after_its_update(is_guarded, tmp_path):
+    """Without the copy, one buffer as input and output gives another answer."""
+    from ai_edge_litert.compiled_model import CompiledModel
 
-    report = jax2tf.export_language_model(
-        step,
-        normal(decoders.VOCAB, 8),
-        tmp_path / "model.tflite",
-        cache=np.zeros((4, 8), np.float32),
-        tokenizer=decoders.byte_tokenizer(tmp_path),
-        context=32,
-        prefill_lengths=[4],
-    )
-    assert report.verified
+    from jax2tf.backends.tflite import in_place, writer
+
+    old, new, negated = (Tensor((4,), np.dtype(np.float32)) for _ in range(3))
+    update = [old, constant([9], np.float32), constant([1], np.int32)]
+    operators = [Operator("DYNAMIC_UPDATE_SLICE", update, [new]), Operator("NEG", [old], [negated])]
+    step = EntryPoint(Subgraph("step", [old], operators, [new, negated]), ["k"], ["k", "y"])
+    if is_guarded:
+        in_place.copy_overwritten_inputs(step)
+    writer.write([step], [{}], tmp_path / "model.tflite", {})
+
+    model = CompiledModel.from_file(str(tmp_path / "model.tflite"))
+    k, y = (model.create_output_buffer_by_name("step", name) for name in "ky")
+    k.write(np.float32([1, 2, 3, 4]))
+    model.run_by_name("step", {"k": k}, {"k": k, "y": y})
+    assert k.read(4, np.float32).tolist() == [1, 9, 3, 4]
+    assert (y.read(4, np.float32).tolist() == [-1, -2, -3, -4]) == is_guarded

@@ -109,7 +109,7 @@ class IntegerOnly(IntegerNodes):
         nodes = [node for graph in self._graphs for node in graph.walk()]
         derived: set[Value] = set()
         for node in nodes:
-            if node not in self._weighted and derived.issuperset(filter(_is_live, node.inputs)):
+            if node not in self._weighted and derived >= {x for x in node.inputs if _is_live(x)}:
                 derived.update(y for y in node.outputs if _is_float(y) and not node.regions)
         found, wanted = set(), set[Value]()
         inner = {node for function in self._functions.values() for node in function.nodes}

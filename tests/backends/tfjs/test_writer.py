@@ -182,7 +182,7 @@ def test_weights_that_overflow_the_wasm_heap_are_verified_on_cpu(
     limit, fits, tmp_path, monkeypatch
 ):
     """The 6,400 bytes count as they are once expanded."""
-    monkeypatch.setattr(tfjs_backend, "_MOST_WEIGHT_BYTES_ON_WASM", limit)
+    monkeypatch.setattr(tfjs_backend, "MOST_WEIGHT_BYTES_ON_WASM", limit)
     options = {"inputs": {"x": "f32[1,40]"}, "to": "tfjs", "quantize": "float16"}
     steps = []
     report = jax2tf.export(

@@ -207,7 +207,8 @@ def move_before_widening(b: Builder, node: Node) -> Value | None:
     wide = node.inputs[0].made_by("convert_element_type", "cast")
     if not wide or wide.output.uses > 1 or not is_own_constant(x := wide.inputs[0]):
         return None
-    if x.dtype not in dtypes.STANDARD:
+    # `sink_broadcast` moves a single number the other way.
+    if x.dtype not in dtypes.STANDARD or _size([x]) == 1:
         return None
     moved = b.copy(node, [x], [(node.output.shape, x.dtype)])
     return b.copy(wide, moved, [(node.output.shape, node.output.dtype)])[0]

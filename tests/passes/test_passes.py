@@ -60,6 +60,11 @@ def test_what_depends_only_on_weights_is_computed_beforehand():
     assert ops(lambda x: x @ (jnp.tanh(MATRIX) @ MATRIX.T[::-1].copy()), ROWS) == {"matmul": 1}
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (1, 40)])
+def test_the_cast_of_a_single_number_is_folded(shape):
+    assert ops(lambda x: x * jnp.full(shape, 2.5).astype(np.int32), ROWS) == {"mul": 1}
+
+
 def test_a_large_broadcast_is_not_made_a_constant():
     graph = lowered(lambda x: jnp.concatenate([x, jnp.ones((5000, 40))]), ROWS)
     assert max(value.const.size for value in graph.operands() if value.const is not None) == 1

@@ -6,8 +6,10 @@ import equinox as eqx
 import numpy as np
 import pytest
 from helpers import normal, written
-from litert_files import in_chromium
+from litert_files import in_chromium, slow
 from tfjs_page import on_page
+
+import jax2tf
 
 pytestmark = [pytest.mark.needs("browser"), pytest.mark.any_jax]
 
@@ -38,12 +40,24 @@ def test_predict_on_each_backend_of_tfjs(tmp_path):
             assert seen.made == 1
 
 
-@pytest.mark.slow
 @pytest.mark.needs("tflite")
-def test_litert_js_does_not_throw_and_gives_nan(tmp_path):
-    written(model, {"x": X, "y": X}, tmp_path / "m", "tflite", params=WEIGHT, delegate="gpu")
-    calls = [("serving_default", {"x": x, "y": X}) for x in (X, -X, X)]
-    (seen,) = in_chromium(tmp_path, [("m", "wasm", calls)])
-    got = np.array([each["output"] for each in seen["outputs"]], float)
-    want = model(WEIGHT, X, X).ravel()
-    np.testing.assert_allclose(got, [want, np.nan * want, want], atol=1e-4)
+@pytest.mark.parametrize("accelerator", ["wasm", slow("webgpu")])
+def test_litert_js_does_not_throw_and_gives_nan(accelerator, tmp_path):
+    def fn(weight, x):
+        y = eqx.error_if(x, x <= 0, "x must be positive") @ weight
+        return {"y": y, "doubled": 2 * y, "best": y.argmax(-1)}
+
+    weight, x = normal(64, 32), 1 + abs(normal(2, 64))
+    files = {"plain": {}, "gpu": {"delegate": "gpu"}, "int8": {"quantize": "int8"}}
+    for name, options in files.items():
+        jax2tf.export(fn, weight, tmp_path / name, inputs={"x": x}, to="tflite", **options)
+    calls = [("serving_default", {"x": each}) for each in (x, -x, x)]
+    runs = [(name, accelerator, calls) for name in files]
+    want = np.asarray(fn(weight, x)["y"]).ravel()
+    for name, seen in zip(files, in_chromium(tmp_path, runs, jspi=accelerator == "webgpu")):
+        before, failed, after = seen["outputs"]
+        # Rounding to int8 costs a few hundredths of the largest value.
+        limit = abs(want).max() * (0.05 if name == "int8" else 1e-5)
+        np.testing.assert_allclose([before["y"], after["y"]], [want, want], atol=limit)
+        assert np.isnan(np.array([failed["y"], failed["doubled"]], float)).all(), name
+        assert failed["best"] == [-(2**31)] * 2, name

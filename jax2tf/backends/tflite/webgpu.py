@@ -74,10 +74,11 @@ def _copy_outputs_that_are_read(subgraph: Subgraph) -> None:
     """An output lies with the GPU or with the CPU, and the other's ops read zeros from it."""
     editor = SubgraphEditor(subgraph)
     for place, y in enumerate(subgraph.outputs):
-        if not (readers := editor.readers[y]):
+        # SHAPE reads no values. By it a check waits for an output, and would not wait for a copy.
+        if not (readers := {x.opcode for x in editor.readers[y]} - {"SHAPE"}):
             continue
         update = editor.producers[y]
-        if update.opcode == "DYNAMIC_UPDATE_SLICE" and {x.opcode for x in readers} == {"IF"}:
+        if update.opcode == "DYNAMIC_UPDATE_SLICE" and readers == {"IF"}:
             update.cpu_only = "a branch reads its result"  # A copy would cost a cache's full size.
             continue
         subgraph.outputs[place] = copy = dataclasses.replace(y)

@@ -103,19 +103,27 @@ const jobs = {
   },
 };
 
-async function work(browser) {
-  const page = await browser.newPage({ viewport: { width: 390, height: 600 } });
-  const results = {};
+// Each job has a tab of its own, since Firefox reports the downloads that leaving a page aborts.
+async function inTab(context, [job, url, ...rest]) {
+  const page = await context.newPage();
   const errors = [];
-  page.setDefaultTimeout(120_000);
   // Firefox reports a wrong hash as an error of the page, though that handles it.
   page.on("pageerror", ({ message }) => message.includes("integrity") || errors.push(message));
   page.on("console", (message) => console.error(message.text()));
   page.on("request", (x) => /^(data:|blob:|http:..(127.0.0.1|plain.test):)/.test(x.url()) || errors.push(x.url()));
-  await page.addInitScript(watch);
-  for (const [name, [job, url, ...rest]] of Object.entries(JSON.parse(require("fs").readFileSync(0, "utf8")))) {
-    await page.goto(url);
-    results[name] = { ...(await jobs[job](page, ...rest)), errors: errors.splice(0) };
+  await page.goto(url);
+  const seen = { ...(await jobs[job](page, ...rest)), errors: [...errors] };
+  await page.close();
+  return seen;
+}
+
+async function work(browser) {
+  const context = await browser.newContext({ viewport: { width: 390, height: 600 } });
+  const results = {};
+  context.setDefaultTimeout(120_000);
+  await context.addInitScript(watch);
+  for (const [name, job] of Object.entries(JSON.parse(require("fs").readFileSync(0, "utf8")))) {
+    results[name] = await inTab(context, job);
   }
   console.log(JSON.stringify(results));
 }

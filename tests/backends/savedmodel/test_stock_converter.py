@@ -23,6 +23,8 @@ from jax2tf.backends.tfjs import runtime as tfjs_runtime
 def converter(tmp_path):
     venv = Path(os.environ.get("JAX2TF_STOCK_VENV") or tmp_path / "venv")
     if not venv.exists():
+        if sys.version_info >= (3, 12):
+            pytest.skip("the requirements of tensorflowjs resolve only on Python 3.11")
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         # In two steps: it does not import with the protobuf that its own requirements choose.
         for packages in (["tensorflowjs==4.22.0", "setuptools<81"], ["protobuf==6.31.1"]):

@@ -100,11 +100,11 @@ _INTRODUCED = {
     ("DEQUANTIZE", 6): Release((1, 0), (2, 18)),
     ("DYNAMIC_UPDATE_SLICE", 4): Release((1, 3), (2, 20)),
 }
-# A scale per block came without a new operator version, and earlier releases compute wrong
-# answers with it. They refuse a file that lists an operator version which came at the same time,
-# even though no operator uses it.
-_BLOCKWISE_SCALES = Release((1, 3), (2, 20))
-BLOCKWISE_MARKER = ("DYNAMIC_UPDATE_SLICE", 4)
+# Earlier releases compute wrong answers with a scale per block: all before 1.3, and XNNPACK in 1.4
+# and 2.0 on a CPU with AVX-512. They refuse a file that lists an operator version which came with
+# the fix, even though no operator uses it.
+_BLOCKWISE_SCALES = Release((2, 1), (2, 21))
+BLOCKWISE_MARKER = ("SLICE", 7)
 # In the two releases before it, XNNPACK refuses float16 weights beside a float32 bias here.
 _FLOAT16_DEPTHWISE = Release((1, 4), (2, 20))
 

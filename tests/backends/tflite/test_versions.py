@@ -75,11 +75,12 @@ CASES = {
     "loop": (recurrent, X, None, "1.0", "2.17"),
     "cache": (cached, IDS, None, "1.0", "2.14"),
     "dynamic": (mlp, X, "dynamic", "1.0", "2.17"),
-    "int4": (mlp, X, "int4", "1.3", "2.20"),
+    "dynamic convolution": (convolutional, IMAGES, "dynamic", "1.0", "2.14"),
+    "int4": (mlp, X, "int4", "2.1", "2.21"),
     "int4 of three rows": (three_outputs, X, "int4", "1.0", "2.18"),
     "int4 as given": (given_in_int4, X, None, "1.0", "2.18"),
     "int4 table": (lookup, IDS, "int4", "1.0", "2.18"),
-    "int4 tied": (tied, IDS, "int4", "1.3", "2.20"),
+    "int4 tied": (tied, IDS, "int4", "2.1", "2.21"),
     "int8": (convolutional, IMAGES, "int8", "1.0", "2.14"),
     "int8 dense": (mlp, X, jax2tf.Recipe("int8", budget=0.2), "1.0", "2.17"),
     "int16": (convolutional, IMAGES, "int16", "1.0", "2.14"),
@@ -134,9 +135,7 @@ def test_int4_has_no_fused_activation_and_lists_a_version_that_older_runtimes_la
     report, model = exported("int4"), tables(exported("int4"))
     assert (report.op_counts["RELU"], report.op_counts["RELU6"]) == (1, 1)
     listed = map(model.OperatorCodes, range(model.OperatorCodesLength()))
-    assert (BuiltinOperator.DYNAMIC_UPDATE_SLICE, 4) in {
-        (x.BuiltinCode(), x.Version()) for x in listed
-    }
+    assert (BuiltinOperator.SLICE, 7) in {(x.BuiltinCode(), x.Version()) for x in listed}
 
 
 def test_a_result_far_finer_than_its_operands_still_loads(tmp_path):
@@ -166,7 +165,8 @@ def python_with(package, version):
     ("package", "version"),
     [
         ("tflite_runtime", "2.14.0"),
-        *(("ai_edge_litert", x) for x in ("1.0.1", "1.2.0", "1.3.0", "1.4.0", "2.0.3", "2.3.0")),
+        *(("ai_edge_litert", x) for x in ("1.0.1", "1.2.0", "1.3.0", "1.4.0")),
+        *(("ai_edge_litert", x) for x in ("2.0.3", "2.1.0", "2.3.0")),
     ],
 )
 def test_an_older_runtime_is_right_or_refuses_and_none_refuses_that_was_promised(

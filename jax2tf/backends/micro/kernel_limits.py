@@ -12,8 +12,16 @@ from collections.abc import Iterable
 import numpy as np
 
 from jax2tf import dtypes
-from jax2tf.backends.common.subgraph import EntryPoint, Operator, Tensor, all_subgraphs, constant
+from jax2tf.backends.common.subgraph import (
+    EntryPoint,
+    Operator,
+    Subgraph,
+    Tensor,
+    all_subgraphs,
+    constant,
+)
 from jax2tf.backends.micro.emitter import BYTES_IN_INT8, INT8, UINT8
+from jax2tf.backends.micro.signed_zeros import reaching_a_divisor
 from jax2tf.backends.tflite.editor import SubgraphEditor, like
 from jax2tf.backends.tflite.opcodes import ACTIVATION, BIAS_INDEX, POOLS, group
 from jax2tf.ir.ranges import range_of
@@ -28,8 +36,10 @@ _LARGEST = constant(np.finfo(np.float32).max, np.float32)
 
 
 def avoid_kernel_limits(entry_points: Iterable[EntryPoint]) -> None:
-    for subgraph in all_subgraphs(entry_points):
-        editor = _Editor(subgraph)
+    subgraphs = list(all_subgraphs(entry_points))
+    divisors = reaching_a_divisor(subgraphs)
+    for subgraph in subgraphs:
+        editor = _Editor(subgraph, divisors)
         editor.rewrite(editor.replace)
 
 
@@ -38,6 +48,10 @@ def _mask(x: Tensor) -> Tensor:
 
 
 class _Editor(SubgraphEditor):
+    def __init__(self, subgraph: Subgraph, divisors: set[Tensor]) -> None:
+        super().__init__(subgraph)
+        self._divisors = divisors
+
     def replace(self, operator: Operator) -> bool:
         opcode = operator.opcode
         if opcode == "CONCATENATION" and len(operator.inputs) > _MOST_PARTS:
@@ -49,10 +63,12 @@ class _Editor(SubgraphEditor):
             return False
         elif opcode.startswith("REDUCE"):
             self._reduce_to_infinity(operator)
-        elif opcode not in _REPLACEABLE or self._is_divisor(y):
+        elif opcode not in _REPLACEABLE:
             self._restore_infinity(operator)
         elif activation := operator.attributes.get(ACTIVATION):
             self.add(str(activation), [self._unclamped(operator, like(y))], y)
+        elif y in self._divisors:
+            self._keep_the_sign_of_zero(operator)
         else:
             self._unclamped(operator, y)
         return True
@@ -134,11 +150,11 @@ class _Editor(SubgraphEditor):
             b = self.add("NEG", [b], like(b)) if b.data is None else constant(-b.data, b.dtype)
         return self._sum(a, b, y)
 
-    def _is_divisor(self, y: Tensor) -> bool:
-        """Whether the sign of a zero in it matters, which kernels that sum from +0 lose."""
-        return any(
-            x.opcode == "DIV" and x.inputs[0] is not y for x in self.readers_past_reshapes(y)
-        )
+    def _keep_the_sign_of_zero(self, operator: Operator) -> None:
+        """Take zeros from the kernel that clamps, since those that do not start from +0."""
+        (y,), clamped = operator.outputs, self._saturated(operator)
+        is_zero = self.add("EQUAL", [clamped, constant(0, y.dtype)], _mask(y))
+        self.add("SELECT_V2", [is_zero, clamped, self._unclamped(operator, like(y))], y)
 
     def _restore_infinity(self, operator: Operator) -> None:
         """Where the result is the largest float, double it, or else a result of half its size."""

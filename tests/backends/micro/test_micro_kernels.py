@@ -8,6 +8,7 @@ from helpers import normal, written
 from jax import lax
 from primitive_cases import CASES
 
+import jax2tf
 from jax2tf.backends.micro.runtime import MicroRuntime
 
 pytestmark = [pytest.mark.needs("micro"), pytest.mark.any_jax]
@@ -146,3 +147,32 @@ def test_random_bits_take_few_operators(matches_jax):
 def test_primitive_case(name, matches_jax):
     fn, args = CASES[name]
     matches_jax(fn, *args, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [
+        lambda y: 1 / jnp.where(y < 2, y, 1),
+        lambda y: 1 / jnp.log1p(y),
+        lambda y: lax.rsqrt(y[::-1]),
+        lambda y: lax.while_loop(
+            lambda s: s[0] < y[-1], lambda s: (s[0] + 4, s[1] / y), (0, 1 + y)
+        ),
+        lambda y: 1 / lax.cond(y[-1] > 0, lambda: y * y[-1], lambda: y),
+    ],
+    ids=["select", "log1p", "rsqrt", "loop", "branch"],
+)
+def test_a_negative_zero_reaches_its_divisor(matches_jax, divide):
+    # Without subnormal quotients, which JAX flushes to zero.
+    usual = ~np.isin(abs(LEFT), [LARGEST, SPECIAL[5]]) & ~np.isin(abs(RIGHT), [LARGEST, SPECIAL[5]])
+    matches_jax(lambda x, y: divide(x * y), LEFT[usual], RIGHT[usual])
+
+
+@pytest.mark.slow
+def test_a_binomial_draw_that_is_certain_ends(tmp_path):
+    def draw(_, p):
+        return jax.random.binomial(jax.random.key(0), 5, p)
+
+    p = np.float32([0, 0.3, 1])
+    report = jax2tf.export(draw, None, tmp_path / "m", inputs={"p": p}, to="micro", time_limit=20)
+    assert report.max_error == 0
